@@ -1,0 +1,1 @@
+"""Data, bases, moments, the objective and linear algebra: knows only arrays."""

@@ -1,0 +1,223 @@
+"""Bases: callable pytrees that map rows by columns to rows by features."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxuplift.core import checks
+from jaxuplift.core.data import SeparateLabels, check_data
+from jaxuplift.core.linalg import dot, mean
+from jaxuplift.core.sampling import pooled_sample
+
+Basis = Callable[[Array], Array]
+
+_FEW_COLUMNS = 16
+
+
+def _rows(x: Any) -> Array:
+    x = jnp.asarray(x, float)
+    return x[:, None] if x.ndim == 1 else x
+
+
+def _scale(bandwidth: Any, x: Array, columns: int) -> Array:
+    if x.shape[1] != columns or np.shape(bandwidth) not in ((), (1,), (columns,)):
+        raise ValueError(
+            f"The basis has {columns} column(s) and a bandwidth of shape {np.shape(bandwidth)}, "
+            f"but x has shape {x.shape}."
+        )
+    return jnp.broadcast_to(1 / jnp.asarray(bandwidth, float), (columns,))
+
+
+def _lists_to_arrays(basis: Any) -> None:
+    """To JAX a list is a container, and a data frame is nothing."""
+    for field in dataclasses.fields(basis):
+        value = getattr(basis, field.name)
+        if isinstance(value, list | tuple) or hasattr(value, "to_numpy"):
+            object.__setattr__(basis, field.name, jnp.asarray(checks.numbers(value, field.name)))
+
+
+def expanded_gaussian(a: Array, b: Array) -> Array:
+    """`exp(-‖a - b‖²)` for every pair of rows, by one product. Centre them first."""
+    squares = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
+    return jnp.exp(jnp.minimum(dot(a, 2 * b.T) - squares, 0))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class GaussianBasis:
+    """`exp(-‖(x - center) / bandwidth‖²)` for each centre, as in the paper's Appendix K.
+
+    `centers` is size by columns. `bandwidth` is a scalar, or one per column.
+
+    >>> ju.GaussianBasis([[0.0], [2.0]], bandwidth=2.0)([[0.0]]).round(3).tolist()  # doctest: +NUMBER
+    [[1.0, 0.368]]
+    """
+
+    centers: Array
+    bandwidth: Array | float
+
+    __post_init__ = _lists_to_arrays
+
+    def __call__(self, x: Array) -> Array:
+        x, centers = _rows(x), _rows(self.centers)
+        scale = _scale(self.bandwidth, x, centers.shape[1])
+        origin = centers.mean(axis=0, keepdims=True)
+        return expanded_gaussian((x - origin) * scale[None], (centers - origin) * scale[None])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FourierBasis:
+    """Random Fourier features of the Gaussian kernel. It holds no row; see `fourier_basis`."""
+
+    frequencies: Array  # (size, columns)
+    phases: Array  # (size,)
+    origin: Array  # (columns,)
+    bandwidth: Array | float
+
+    def __call__(self, x: Array) -> Array:
+        x = _rows(x)
+        scale = _scale(self.bandwidth, x, self.frequencies.shape[1])
+        z = (x - self.origin[None]) * scale[None]
+        return jnp.cos(dot(z, self.frequencies.T) + self.phases[None])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LinearBasis:
+    """The columns themselves, with no intercept: concatenate a `ConstantBasis` for one."""
+
+    def __call__(self, x: Array) -> Array:
+        return _rows(x)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class ConstantBasis:
+    """One column of ones. With no penalty it gives the Wald ratio."""
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.ones((len(x), 1))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Concatenation:
+    parts: tuple[Basis, ...]
+
+    def __call__(self, x: Array) -> Array:
+        return jnp.concatenate([part(_rows(x)) for part in self.parts], axis=1)
+
+
+def concatenate(*bases: Basis) -> Basis:
+    """One basis with the features of all, side by side.
+
+    >>> ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())([[2.0, 3.0]]).tolist()
+    [[1.0, 2.0, 3.0]]
+    """
+    if not bases:
+        raise ValueError("concatenate needs at least one basis.")
+    return Concatenation(tuple(as_pytree(basis) for basis in bases))
+
+
+def as_pytree(function: Any) -> Any:
+    """Let a callable that is, or holds, plain functions pass through `jit`."""
+    if not callable(function) or isinstance(function, type):
+        raise ValueError(f"Expected a callable such as LinearBasis(), not {function!r:.60}.")
+    return jax.tree.map(lambda f: jax.tree_util.Partial(f) if callable(f) else f, function)
+
+
+def basis_size(basis: Basis, columns: int) -> int:
+    """The number of features, found without computing any."""
+    shape = jax.eval_shape(basis.__call__, jax.ShapeDtypeStruct((3, columns), float)).shape
+    if len(shape) != 2 or shape[0] != 3 or shape[1] == 0:
+        raise ValueError(f"A basis must return rows by features, but 3 rows gave shape {shape}.")
+    checks.refuse_past(checks.MAX_BASIS_SIZE, shape[1], "basis functions")
+    return shape[1]
+
+
+def has_bandwidth(basis: Any) -> bool:
+    return isinstance(basis, GaussianBasis | FourierBasis)
+
+
+def widened(basis: Basis, factor: Array) -> Basis:
+    """The basis with every bandwidth in it multiplied by `factor`."""
+
+    def widen(part: Any) -> Any:
+        if not has_bandwidth(part):
+            return part
+        return dataclasses.replace(part, bandwidth=part.bandwidth * factor)
+
+    return jax.tree.map(widen, basis, is_leaf=has_bandwidth)
+
+
+@jax.jit
+def location_and_spread(data: SeparateLabels) -> tuple[Array, Array]:
+    """Each column's mean and standard deviation over the tables; a constant column's is infinite."""
+    tables = data.tables().values()
+    origin = next(table.x[jnp.argmax(table.mass)] for table in tables)[None]
+    shift = sum(mean(table.x - origin, table.mass) for table in tables) / len(tables)
+    # Dividing by the mean deviation first keeps the square of a time stamp finite.
+    unit = sum(mean(jnp.abs(table.x - origin), table.mass) for table in tables)
+    safe = jnp.where(unit > 0, unit, 1)[None]
+    square = sum(mean(((t.x - origin - shift[None]) / safe) ** 2, t.mass) for t in tables)
+    spread = safe[0] * jnp.sqrt(jnp.where(unit > 0, square / len(tables), 1))
+    return origin[0] + shift, jnp.where(unit > 0, spread, jnp.inf)
+
+
+def _default_bandwidth(spread: Array) -> Array:
+    varying = jnp.isfinite(spread)
+    width = jnp.where(varying, spread, 0) * jnp.sqrt(2.0 * varying.sum())
+    # A constant column gets a width so large that it is ignored, yet finite in gradients.
+    return jnp.where(varying, width, 1e30)
+
+
+def _check_size(size: int) -> None:
+    checks.within(size, 1, checks.MAX_BASIS_SIZE, "size (see the limits)", closed=True)
+
+
+def gaussian_basis(key: Array, data: SeparateLabels, size: int = 100) -> GaussianBasis:
+    """A Gaussian basis on `size` rows of the data (or all, if fewer), drawn by weight.
+
+    Each column's bandwidth is its standard deviation times `sqrt(2 * columns)`, the typical
+    distance between rows, so no unit or offset matters.
+
+    >>> ju.gaussian_basis(key, data, size=20)(data.outcomes.x[:3]).shape
+    (3, 20)
+    """
+    check_data(data)
+    _check_size(size)
+    return _gaussian_basis(key, data, min(size, sum(len(t.x) for t in data.tables().values())))
+
+
+@partial(jax.jit, static_argnames="size")
+def _gaussian_basis(key: Array, data: SeparateLabels, size: int) -> GaussianBasis:
+    _, spread = location_and_spread(data)
+    return GaussianBasis(pooled_sample(key, data, size), _default_bandwidth(spread))
+
+
+def fourier_basis(key: Array, data: SeparateLabels, size: int = 100) -> FourierBasis:
+    """Random Fourier features with the bandwidth of `gaussian_basis`.
+
+    The frequencies come from the key alone. Of the data it holds only each column's mean and
+    standard deviation, so one party can make it and send it to the other.
+
+    >>> ju.fourier_basis(key, data, size=20)(data.outcomes.x[:3]).shape
+    (3, 20)
+    """
+    check_data(data)
+    _check_size(size)
+    origin, spread = location_and_spread(data)
+    # Drawn in float32, so that the key gives the same basis at either precision.
+    first, second = jax.random.split(key)
+    frequencies = 2**0.5 * jax.random.normal(first, (size, len(origin)), jnp.float32)
+    phases = jax.random.uniform(second, (size,), jnp.float32, maxval=2 * np.pi)
+    return FourierBasis(
+        frequencies.astype(float), phases.astype(float), origin, _default_bandwidth(spread)
+    )

@@ -1,0 +1,110 @@
+"""The empirical minimax objective of linear models, and its exact saddle point."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxuplift.core import checks
+from jaxuplift.core.linalg import add_ridge, dot, solve_normal, unwhiten, whiten
+from jaxuplift.core.moments import Moments
+from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
+
+
+class Saddle(NamedTuple):
+    """The coefficients of f and of the critic g, and a `Status`."""
+
+    alpha: Array
+    beta: Array
+    status: ArrayLike = 0
+
+
+class Whitened(NamedTuple):
+    """With C + λ_g·I = LLᵀ, the best critic leaves `‖design @ α - target‖²`."""
+
+    factor: Array  # L
+    design: Array  # L⁻¹Aᵀ
+    target: Array  # 2·L⁻¹b
+    sound: Array
+
+    def saddle(self, alpha: Array, status: Array) -> Saddle:
+        beta = unwhiten(self.factor, dot(self.design, alpha) - self.target)
+        sound = self.sound & jnp.all(jnp.isfinite(beta)) & (status != Status.SINGULAR)
+        return Saddle(alpha, beta, jnp.where(sound, status, jnp.int32(Status.SINGULAR)))
+
+
+def eliminate_critic(moments: Moments, ridge_g: ArrayLike) -> Whitened:
+    matrix = add_ridge(moments.C, ridge_g)
+    factor = jnp.linalg.cholesky(matrix)
+    # A pivot near the rounding error of its diagonal entry is noise.
+    pivots = jnp.diag(factor) ** 2 > 16 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
+    solved = whiten(factor, jnp.column_stack([moments.A.T, 2 * moments.b]))
+    return Whitened(factor, solved[:, :-1], solved[:, -1], jnp.all(pivots) & (ridge_g >= 0))
+
+
+def objective(saddle: Saddle, moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Array:
+    """Ĵ(α, β) = 2·αᵀAβ - 4·bᵀβ - βᵀCβ + λ_f·αᵀα - λ_g·βᵀβ.
+
+    >>> m = ju.moments(data, ju.LinearBasis())
+    >>> gradient = jax.grad(ju.objective, allow_int=True)(ju.solve(m, 0.1, 0.1), m, 0.1, 0.1)
+    >>> bool(abs(gradient.alpha).max() < 1e-4)
+    True
+    """
+    alpha, beta = saddle[:2]
+    game = dot(2 * dot(alpha, moments.A) - 4 * moments.b - dot(beta, moments.C), beta)
+    return game + ridge_f * dot(alpha, alpha) - ridge_g * dot(beta, beta)
+
+
+def solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
+    """The saddle point of `objective`. With C̃ = C + λ_g·I,
+
+        α = 2·(A C̃⁻¹ Aᵀ + λ_f·I)⁻¹ A C̃⁻¹ b,    β = C̃⁻¹ (Aᵀα - 2b).
+
+    For a grid, nest one `vmap` per penalty: a CPU then factorises once for each `ridge_g`.
+    A solution that this precision cannot give raises, or under `jit` sets `.status`.
+
+    >>> m = ju.moments(data, ju.gaussian_basis(key, data, 20))
+    >>> grid = jnp.logspace(-4, -1, 8)
+    >>> jax.vmap(jax.vmap(ju.solve, (None, 0, None)), (None, None, 0))(m, grid, grid).alpha.shape
+    (8, 8, 20)
+    """
+    check_solvable(moments, ridge_f, ridge_g)
+    saddle = solve_unchecked(moments, ridge_f, ridge_g)
+    raise_on_failure(saddle.status)
+    return saddle
+
+
+def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> None:
+    for name, ridge in (("ridge_f", ridge_f), ("ridge_g", ridge_g)):
+        if np.ndim(ridge):
+            raise ValueError(f"{name} must be one number. For several, use jax.vmap or sweep.")
+        checks.within(ridge, 0, np.inf, name, closed=True)
+    for name, sums in moments.sums.items():
+        if sums.weight.ndim > 1:
+            raise ValueError("These moments are a stack. Use select for a summary, or jax.vmap.")
+        if not is_traced(sums.weight) and np.min(sums.weight) <= 0:
+            label = moments.encoding.populations[np.argmin(sums.weight)]
+            raise ValueError(f"The sample of population {label!r} in {name} is empty.")
+
+
+@jax.jit
+def solve_unchecked(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
+    problem = eliminate_critic(moments, ridge_g)
+    design = problem.design
+
+    def apply(alpha: Array) -> Array:
+        return dot(dot(design, alpha), design) + ridge_f * alpha
+
+    def inverse(_: Callable[[Array], Array], right: Array) -> tuple[Array, Array]:
+        return solve_normal(*lax.stop_gradient((design, ridge_f)), right)
+
+    alpha, step = lax.custom_linear_solve(
+        apply, dot(problem.target, design), inverse, symmetric=True, has_aux=True
+    )
+    error, size = (jnp.abs(dot(design, v)).max() for v in (step, alpha))
+    sound = (error <= 1e-2 * size) & (ridge_f >= 0)
+    return problem.saddle(alpha, status_unless(sound, Status.SINGULAR))

@@ -1,0 +1,85 @@
+"""Random parts of the rows: folds, holdouts and weighted samples."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxuplift.core import checks
+from jaxuplift.core.data import TABLES, SeparateLabels, Table, check_complete
+
+
+@partial(jax.jit, static_argnames=("name", "count", "clusters"))
+def folds(key: Array, name: str, table: Table, count: int, clusters: int) -> Array:
+    """Each row's fold: balanced within its population, or shared by its whole cluster.
+
+    A table's folds do not depend on the other table, nor on rows of no weight added after it.
+    """
+    if table.cluster is None:
+        key = jax.random.fold_in(key, TABLES.index(name))
+        counted = table.weight > 0
+        seen = jnp.cumsum(jnp.stack([counted & (table.population == k) for k in (0, 1)]), axis=1)
+        position = jnp.maximum(jnp.where(table.population == 0, *seen) - 1, 0)
+    else:
+        position = table.cluster
+    # Each run of `count` positions is dealt out from a random start.
+    starts = jax.random.randint(key, (max(len(position), clusters) // count + 1,), 0, count)
+    return ((position + starts[position // count]) % count).astype(jnp.int32)
+
+
+def sample_rows(key: Array, weight: Array, size: int) -> Array:
+    """Indices drawn in proportion to weight, one from each of `size` equal strata."""
+    total = jnp.cumsum(weight / weight.max())
+    points = (jnp.arange(size) + jax.random.uniform(key, (size,), minval=0.01, maxval=0.99)) / size
+    return jnp.minimum(jnp.searchsorted(total, points * total[-1]), jnp.argmax(total))
+
+
+def pooled_sample(key: Array, data: SeparateLabels, size: int) -> Array:
+    """Rows of x by weight, from each table in proportion to its length."""
+    tables = list(data.tables().values())
+    lengths = np.cumsum([0] + [len(table.x) for table in tables])
+    sizes = np.diff(lengths * size // lengths[-1])
+    return jnp.concatenate([
+        table.x[sample_rows(k, table.mass, int(n))]
+        for k, table, n in zip(jax.random.split(key, len(tables)), tables, sizes, strict=True)
+    ])
+
+
+def take(table: Table, rows: Array | np.ndarray) -> Table:
+    return jax.tree.map(lambda field: field[rows], table)
+
+
+def split(
+    key: Array, data: SeparateLabels, holdout: float = 0.3
+) -> tuple[SeparateLabels, SeparateLabels]:
+    """Split each of the four samples, or the clusters, into a training and a held-out part.
+
+    The sizes depend on the values, so this runs outside `jit`.
+
+    >>> train, test = ju.split(key, data, holdout=0.25)
+    >>> len(test.outcomes.x) / len(data.outcomes.x)
+    0.25
+    """
+    checks.within(holdout, 0, 1, "holdout")
+    check_complete(data, fewest=2)
+    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+
+    def choose(size: int) -> np.ndarray:
+        return rng.permutation(size) < np.clip(round(holdout * size), 1, size - 1)
+
+    held_clusters = choose(data.clusters)
+    held = {}
+    for name, table in data.tables().items():
+        if table.cluster is None:
+            held[name] = np.empty(len(table.x), bool)
+            for k in (0, 1):
+                rows = np.asarray(table.population) == k
+                held[name][rows] = choose(int(rows.sum()))
+        else:
+            held[name] = held_clusters[np.asarray(table.cluster)]
+    return (
+        data.map(lambda name, table: take(table, np.flatnonzero(~held[name]))),
+        data.map(lambda name, table: take(table, np.flatnonzero(held[name]))),
+    )

@@ -1,0 +1,65 @@
+"""The one way to report trouble.
+
+Bad input raises ValueError. A numerical failure is a `status` field, which a call outside `jit`
+turns into a NumericalError. A doubt about the data is an UpliftWarning.
+"""
+
+import enum
+import warnings
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+class NumericalError(ValueError):
+    """A computation failed. The message names the remedy."""
+
+
+class UpliftWarning(UserWarning):
+    """The numbers were computed, but the data give a reason to doubt them."""
+
+
+class Status(enum.IntEnum):
+    """The value of a result's `status` field, to be checked under `jit` and `vmap`."""
+
+    OK = 0
+    SINGULAR = 1
+    NOT_CONVERGED = 2
+    DIVERGED = 3
+
+
+_REMEDIES = {
+    Status.SINGULAR: (
+        "The moments are singular or not finite at this precision. Raise ridge_f and ridge_g, "
+        "centre and scale the columns of a linear basis, or turn on JAX's float64."
+    ),
+    Status.NOT_CONVERGED: (
+        "The solver did not converge. Allow more steps, raise ridge_f and ridge_g, "
+        "or widen bounds that the basis cannot meet."
+    ),
+    Status.DIVERGED: (
+        "Training diverged. Lower the learning rates, use an optimistic optimiser, "
+        "or raise ridge_f and ridge_g."
+    ),
+}
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether any value is out of the host's reach, as under `jit`, `vmap` and `grad`."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def status_unless(ok: Array, failure: Status) -> Array:
+    return jnp.where(ok, jnp.int32(Status.OK), jnp.int32(failure))
+
+
+def raise_on_failure(status: Array) -> None:
+    if not is_traced(status) and (worst := int(np.max(status))):
+        raise NumericalError(_REMEDIES[Status(worst)])
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, UpliftWarning, stacklevel=3)
