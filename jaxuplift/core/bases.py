@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.core import checks
+from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import SeparateLabels, check_data
 from jaxuplift.core.linalg import dot, mean
 from jaxuplift.core.sampling import pooled_sample
@@ -157,7 +157,7 @@ def widened(basis: Basis, factor: Array) -> Basis:
     return jax.tree.map(widen, basis, is_leaf=has_bandwidth)
 
 
-@jax.jit
+@compiled()
 def location_and_spread(data: SeparateLabels) -> tuple[Array, Array]:
     """Each column's mean and standard deviation over the tables; a constant column's is infinite."""
     tables = data.tables().values()
@@ -196,7 +196,7 @@ def gaussian_basis(key: Array, data: SeparateLabels, size: int = 100) -> Gaussia
     return _gaussian_basis(key, data, min(size, sum(len(t.x) for t in data.tables().values())))
 
 
-@partial(jax.jit, static_argnames="size")
+@compiled("size")
 def _gaussian_basis(key: Array, data: SeparateLabels, size: int) -> GaussianBasis:
     _, spread = location_and_spread(data)
     return GaussianBasis(pooled_sample(key, data, size), _default_bandwidth(spread))

@@ -45,8 +45,8 @@ def add_exactly(total: Any, error: Any, term: Any) -> tuple[Any, Any]:
 
 
 def sum_groups(
-    function: Callable[[Array, Array], Any],
-    x: Array,
+    function: Callable[[Any, Array], Any],
+    x: Any,
     values: Array,
     group: Array,
     groups: int,
@@ -57,7 +57,7 @@ def sum_groups(
     `values` is k by rows, and a row whose values are all 0 must add nothing. Each block is
     gathered from a single group, so groups cost no more than one pass over the rows.
     """
-    n = len(x)
+    n = len(group)
     block = min(block_rows(width), -(-n // (4 * groups)) if groups > 1 else n)
     count = -(-n // block) + groups - 1
     order, owner = _arrange(group, groups, block, count)
@@ -65,7 +65,7 @@ def sum_groups(
 
     @jax.checkpoint
     def one(rows: Array, values: Array) -> Any:
-        return function(x.at[rows].get(mode="clip"), values)
+        return function(jax.tree.map(lambda part: part.at[rows].get(mode="clip"), x), values)
 
     def add(carry: tuple[Any, Any], job: tuple[Array, Array, Array]) -> tuple[Any, None]:
         rows, values, owner = job
@@ -80,8 +80,10 @@ def sum_groups(
 
 
 def _arrange(group: Array, groups: int, block: int, count: int) -> tuple[Array, Array]:
-    """Row numbers as blocks by rows, padded with n, and the group that owns each block."""
+    """Row numbers as blocks by rows, padded past n, and the group that owns each block."""
     n = len(group)
+    if groups == 1:
+        return jnp.arange(count * block).reshape(count, block), jnp.zeros(count, jnp.int32)
     member = group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]
     rank = jnp.cumsum(member, axis=1, dtype=jnp.int32)
     blocks = -(-rank[:, -1] // block)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -83,13 +84,21 @@ def numbers(values: Any, name: str) -> Any:
     return array
 
 
+def on_device(array: Any, dtype: Any = float) -> Array:
+    """A JAX array of its own. Converting on the host compiles nothing for a new shape."""
+    dtype = jnp.result_type(dtype)
+    if isinstance(array, Array):
+        return array.astype(dtype)
+    return jax.device_put(np.array(array, dtype, order="C"))
+
+
 def vector(values: Any, name: str) -> Array:
-    return jnp.asarray(numbers(flat(values, name), name), float)
+    return on_device(numbers(flat(values, name), name))
 
 
 def per_row(values: Any, rows: int, name: str) -> Array:
     """One number, repeated, or one per row."""
-    array = vector(values if np.ndim(values) else jnp.full(rows, values), name)
+    array = vector(values if np.ndim(values) else (jnp if is_traced(values) else np).full(rows, values), name)
     if len(array) != rows:
         raise ValueError(f"{name} has {len(array)} rows, but {rows} are needed.")
     return array
@@ -101,6 +110,7 @@ def matrix(values: Any, name: str) -> Any:
         raise ValueError(f"{name} must be rows by columns, but has shape {np.shape(values)}.")
     refuse_past(MAX_COLUMNS, (*np.shape(values), 1)[1], f"columns in {name}")
     array = numbers(values, name)
+    array = values if isinstance(values, Array) else array  # checked, and spared a copy
     return array[:, None] if array.ndim == 1 else array
 
 
@@ -111,22 +121,23 @@ def non_negative(values: Array, name: str) -> Array:
 
 
 def weights(values: Any, rows: int, name: str) -> Array:
-    return jnp.ones(rows) if values is None else non_negative(per_row(values, rows, name), name)
+    return non_negative(per_row(1.0 if values is None else values, rows, name), name)
 
 
 def within(value: Any, low: float, high: float, name: str, *, closed: bool = False) -> None:
     """Refuse a setting that is not inside the interval; `closed` lets it touch the ends."""
     if not is_traced(value):
         v = numbers(value, name)
-        if not np.all((low <= v) & (v <= high) if closed else (low < v) & (v < high)):
-            ends = "[]" if closed else "()"
-            raise ValueError(f"{name} must be in {ends[0]}{low}, {high}{ends[1]}, not {value}.")
+        inside = (low <= v) & (v <= high) if closed else (low < v) & (v < high)
+        if not np.all(inside):
+            ends, outside = "[]" if closed else "()", v[~inside][0]
+            raise ValueError(f"{name} must be in {ends[0]}{low}, {high}{ends[1]}, not {outside:g}.")
 
 
 def narrow(array: Any, name: str) -> Array:
     """Move to JAX's precision, with a warning if rounding blurs a column's variation."""
-    result = jnp.asarray(array, float)
-    if not is_traced(result) and result.dtype.itemsize < array.dtype.itemsize:
+    result = on_device(array)
+    if not is_traced(array) and result.dtype.itemsize < array.dtype.itemsize:
         sample = array[:: len(array) // 2048 + 1]
         blur = np.std(sample - sample.astype(result.dtype), axis=0)
         blurred = np.flatnonzero((blur > 0.05 * np.std(sample, axis=0)) & (np.ptp(sample, 0) > 0))

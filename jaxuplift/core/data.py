@@ -57,6 +57,11 @@ class Table(NamedTuple):
         centre = 2 * self.share - 1
         return self.label - self.mean, self.sign - centre, 1 - centre**2
 
+    def lever(self) -> Array:
+        """s̃·δ: how far the population moves the chance of treatment, and so ỹ per unit of uplift."""
+        assert self.gap is not None
+        return self.residuals()[1] * self.gap / 2
+
     def population_weights(self) -> Array:
         return jnp.stack([jnp.sum(self.weight, where=self.population == k) for k in (0, 1)])
 
@@ -158,24 +163,32 @@ def separate_labels(
         raise ValueError("Give outcomes, treatments or both.")
     if clusters is not None and len(clusters) != len(given):
         raise ValueError(f"clusters needs one array for each of the {len(given)} table(s).")
-    for (name, arguments), cluster in zip(given.items(), clusters or (None, None), strict=False):
+    for (name, arguments), cluster in zip(given.items(), (None, None) if clusters is None else clusters, strict=False):
         checks.same_rows({**arguments, f"{name} clusters": cluster})
 
-    first = encoding is None
-    labels, codes = population_codes(
-        {f"{name} population": arguments[f"{name} population"] for name, arguments in given.items()},
-        None if encoding is None else encoding.populations,
-    )
     if encoding is None:
-        name = next(iter(given))
-        x = given[name][f"{name} x"]
+        x = next(iter(next(iter(given.values())).values()))
         names = column_names(x)
-        numbered = tuple(f"x{i}" for i in range((*np.shape(x), 1)[1]))
-        encoding = Encoding(names or numbered, labels, named=names is not None)
-    if treated is not None:
-        encoding = dataclasses.replace(encoding, treated=fold_case(treated))
+        checks.refuse_past(checks.MAX_COLUMNS, columns := (*np.shape(x), 1)[1], "columns in x")
+        encoding = Encoding(names or tuple(f"x{i}" for i in range(columns)), (), named=bool(names))
+    return build(given, encoding, treated, clusters)
 
-    count, cluster_codes = _cluster_codes(clusters) if clusters else (0, [None, None])
+
+def build(
+    given: dict[str, dict[str, Any]], encoding: Encoding, treated: Any, clusters: Sequence[Any] | None
+) -> SeparateLabels:
+    """Make data of each table's x, label, population and weight, keyed by their names in messages.
+
+    An encoding with no populations yet is a new one: it learns them, and the data must be complete.
+    """
+    if not isinstance(encoding, Encoding):
+        raise ValueError("encoding must be the .encoding of earlier data or of a model.")
+    first = not encoding.populations
+    populations = dict(list(arguments.items())[2] for arguments in given.values())
+    labels, codes = population_codes(populations, encoding.populations)
+    treated = encoding.treated if treated is None else fold_case(treated)
+    encoding = dataclasses.replace(encoding, populations=labels, treated=treated)
+    count, cluster_codes = (0, [None, None]) if clusters is None else _cluster_codes(clusters)
     built = {
         name: _table(name, arguments, population, cluster, encoding, first)
         for (name, arguments), population, cluster in zip(
@@ -227,4 +240,4 @@ def _cluster_codes(clusters: Sequence[Any]) -> tuple[int, list[Any]]:
     ]
     if len(position) < 2:
         raise ValueError("clusters must hold at least two different labels.")
-    return len(position), [jnp.asarray(rows, jnp.int32) for rows in codes]
+    return len(position), [checks.on_device(rows, np.int32) for rows in codes]

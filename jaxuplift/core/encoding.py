@@ -30,7 +30,7 @@ class Encoding:
 
     def features(self, x: Any) -> Array:
         """The matrix that bases and networks see."""
-        return jnp.asarray(self.matrix(x, "x"), float)
+        return checks.on_device(self.matrix(x, "x"))
 
     def matrix(self, x: Any, name: str) -> Any:
         if self.named and (present := column_names(x)) is not None:
@@ -140,11 +140,11 @@ def treatment_indicator(values: Any, treated: Any, name: str, *, both: bool = Fa
             f"The uplift is not identified: {'everybody' if is_treated[0] else 'nobody'} is "
             f"treated. {name} has only the label(s) {checks.show(labels)}."
         )
-    return jnp.asarray(np.array(is_treated, np.float32)[codes], float)
+    return checks.on_device(np.array(is_treated)[codes])
 
 
 def population_codes(
-    columns: dict[str, Any], known: tuple[Label, ...] | None
+    columns: dict[str, Any], known: tuple[Label, ...]
 ) -> tuple[tuple[Label, ...], list[Array]]:
     """The two population labels, and each table's rows as 0 or 1."""
     arrays = {name: checks.flat(values, name) for name, values in columns.items()}
@@ -159,6 +159,6 @@ def population_codes(
         wanted = f"the populations {list(known)}" if known else "the same two population labels"
         raise ValueError(f"Each table needs {wanted}, but {listed}.")
     return pair, [
-        jnp.asarray(np.array([pair.index(label) for label in labels], np.int32)[codes])
+        checks.on_device(np.array([pair.index(label) for label in labels], np.int32)[codes], np.int32)
         for labels, codes in found.values()
     ]

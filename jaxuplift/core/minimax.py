@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxuplift.core import checks
+from jaxuplift.core.compiling import compiled
 from jaxuplift.core.linalg import add_ridge, dot, solve_normal, unwhiten, whiten
 from jaxuplift.core.moments import Moments
 from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
@@ -91,7 +91,7 @@ def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> 
             raise ValueError(f"The sample of population {label!r} in {name} is empty.")
 
 
-@jax.jit
+@compiled()
 def solve_unchecked(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
     problem = eliminate_critic(moments, ridge_g)
     design = problem.design

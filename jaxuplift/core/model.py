@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxuplift.core.bases import Basis, basis_size
 from jaxuplift.core.blocks import map_rows
+from jaxuplift.core.compiling import compiled
 from jaxuplift.core.encoding import Encoding
 from jaxuplift.core.linalg import dot
 from jaxuplift.core.status import Status, is_traced, raise_on_failure
@@ -94,7 +95,7 @@ def predict_rows(model: Model, x: Array) -> Array:
     return _predict(model.basis, model.alpha, model.limit, model.status, x)
 
 
-@jax.jit
+@compiled()
 def _predict(basis: Basis, alpha: Array, limit: Array | None, status: Array, x: Array) -> Array:
     alpha = jnp.where(status == Status.OK, alpha, jnp.nan)
     width = max(basis_size(basis, x.shape[1]), x.shape[1], 64)

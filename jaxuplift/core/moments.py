@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from jaxuplift.core.bases import Basis, as_pytree, basis_size
 from jaxuplift.core.blocks import add_exactly, sum_groups
+from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import (
     TABLES,
     SeparateLabels,
@@ -25,14 +26,14 @@ from jaxuplift.core.status import is_traced
 
 
 class Sums(NamedTuple):
-    """Weighted sums over one table, with an axis for the population. l is the label z or w."""
+    """Weighted sums over one table, with a leading axis for the population. l is the label z or w."""
 
     weight: Array
     gram: Array  # Σ ψψᵀ
     signal: Array  # Σ l·ψ
     noise: Array  # Σ l², with the weights squared
     cross: Array | None = None  # Σ w·φψᵀ, in the treatment table
-    loss: Array | None = None  # Σ eeᵀ for e = (s̃·δ̂·φ, ỹ), in the outcome table of a summary
+    loss: Array | None = None  # Σ eeᵀ for e = (s̃·δ̂·φ, ỹ), in a summary's outcomes; no such axis
 
 
 @jax.tree_util.register_dataclass
@@ -46,6 +47,7 @@ class Moments:
     critic: Basis | None
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     residualized: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    scales: Array | None = None  # in a summary, whose sums have axes for the scale and the fold
 
     def __repr__(self) -> str:
         shapes = [f"{name} {np.shape(sums.gram)}" for name, sums in self.sums.items()]
@@ -104,12 +106,12 @@ def from_sums(
     return Moments(sums, _zeros(sums), basis, critic, data.encoding, residualized)
 
 
-@jax.jit
+@compiled()
 def _zeros(tree: Any) -> Any:
     return jax.tree.map(jnp.zeros_like, tree)
 
 
-@partial(jax.jit, static_argnames=("name", "parts"))
+@compiled("name", "parts")
 def table_sums(
     name: str,
     table: Table,
@@ -178,11 +180,13 @@ def merge(first: Moments, *others: Moments) -> Moments:
         residualized = tuple(n for n in TABLES if n in first.residualized + other.residualized)
         sums, errors = _add(first.sums, first.errors, other.sums, other.errors)
         encoding = first.encoding if first.encoding.treated else other.encoding
-        first = Moments(sums, errors, first.basis, first.critic, encoding, residualized)
+        first = dataclasses.replace(
+            first, sums=sums, errors=errors, encoding=encoding, residualized=residualized
+        )
     return first
 
 
-@jax.jit
+@compiled()
 def _add(sums: Any, errors: Any, more: Any, more_errors: Any) -> tuple[Any, Any]:
     total, error = {**sums, **more}, {**errors, **more_errors}
     for name in sums.keys() & more.keys():
@@ -197,8 +201,8 @@ def _check_mergeable(first: Moments, second: Moments) -> None:
     check_agree(first.encoding, second.encoding, labels=True)
     if not _same((first.basis, first.critic), (second.basis, second.critic)):
         raise ValueError("These moments come from different bases, so they cannot be merged.")
-    if len({sums.weight.shape for m in (first, second) for sums in m.sums.values()}) > 1:
-        raise ValueError("These moments differ in their folds or scales, so they cannot be merged.")
+    if not _same(first.scales, second.scales):
+        raise ValueError("These moments differ in their scales, or only one is a summary.")
     for name in first.sums.keys() & second.sums.keys():
         if (name in first.residualized) != (name in second.residualized):
             raise ValueError(f"The {name} are residualized in only one of the moments to merge.")

@@ -1,6 +1,7 @@
 """Random parts of the rows: folds, holdouts and weighted samples."""
 
-from functools import partial
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,31 +9,39 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.core import checks
-from jaxuplift.core.data import TABLES, SeparateLabels, Table, check_complete
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.data import SeparateLabels, Table, check_complete
+from jaxuplift.core.status import is_traced
 
 
-@partial(jax.jit, static_argnames=("name", "count", "clusters"))
-def folds(key: Array, name: str, table: Table, count: int, clusters: int) -> Array:
+@compiled("count", "clusters")
+def folds(key: Array, side: int, table: Table, count: int, clusters: int) -> Array:
     """Each row's fold: balanced within its population, or shared by its whole cluster.
 
-    A table's folds do not depend on the other table, nor on rows of no weight added after it.
+    `side` is 0 for the outcomes and 1 for the treatments. A table's folds depend neither on the
+    other table nor on rows of no weight added after it.
     """
     if table.cluster is None:
-        key = jax.random.fold_in(key, TABLES.index(name))
+        key = jax.random.fold_in(key, side)
         counted = table.weight > 0
         seen = jnp.cumsum(jnp.stack([counted & (table.population == k) for k in (0, 1)]), axis=1)
         position = jnp.maximum(jnp.where(table.population == 0, *seen) - 1, 0)
     else:
         position = table.cluster
     # Each run of `count` positions is dealt out from a random start.
-    starts = jax.random.randint(key, (max(len(position), clusters) // count + 1,), 0, count)
+    starts = jax.random.bits(key, (max(len(position), clusters) // count + 1,), jnp.uint16)
     return ((position + starts[position // count]) % count).astype(jnp.int32)
 
 
-def sample_rows(key: Array, weight: Array, size: int) -> Array:
-    """Indices drawn in proportion to weight, one from each of `size` equal strata."""
+def sample_rows(weight: Array, size: int, key: Array | None = None) -> Array:
+    """Indices in proportion to weight, one from each of `size` equal strata.
+
+    Without a key, the place in each stratum follows the golden ratio, which no period can match.
+    """
     total = jnp.cumsum(weight / weight.max())
-    points = (jnp.arange(size) + jax.random.uniform(key, (size,), minval=0.01, maxval=0.99)) / size
+    golden = np.arange(1, size + 1) * (5**0.5 - 1) / 2 % 1
+    place = jnp.asarray(golden, float) if key is None else jax.random.uniform(key, (size,))
+    points = (jnp.arange(size) + 0.01 + 0.98 * place) / size
     return jnp.minimum(jnp.searchsorted(total, points * total[-1]), jnp.argmax(total))
 
 
@@ -42,13 +51,32 @@ def pooled_sample(key: Array, data: SeparateLabels, size: int) -> Array:
     lengths = np.cumsum([0] + [len(table.x) for table in tables])
     sizes = np.diff(lengths * size // lengths[-1])
     return jnp.concatenate([
-        table.x[sample_rows(k, table.mass, int(n))]
+        table.x[sample_rows(table.mass, int(n), k)]
         for k, table, n in zip(jax.random.split(key, len(tables)), tables, sizes, strict=True)
     ])
 
 
 def take(table: Table, rows: Array | np.ndarray) -> Table:
     return jax.tree.map(lambda field: field[rows], table)
+
+
+def round_size(rows: int) -> int:
+    """The next of a few sizes per doubling, so that similar tables share compiled code."""
+    step = max(256, 2 ** (rows.bit_length() - 3))
+    return -(-rows // step) * step
+
+
+def pad(table: Table, rows: int) -> Table:
+    """Extend a table to so many rows, with copies of its last row that have no weight."""
+
+    def extend(field: Any, mode: Any = "edge") -> Array:
+        widths = [(0, rows - len(field))] + [(0, 0)] * (field.ndim - 1)
+        # On the host, a new length costs no compilation.
+        return jax.device_put((jnp if is_traced(field) else np).pad(field, widths, mode))
+
+    if rows == len(table.x):
+        return table
+    return jax.tree.map(extend, table)._replace(weight=extend(table.weight, "constant"))
 
 
 def split(
