@@ -1,0 +1,1 @@
+"""Residuals, the policy gap and density ratios: knows rows and bases."""

@@ -1,0 +1,53 @@
+"""The dictionary of one-column shapes that rules are made of, on a fixed grid of bins."""
+
+import os
+from functools import cache
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+P=lambda k,v: float(os.environ.get(k,v))
+
+BINS = 128
+NOTHING, LINE = 0, 1  # the positions of these two shapes
+_WARP = 0.9  # bins are even in sigmoid(z / _WARP), so they are narrow where rows are many
+
+
+def bin_columns(z: Array) -> Array:
+    """The bin of every scaled value, as columns by rows."""
+    return jnp.clip(jax.nn.sigmoid(z.T / _WARP) * BINS, 0, BINS - 1).astype(jnp.int32)
+
+
+@cache
+def dictionary() -> tuple[np.ndarray, np.ndarray]:
+    """Every shape's value in every bin, (BINS, shapes), and each shape's log prior."""
+
+    def position(bins: np.ndarray) -> np.ndarray:
+        return _WARP * np.log(bins / (BINS - bins))
+
+    z, edges = position(np.arange(BINS) + 0.5), position(np.arange(1, BINS))
+    grid = np.linspace(-1.8, 1.8, 13)
+    shift = z - grid[:, None]
+    # A family is its prior mass, its members, and where on the column each is placed.
+    signed = [
+        (P('PL',0.30), [z[None] / 2], [0.0]),
+        (0.03, [np.stack([z**2 / 3, np.abs(z)])], [0.0, 0.0]),
+        (0.07, [np.maximum(shift, 0), np.maximum(-shift, 0)], grid),
+        (0.07, [0.7 * np.sin(rate * shift) for rate in (1.0, 1.5, 2.2)], grid),
+    ]
+    bounded = [
+        (0.25, [1.0 * (z > edges[:, None])], edges),
+        (0.20, [(1 + np.tanh(shift / width)) / 2 for width in (0.3, 0.6, 1.1)], grid),
+        (0.08, [np.exp(-((shift / width) ** 2)) for width in (0.5, 0.9, 1.5)], grid),
+    ]
+    shapes, prior = [np.ones((1, BINS))], [np.ones(1)*P('PN',0.5)]
+    for top, families in enumerate((signed, bounded)):
+        for mass, members, places in families:
+            family = np.concatenate(members)
+            density = np.tile(np.exp(-np.square(places) / 4), 2 * len(members))
+            shapes += [family, top - family]
+            prior.append(mass * density / density.sum())
+    masses = np.concatenate(prior)
+    return np.concatenate(shapes).T, np.log(masses / masses.sum())

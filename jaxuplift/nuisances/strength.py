@@ -1,0 +1,62 @@
+"""Can the two policies be told apart? If not, the uplift is not identified."""
+
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.data import Table, minimax_label
+from jaxuplift.core.linalg import mean
+from jaxuplift.core.moments import Moments
+from jaxuplift.core.status import is_traced, warn
+from jaxuplift.core.uncertainty import covariance
+
+IDENTIFIED = 3.0  # standard errors that the gap must stand from zero
+NOT_IDENTIFIED = (
+    "The uplift is not identified: the two populations' treatment policies cannot be told apart, "
+    "so the estimate is noise. Use populations whose policies differ more, or more treatment rows."
+)
+
+
+@compiled("clusters")
+def gap_scores(treatments: Table, within: Array, clusters: int) -> Array:
+    """Two z-scores for a gap in the rows `within`: on average, and along the fitted gap.
+
+    The second finds policies that cross, whose average gap is zero.
+    """
+    assert treatments.gap is not None
+    signal = within * minimax_label("treatments", treatments)
+    values = jnp.stack([signal, signal * treatments.gap], axis=1)
+    variance = covariance([treatments], [values], clusters)
+    plain, fitted = mean(values, treatments.mass) / jnp.sqrt(jnp.diag(variance) + 1e-30)
+    return jnp.stack([jnp.abs(plain), jnp.maximum(fitted, 0)])
+
+
+def warn_if_weak(strength: Array | float) -> None:
+    if not is_traced(strength) and strength < IDENTIFIED:
+        warn(NOT_IDENTIFIED)
+
+
+def moment_strength(moments: Moments) -> float:
+    """How many standard errors mean(r·w·ψ) stands from zero, for moments on the host.
+
+    It is the best of chi-squared tests along the leading 1, 4, 16, ... directions of ψ.
+    """
+    signal, gram, noise = (np.asarray(part, float) for part in _treatment_means(moments))
+    scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
+    spread, directions = np.linalg.eigh(gram / np.outer(scale, scale))
+    kept = np.flatnonzero(spread > 1e-5 * spread[-1])[::-1]
+    if not len(kept) or noise <= 0:
+        return 0.0
+    squares = np.cumsum((signal / scale @ directions[:, kept]) ** 2 / (noise * spread[kept]))
+    freedom = np.unique(np.minimum(4 ** np.arange(7), len(kept)))
+    # Wilson and Hilferty's cube root makes a chi-squared variable nearly normal.
+    variance = 2 / (9 * freedom)
+    return float(np.max((np.cbrt(squares[freedom - 1] / freedom) - 1 + variance) / variance**0.5))
+
+
+@compiled()
+def _treatment_means(moments: Moments) -> tuple[Array, ...]:
+    powers = {"signal": 1, "gram": 1, "noise": 2}
+    return tuple(moments.mean("treatments", field, power) for field, power in powers.items())
