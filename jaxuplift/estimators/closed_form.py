@@ -1,0 +1,71 @@
+"""The paper's estimator for linear models, solved exactly."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxuplift.core.bases import Basis
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.minimax import Saddle, check_solvable, solve_unchecked
+from jaxuplift.core.model import Model
+from jaxuplift.core.moments import Moments, moments
+from jaxuplift.core.status import is_traced, raise_on_failure
+from jaxuplift.estimators.constrained import solve_within
+from jaxuplift.nuisances.strength import moment_strength, warn_if_weak
+
+
+def fit_minimax(
+    data: SeparateLabels | Moments,
+    basis: Basis | None = None,
+    ridge_f: ArrayLike = 1e-3,
+    ridge_g: ArrayLike = 1e-3,
+    bounds: tuple[Any, Any] | None = None,
+    *,
+    critic: Basis | None = None,
+) -> Model:
+    """`moments`, then `solve`, as a model for `predict`.
+
+    Args:
+        data: the two tables, or moments that were streamed or merged, which bring their own basis.
+        basis: φ, the features of f.
+        ridge_f, ridge_g: the penalties λ_f and λ_g.
+        bounds: `(lower, upper)`, to keep f in that range at every training row (Appendix H). For
+            a 0/1 outcome they are (-1, 1). This works under `jit` and `vmap` but not `grad`, and
+            `.status` says whether it converged.
+        critic: ψ, the features of g. It defaults to the basis.
+
+    >>> basis = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
+    >>> model = ju.fit_minimax(data, basis, bounds=(0.0, 1.0))
+    >>> bool(ju.predict(model, data.outcomes.x).min() > -1e-3)
+    True
+    """
+    if isinstance(data, Moments):
+        if basis is not None or critic is not None or bounds is not None:
+            raise ValueError("Moments bring their own basis and critic, and no rows to bound.")
+        reduced = data
+    else:
+        reduced = moments(data, basis, critic)  # type: ignore[arg-type]
+    check_solvable(reduced, ridge_f, ridge_g)
+    if bounds is None or isinstance(data, Moments):
+        saddle = solve_unchecked(reduced, ridge_f, ridge_g)
+    else:
+        x = jnp.concatenate([table.x for table in data.both()])
+        saddle = solve_within(reduced, x, ridge_f, ridge_g, *_checked(bounds))
+    return linear_model(reduced, saddle)
+
+
+def linear_model(reduced: Moments, saddle: Saddle) -> Model:
+    """The model of a solution. Outside `jit`, a failure raises and a weak gap warns."""
+    raise_on_failure(jnp.asarray(saddle.status))
+    if not is_traced(reduced):
+        warn_if_weak(moment_strength(reduced))
+    return Model(reduced.basis, saddle.alpha, saddle.status, reduced.encoding)
+
+
+def _checked(bounds: Any) -> Any:
+    pair = jnp.asarray(bounds, float)
+    if pair.shape != (2,) or (not is_traced(bounds) and not np.less(*np.asarray(bounds, float))):
+        raise ValueError(f"bounds must be two numbers, the lower one first, not {bounds}.")
+    return pair

@@ -1,0 +1,101 @@
+"""The minimax problem with f kept in a range at every training row (Appendix H).
+
+With the critic eliminated and the coefficients whitened, it is the projection of the unconstrained
+solution on a polyhedron. An augmented Lagrangian with Newton steps solves that in passes over the
+rows, holding one multiplier per row and never the rows' features.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxuplift.core.blocks import map_rows, sum_groups
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.linalg import add_ridge, dot, gram, unwhiten, whiten
+from jaxuplift.core.minimax import Saddle, eliminate_critic
+from jaxuplift.core.moments import Moments
+from jaxuplift.core.status import Status, status_unless
+
+_MOST_STEPS = 400
+
+
+class _Iterate(NamedTuple):
+    point: Array  # whitened coefficients
+    fitted: Array  # f at each row
+    multipliers: Array
+    penalty: Array
+    converged: Array
+    steps: Array
+
+
+@compiled()
+def solve_within(
+    moments: Moments, x: Array, ridge_f: ArrayLike, ridge_g: ArrayLike, lower: Array, upper: Array
+) -> Saddle:
+    problem = eliminate_critic(moments, ridge_g)
+    size, eps = problem.design.shape[1], jnp.finfo(x.dtype).eps
+    factor = jnp.linalg.cholesky(add_ridge(dot(problem.design.T, problem.design), ridge_f))
+    free = whiten(factor, dot(problem.target, problem.design))
+    whitener = unwhiten(factor, jnp.eye(size))
+
+    def features(rows: Array) -> Array:
+        return dot(moments.basis(rows), whitener)
+
+    def values(point: Array) -> Array:
+        alpha = dot(whitener, point)
+        return map_rows(lambda rows: dot(moments.basis(rows), alpha), x, size)
+
+    def excess(shifted: Array) -> Array:
+        return shifted - jnp.clip(shifted, lower, upper)
+
+    def newton_sums(rows: Array, weights: Array) -> tuple[Array, Array]:
+        q = features(rows)
+        return gram(q, weights[0], q), dot(weights[1], q)
+
+    start = values(free)
+    reach = map_rows(lambda rows: jnp.sum(features(rows) ** 2, axis=1), x, size).mean()
+    scale = jnp.abs(jnp.clip(start, lower, upper)).max() + 1e-2 * jnp.abs(start).max()
+    tolerance = jnp.maximum(500 * eps, 1e-7) * scale
+
+    def step(state: _Iterate) -> _Iterate:
+        point, fitted, multipliers, penalty = state[:4]
+        shifted = fitted + multipliers / penalty
+        over = excess(shifted)
+        weights = penalty * jnp.stack([(over != 0).astype(x.dtype), over])
+        (curvature,), (force,) = sum_groups(newton_sums, x, weights, jnp.zeros(len(x), int), 1, size)
+        newton = jnp.linalg.cholesky(add_ridge(curvature, 1 + 10 * eps * jnp.diag(curvature)[None]))
+        direction = -unwhiten(newton, whiten(newton, point - free + force))
+        change = values(direction)
+
+        def halve(i: Array, length: Array) -> Array:
+            """Along a line the Lagrangian is convex, so bisect on the sign of its slope."""
+            slope = dot(point - free + length * direction, direction)
+            slope += penalty * dot(excess(shifted + length * change), change)
+            return length - jnp.sign(slope) * 0.5 ** (i + 1)
+
+        length = lax.fori_loop(0, 20, halve, jnp.ones(()))
+        point, fitted = point + length * direction, fitted + length * change
+        updated = penalty * excess(fitted + multipliers / penalty)
+        error, moved = jnp.abs(updated - multipliers).max() / penalty, jnp.abs(change).max()
+        settled = moved <= jnp.maximum(tolerance, 0.3 * error)
+        return _Iterate(
+            point,
+            fitted,
+            jnp.where(settled, updated, multipliers),
+            jnp.where(settled, jnp.minimum(4 * penalty, 1e-3 / (eps**0.75 * reach)), penalty),
+            (error <= tolerance) & (moved <= tolerance),
+            state.steps + 1,
+        )
+
+    def going(state: _Iterate) -> Array:
+        return ~state.converged & (state.steps < _MOST_STEPS) & jnp.isfinite(state.point).all()
+
+    first = _Iterate(
+        free, start, 0 * start, 100 / (len(x) * reach), ~jnp.any(excess(start)), jnp.int32(0)
+    )
+    last = lax.while_loop(going, step, first)
+    return problem.saddle(
+        dot(whitener, last.point), status_unless(last.converged, Status.NOT_CONVERGED)
+    )

@@ -1,0 +1,69 @@
+"""Saddle updates for two linear models: full batch, on their moments, to a tolerance."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxuplift.core.linalg import add_ridge, dot, unwhiten, whiten
+from jaxuplift.core.minimax import check_solvable, eliminate_critic
+from jaxuplift.core.model import History, Model
+from jaxuplift.core.moments import Moments
+from jaxuplift.core.status import Status, raise_on_failure, status_unless
+from jaxuplift.estimators.closed_form import linear_model
+from jaxuplift.estimators.saddle import SaddleState, saddle_updates
+
+_CHECK_EVERY = 10
+_TOLERANCE = 1e-5
+
+
+def train_linear(
+    moments: Moments,
+    ridges: tuple[Any, Any],
+    optimizers: tuple[Any, Any],
+    alternating: bool,
+    steps: int,
+    resume: Model | None,
+) -> Model:
+    """Each player is whitened by its own curvature, so one learning rate suits every problem.
+
+    On raw Gaussian features, plain and optimistic descent both diverge or crawl.
+    """
+    check_solvable(moments, *ridges)
+    problem = eliminate_critic(moments, ridges[1])
+    factor = jnp.linalg.cholesky(add_ridge(dot(problem.design.T, problem.design), ridges[0]))
+    raise_on_failure(status_unless(problem.sound & jnp.isfinite(factor).all(), Status.SINGULAR))
+    whitener = unwhiten(factor, jnp.eye(len(factor)))
+    coupling, penalty = whiten(factor, problem.design.T), ridges[0] * dot(whitener.T, whitener)
+    unit = jnp.linalg.norm(dot(coupling, problem.target)) + jnp.finfo(factor.dtype).tiny
+
+    def objective(f: Array, g: Array) -> Array:
+        """Ĵ over unit², at α = unit·whitener @ f and β = unit·L⁻ᵀg."""
+        return dot(2 * (dot(f, coupling) - problem.target / unit) - g, g) + dot(dot(f, penalty), f)
+
+    optimizer_f, optimizer_g = (given or optax.sgd(0.2) for given in optimizers)
+    updates = saddle_updates(objective, optimizer_f, optimizer_g, alternating=alternating)
+
+    @jax.jit
+    def advance(state: SaddleState) -> tuple[SaddleState, Array, Array]:
+        state, values = lax.scan(lambda s, _: updates.step(s), state, length=_CHECK_EVERY)
+        slopes = jax.grad(objective, (0, 1))(state.f, state.g)
+        error = jnp.linalg.norm(jnp.concatenate(slopes)) / (1 + jnp.linalg.norm(state.g))
+        return state, values[-1] * unit**2, error
+
+    state = resume.state if resume else updates.init(*map(jnp.zeros, coupling.shape))
+    values = list(np.asarray(resume.history.objective)) if resume and resume.history else []
+    for _ in range(-(-steps // _CHECK_EVERY)):
+        state, value, error = advance(state)
+        values.append(float(value))
+        raise_on_failure(status_unless(error < 1e4, Status.DIVERGED))
+        if error < _TOLERANCE:
+            break
+    status = status_unless(error < _TOLERANCE, Status.NOT_CONVERGED)
+    model = linear_model(moments, problem.saddle(unit * dot(whitener, state.f), status))
+    history = History(_CHECK_EVERY * jnp.arange(1, len(values) + 1), jnp.array(values), None)
+    return dataclasses.replace(model, history=history, state=state)

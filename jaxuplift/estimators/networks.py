@@ -1,0 +1,61 @@
+"""The functions that saddle training adjusts: a small MLP, a linear model, or the user's own."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxuplift.core.bases import Basis
+from jaxuplift.core.linalg import dot
+from jaxuplift.estimators.saddle import Apply, output
+from jaxuplift.nuisances.scaling import Scaler
+
+_HIDDEN = (64, 64)
+
+
+class Network(NamedTuple):
+    """A function and its parameters, as a basis of one feature."""
+
+    apply: Apply
+    params: Any
+
+    def __call__(self, x: Array) -> Array:
+        return output(self.apply, self.params, x)[:, None]
+
+
+class Perceptron(NamedTuple):
+    """The built-in MLP. It scales its inputs, and its output to the labels' size."""
+
+    scaler: Scaler
+    unit: Array
+
+    def __call__(self, layers: Any, x: Array) -> Array:
+        hidden = self.scaler(x)
+        for weight, bias in layers[:-1]:
+            hidden = jax.nn.silu(dot(hidden, weight) + bias[None])
+        return self.unit * (dot(hidden, layers[-1][0]) + layers[-1][1][None])
+
+
+def perceptron(key: Array, scaler: Scaler, unit: Array) -> Network:
+    """An MLP that starts as the zero function."""
+    sizes = (scaler.knots.shape[1], *_HIDDEN)
+    layers = [
+        (jax.random.normal(k, shape) * (2 / shape[0]) ** 0.5, jnp.zeros(shape[1]))
+        for k, shape in zip(jax.random.split(key, len(_HIDDEN)), itertools.pairwise(sizes), strict=True)
+    ]
+    return Network(Perceptron(scaler, unit), (*layers, (jnp.zeros((sizes[-1], 1)), jnp.zeros(1))))
+
+
+class Linear(NamedTuple):
+    """A linear model whose parameters have unit curvature and the labels' size."""
+
+    basis: Basis
+    whitener: Array
+
+    def coefficients(self, params: Array) -> Array:
+        return dot(self.whitener, params)
+
+    def __call__(self, params: Array, x: Array) -> Array:
+        return dot(self.basis(x), self.coefficients(params))

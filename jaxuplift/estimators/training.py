@@ -1,0 +1,199 @@
+"""`fit_saddle`: the training loop around the saddle updates."""
+
+import dataclasses
+from functools import cache
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxuplift.core import checks
+from jaxuplift.core.bases import as_pytree
+from jaxuplift.core.blocks import map_rows
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.data import SeparateLabels, Table, check_complete
+from jaxuplift.core.encoding import check_agree
+from jaxuplift.core.linalg import add_ridge, mean, ratio, unwhiten
+from jaxuplift.core.model import History, Model
+from jaxuplift.core.moments import moments
+from jaxuplift.core.progress import progress_bar
+from jaxuplift.core.sampling import folds, pooled_sample, take
+from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
+from jaxuplift.estimators.linear_training import train_linear
+from jaxuplift.estimators.networks import Linear, Network, perceptron
+from jaxuplift.estimators.saddle import Batch, SaddleState, batch, batch_objective, saddle_updates
+from jaxuplift.nuisances.residuals import cross_fit
+from jaxuplift.nuisances.scaling import SAMPLE, fit_scaler
+from jaxuplift.nuisances.strength import gap_scores, warn_if_weak
+
+_CHECK_EVERY = 100
+_HELD_OUT = 6  # one outcome row in this many
+_AVERAGING = 0.005  # the weight of the newest iterate
+_RUNAWAY = 100  # times the loss of predicting zero
+
+
+class _Run(NamedTuple):
+    """What a run carries, and `resume` picks up."""
+
+    saddle: SaddleState
+    average: Any
+    best: Any
+    steps: Array
+
+
+def fit_saddle(
+    key: Array,
+    data: SeparateLabels,
+    f: Any = None,
+    g: Any = None,
+    *,
+    optimizer_f: optax.GradientTransformation | None = None,
+    optimizer_g: optax.GradientTransformation | None = None,
+    ridge_f: float | None = None,
+    ridge_g: float | None = None,
+    alternating: bool = False,
+    steps: int = 8000,
+    batch_size: int = 256,
+    patience: int | None = 2000,
+    resume: Model | None = None,
+    progress: bool = True,
+) -> Model:
+    """Train f against a critic g by saddle updates. Use `residualize` first.
+
+    Args:
+        f, g: each is None for a 64-64 MLP, `(apply, params)` for your own `apply(params, x)`, or
+            a basis for a linear model. If f is a basis, g defaults to it.
+        optimizer_f, optimizer_g: optax optimisers. Networks default to optimistic Adam.
+        ridge_f, ridge_g: penalties on the squared parameters: 1e-3 for a basis, 0 for a network.
+        alternating: move the critic first, and not both players at once.
+        steps: the most updates of this call. Networks take them in hundreds.
+        patience: stop after this many steps without a better held-out loss; None never does.
+        resume: a result to go on from. Pass the same key, data and players.
+
+    Networks train on minibatches, and the result is the moving average of f with the best
+    held-out loss (that of `sweep`). Two linear models run on their moments to a tolerance instead.
+    `.history` records the run. Divergence raises `NumericalError`.
+
+    >>> model = ju.fit_saddle(key, ju.residualize(key, data), steps=300)
+    >>> model.history.step.tolist()
+    [100, 200, 300]
+    """
+    check_complete(data)
+    if is_traced((key, data)):
+        raise ValueError("fit_saddle runs on the host. Under jit or vmap, use saddle_updates.")
+    checks.within(min(steps, batch_size, patience or 1), 0, np.inf, "steps, batch_size and patience")
+    g = f if g is None and callable(f) else g
+    ridges = [1e-3 * callable(p) if r is None else r for p, r in ((f, ridge_f), (g, ridge_g))]
+    checks.within(np.array(ridges), 0, np.inf, "ridge_f and ridge_g", closed=True)
+    linear = callable(f) and callable(g)
+    if resume is not None:
+        check_agree(resume.encoding, data.encoding)
+        if not isinstance(resume.state, SaddleState if linear else _Run):
+            raise ValueError("resume needs an unsaved result of fit_saddle with the same players.")
+    if linear:
+        given = optimizer_f, optimizer_g
+        return train_linear(moments(data, f, g), tuple(ridges), given, alternating, steps, resume)
+
+    key_f, key_g, key_batches = jax.random.split(key, 3)
+    training, held = _hold_out(key, data)
+    rows = batch(training)
+    unit = jnp.sqrt(mean(rows.outcomes.label**2, rows.outcomes.r))
+    players = _player(key_f, f, data, unit, ridges[0]), _player(key_g, g, data, unit, ridges[1])
+    optimizers = optimizer_f or _adam(1e-3), optimizer_g or _adam(5e-3)
+    applies = tuple(player.apply for player in players)
+    first = saddle_updates(batch_objective, *optimizers).init(*(p.params for p in players))
+    run = resume.state if resume else _Run(first, first.f, first.f, jnp.int32(0))
+    log = list(zip(*map(np.asarray, resume.history), strict=True)) if resume else []  # type: ignore[arg-type]
+    ceiling = _RUNAWAY * mean(held.residuals()[0] ** 2, held.mass)
+
+    with progress_bar(progress, "fit_saddle", total=steps) as bar:
+        for _ in range(-(-steps // _CHECK_EVERY)):
+            run, value, (loss, latest) = _advance(
+                key_batches, run, rows, held, applies, ridges, optimizers, alternating, batch_size
+            )
+            sound = (latest <= ceiling) & (jnp.abs(value) <= _RUNAWAY**2 * unit**2)
+            raise_on_failure(status_unless(sound, Status.DIVERGED))
+            log.append((int(run.steps), float(value), float(loss)))
+            best_step = min(log, key=lambda entry: entry[2])[0]
+            if best_step == run.steps:
+                run = run._replace(best=run.average)
+            bar.update(_CHECK_EVERY)
+            if patience and run.steps - best_step >= patience:
+                break
+    history = History(*(jnp.array(column) for column in zip(*log, strict=True)))
+    basis = Network(applies[0], run.best)
+    return Model(basis, jnp.ones(1), jnp.int32(0), data.encoding, history=history, state=run)
+
+
+@cache
+def _adam(rate: float) -> optax.GradientTransformation:
+    """Cached, because a new optimiser object would compile the loop again."""
+    return optax.optimistic_adam_v2(rate, b1=0.5)
+
+
+def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, Table]:
+    """The rows to train on, and outcome rows with what the held-out loss needs."""
+    outcomes, _ = data.both()
+    fitted = cross_fit(key, data)
+    warn_if_weak(gap_scores(fitted.treatments, jnp.ones(()), data.clusters).max())
+    held = np.asarray(folds(key, 0, outcomes, _HELD_OUT, data.clusters)) == 0
+    if not outcomes.residualized:
+        outcomes = outcomes._replace(label=outcomes.label - mean(outcomes.label, outcomes.mass))
+    training = dataclasses.replace(data, outcomes=take(outcomes, np.flatnonzero(~held)))
+    return training, take(fitted.outcomes, np.flatnonzero(held))
+
+
+def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: float) -> Network:
+    if given is None:
+        return perceptron(key, fit_scaler(pooled_sample(key, data, SAMPLE)), unit)
+    if callable(given):
+        factor = jnp.linalg.cholesky(add_ridge(moments(data, given).C, ridge))
+        whitener = unwhiten(factor, unit * jnp.eye(len(factor)))
+        return Network(Linear(as_pytree(given), whitener), jnp.zeros(len(factor)))
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise ValueError("f and g must each be None, a basis, or a pair (apply, params).")
+    return Network(as_pytree(given[0]), given[1])
+
+
+def _size(apply: Any, params: Any) -> Array:
+    """What the ridge multiplies: for a linear model, the squares of the plain coefficients."""
+    plain = apply.coefficients(params) if isinstance(apply, Linear) else params
+    return sum((jnp.sum(leaf**2) for leaf in jax.tree.leaves(plain)), jnp.zeros(()))
+
+
+@compiled("optimizers", "alternating", "size")
+def _advance(
+    key: Array,
+    run: _Run,
+    rows: Batch,
+    held: Table,
+    applies: Any,
+    ridges: Any,
+    optimizers: Any,
+    alternating: bool,
+    size: int,
+) -> tuple[_Run, Array, tuple[Array, Array]]:
+    """Train to the next check. Returns the mean Ĵ, and the loss of the average and the latest f."""
+    f, g = applies
+
+    def objective(params_f: Any, params_g: Any, minibatch: Batch) -> Array:
+        penalty = ridges[0] * _size(f, params_f) - ridges[1] * _size(g, params_g)
+        return batch_objective(f, g, params_f, params_g, minibatch) + penalty
+
+    updates = saddle_updates(objective, *optimizers, alternating=alternating)
+
+    def step(run: _Run, _: None) -> tuple[_Run, Array]:
+        saddle, value = updates.step(run.saddle, rows.sample(jax.random.fold_in(key, run.steps), size))
+        rate = jnp.maximum(_AVERAGING, ratio(jnp.ones(()), run.steps + 1.0))
+        average = optax.incremental_update(saddle.f, run.average, rate)
+        return _Run(saddle, average, run.best, run.steps + 1), value
+
+    def loss(params: Any) -> Array:
+        uplift = map_rows(Network(f, params), held.x, 64)[:, 0]
+        return mean((held.residuals()[0] - held.lever() * uplift) ** 2, held.mass)
+
+    run, values = lax.scan(step, run, length=_CHECK_EVERY)
+    return run, values.mean(), (loss(run.average), loss(run.saddle.f))
