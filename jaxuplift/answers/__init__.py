@@ -1,0 +1,1 @@
+"""Intervals, diagnostics, evaluation, policies and bounds: knows a model and data."""
