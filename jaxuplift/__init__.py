@@ -1,0 +1,144 @@
+"""Uplift modelling when outcomes and treatments are in tables that cannot be joined.
+
+The examples in the docstrings assume:
+
+>>> import jax, jax.numpy as jnp, numpy as np
+>>> import jaxuplift as ju
+>>> from jaxuplift.scenarios import SCENARIOS
+>>> key, draw = jax.random.key(0), SCENARIOS["linear"].draw(0)
+>>> data = ju.separate_labels(draw.outcomes, draw.treatments)
+"""
+
+from jaxuplift import reference, scenarios
+from jaxuplift.answers.average import average_uplift
+from jaxuplift.answers.bounds import (
+    Bound,
+    estimator_bound,
+    linear_bound,
+    rademacher_bound,
+    rademacher_complexity,
+)
+from jaxuplift.answers.diagnostics import Diagnosis, diagnose
+from jaxuplift.answers.estimate import Estimate
+from jaxuplift.answers.evaluation import Evaluation, compare, evaluate
+from jaxuplift.answers.intervals import predict_interval
+from jaxuplift.answers.joint import (
+    Curve,
+    auuc,
+    auuc_gain,
+    policy_value,
+    qini,
+    qini_curve,
+    rank_score,
+    uplift_curve,
+)
+from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
+from jaxuplift.core.bases import (
+    ConstantBasis,
+    GaussianBasis,
+    LinearBasis,
+    concatenate,
+    fourier_basis,
+    gaussian_basis,
+)
+from jaxuplift.core.data import SeparateLabels, separate_labels
+from jaxuplift.core.minimax import Saddle, objective, solve
+from jaxuplift.core.model import Model, predict
+from jaxuplift.core.moments import Moments, merge, moments
+from jaxuplift.core.sampling import split
+from jaxuplift.core.status import NumericalError, Status, UpliftWarning
+from jaxuplift.edges.files import load, save
+from jaxuplift.edges.frames import from_frames
+from jaxuplift.edges.plots import (
+    plot_calibration,
+    plot_curve,
+    plot_feature,
+    plot_gap,
+    plot_history,
+    plot_sweep,
+)
+from jaxuplift.edges.scale import sharded_moments, stream_moments
+from jaxuplift.edges.trials import split_trial
+from jaxuplift.estimators.automatic import fit
+from jaxuplift.estimators.closed_form import fit_minimax
+from jaxuplift.estimators.saddle import batch, batch_objective, saddle_updates
+from jaxuplift.estimators.sweep import Sweep, select, summarize, sweep
+from jaxuplift.estimators.training import fit_saddle
+from jaxuplift.nuisances.adjustments import effective_sizes, reweight, with_nuisances
+from jaxuplift.nuisances.residuals import fit_gap, residualize
+
+__all__ = [
+    "Bound",
+    "ConstantBasis",
+    "Curve",
+    "Diagnosis",
+    "Estimate",
+    "Evaluation",
+    "GaussianBasis",
+    "LinearBasis",
+    "Model",
+    "Moments",
+    "NumericalError",
+    "Policy",
+    "Saddle",
+    "SeparateLabels",
+    "Status",
+    "Sweep",
+    "UpliftWarning",
+    "auuc",
+    "auuc_gain",
+    "average_uplift",
+    "batch",
+    "batch_objective",
+    "choose_policy",
+    "compare",
+    "concatenate",
+    "diagnose",
+    "effective_sizes",
+    "estimator_bound",
+    "evaluate",
+    "evaluate_policy",
+    "fit",
+    "fit_gap",
+    "fit_minimax",
+    "fit_saddle",
+    "fourier_basis",
+    "from_frames",
+    "gaussian_basis",
+    "linear_bound",
+    "load",
+    "merge",
+    "moments",
+    "objective",
+    "plot_calibration",
+    "plot_curve",
+    "plot_feature",
+    "plot_gap",
+    "plot_history",
+    "plot_sweep",
+    "policy_value",
+    "predict",
+    "predict_interval",
+    "qini",
+    "qini_curve",
+    "rademacher_bound",
+    "rademacher_complexity",
+    "rank_score",
+    "reference",
+    "residualize",
+    "reweight",
+    "saddle_updates",
+    "save",
+    "scenarios",
+    "select",
+    "separate_labels",
+    "sharded_moments",
+    "solve",
+    "split",
+    "split_trial",
+    "stream_moments",
+    "summarize",
+    "sweep",
+    "uplift_curve",
+    "with_nuisances",
+]

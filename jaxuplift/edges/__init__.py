@@ -1,0 +1,1 @@
+"""Frames, files, devices, plots and the demo: knows people and other libraries."""
