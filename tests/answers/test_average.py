@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxuplift as ju
+from benchmarks.calibration import CASES, one_draw
+from jaxuplift.answers.estimate import critical_value, ratio_estimate
+from jaxuplift.scenarios import SCENARIOS, normal
+from tests.helpers import identical_policies, labels, variant
+
+
+def covers(estimate, truth):
+    return estimate.lower < truth < estimate.upper
+
+
+def test_groups_get_their_own_average(key, draw, data):
+    high = [x[:, 0] > 0 for x, *_ in draw[:2]]
+    groups = ju.average_uplift(key, data, by=high, level=0.999)
+    for label, sign in ((0, -1), (1, 1)):
+        assert covers(groups[label], 0.5 + sign * 0.6 * np.sqrt(2 / np.pi))
+        assert not covers(groups[label], 0.5)
+    with pytest.raises(ValueError, match="both tables"):
+        ju.average_uplift(key, data, by=(high[0], np.zeros(10_000)))
+
+
+def test_scaling_the_weights_changes_nothing(key, draw):
+    weight = np.random.default_rng(0).uniform(0.2, 3, 10_000)
+    first, second = (
+        ju.average_uplift(key, ju.separate_labels(*((*t, c * weight) for t in draw[:2])))
+        for c in (1, 1024)
+    )
+    np.testing.assert_allclose(first[:4], second[:4], rtol=1e-4)
+
+
+def test_clusters_undo_the_false_precision_of_repeated_rows(key, draw):
+    people = np.tile(np.arange(0, 10_000, 4), 4)
+    repeated = [[part[people] for part in table] for table in draw[:2]]
+    plain = ju.average_uplift(key, ju.separate_labels(*repeated))
+    data = ju.separate_labels(*repeated, clusters=(people, people))
+    assert ju.average_uplift(key, data).std_error / plain.std_error == pytest.approx(2, abs=0.3)
+    widths = [np.mean(np.diff(ju.predict_interval(ju.fit(key, d), draw.x_test), axis=0)) for d in (data, labels(draw))]
+    assert widths[0] > 1.3 * widths[1]
+
+
+def test_rows_with_no_gap_are_trimmed_and_the_target_says_so(key):
+    data = labels(variant("logistic", covariates=normal(5, 3.0)).draw(0))
+    average, diagnosis = ju.average_uplift(key, data, level=0.999), ju.diagnose(key, data)
+    uplift = SCENARIOS["logistic"].uplift(np.asarray(data.outcomes.x))
+    assert average.target == "trimmed rows"
+    assert covers(average, uplift[np.abs(diagnosis.gap) >= diagnosis.small_gap].mean())
+    assert not covers(average, uplift.mean())
+    assert "barely differ" in str(diagnosis)
+
+
+def test_no_gap_gives_an_unbounded_interval(key):
+    with pytest.warns(ju.UpliftWarning, match="not identified"):
+        average = ju.average_uplift(key, labels(identical_policies().draw(0)))
+    assert (average.lower, average.upper, average.target) == (-np.inf, np.inf, "gap-weighted")
+
+
+def test_fiellers_interval_is_the_set_that_the_test_accepts():
+    covariance, theta = np.array([[0.04, 0.01], [0.01, 0.02]]), np.linspace(-20, 20, 400_001)
+    variance = 0.04 - 0.02 * theta + 0.02 * theta**2
+    accepted = theta[(1 - 0.5 * theta) ** 2 <= stats.chi2.ppf(0.95, 1) * variance]
+    found = ratio_estimate(1, 0.5, covariance, "", 0.95, 0)
+    np.testing.assert_allclose(found[2:4], accepted[[0, -1]], atol=1e-3)
+
+
+@pytest.mark.parametrize("clusters", [2, 3, 6, 12, 100])
+def test_clusters_use_students_quantile(clusters):
+    assert critical_value(0.95, clusters) == pytest.approx(stats.t.ppf(0.975, clusters - 1), rel=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["linear", "linear 90/10", "shifted", "small", "almost no gap"])
+def test_intervals_cover(case):
+    draws = [one_draw(CASES[case], seed) for seed in range(1000, 1030)]
+    for name in draws[0]:
+        estimates, truths = zip(*(draw[name] for draw in draws), strict=True)
+        assert sum(map(covers, estimates, truths)) >= stats.binom.ppf(0.002, 30, 0.95)
+        if case != "almost no gap":
+            z = [(e.value - truth) / e.std_error for e, truth in zip(estimates, truths, strict=True)]
+            assert stats.chi2.ppf(0.001, 30) < np.sum(np.square(z)) < stats.chi2.ppf(0.999, 30)
+            assert sum(covers(e, t + 4 * e.std_error) for e, t in zip(estimates, truths, strict=True)) < 10

@@ -1,0 +1,37 @@
+"""With no accelerator at hand, the kernels must at least lower for one, at full precision."""
+
+import re
+
+import jax
+import pytest
+
+import jaxuplift as ju
+from tests.helpers import tables
+
+
+def closed_form(key, data):
+    return ju.predict(ju.fit_minimax(data, ju.gaussian_basis(key, data, 32)), data.outcomes.x)
+
+
+def bounded(key, data):
+    return ju.fit_minimax(data, ju.fourier_basis(key, data, 32), bounds=(-1, 1)).alpha
+
+
+def automatic(key, data):
+    return ju.predict_interval(ju.fit(key, data), data.outcomes.x)
+
+
+def swept(key, data):
+    return ju.sweep(key, data, ju.gaussian_basis(key, data, 32)).loss
+
+
+@pytest.mark.parametrize(
+    "kernel", [closed_form, bounded, automatic, pytest.param(swept, marks=pytest.mark.slow)]
+)
+def test_kernels_lower_for_cuda_and_tpu(key, kernel):
+    function = jax.jit(lambda *both: kernel(key, ju.separate_labels(*both)))
+    text = jax.export.export(function, platforms=["cuda", "tpu"])(*tables(columns=20)).mlir_module()
+    products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
+    assert not re.search(r"[<x]f64>", text)

@@ -1,0 +1,167 @@
+import datetime
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import jaxuplift as ju
+from tests.helpers import real_file
+
+ROWS = 200
+NAMES = {"outcome": "spend", "treatment": "mailed", "population": "wave"}
+
+
+def frames():
+    rng = np.random.default_rng(0)
+
+    def people():
+        return pd.DataFrame({
+            "age": np.where(rng.random(ROWS) < 0.1, np.nan, rng.integers(18, 80, ROWS)),
+            "member": rng.random(ROWS) < 0.5,
+            "city": rng.choice(["Oslo", "Rome", "São Paulo", None], ROWS),
+            "joined": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 700, ROWS), "D"),
+            "wave": np.resize(["spring", "autumn"], ROWS),
+        })
+
+    mailed = np.resize(["Yes", "no ", "YES", "No", "yes", "No", "no", "no"], ROWS)
+    return people().assign(spend=rng.normal(size=ROWS)), people().assign(mailed=mailed, own=1)
+
+
+SALES, MAILINGS = frames()
+
+
+def build(sales=SALES, mailings=MAILINGS, **options):
+    return ju.from_frames(sales, mailings, **NAMES | options)
+
+
+def test_the_encoding_is_the_one_described():
+    data = build()
+    cities = ("city is empty", "city=Oslo", "city=Rome", "city=São Paulo")
+    assert data.encoding.names == ("age", "age is empty", "member", *cities, "joined")
+    x = np.asarray(data.outcomes.x)
+    median = pd.concat([SALES.age, MAILINGS.age]).median()
+    np.testing.assert_array_equal(x[:, 0], SALES.age.fillna(median))
+    np.testing.assert_array_equal(x[:, [1, 3, 5]].T, [SALES.age.isna(), SALES.city.isna(), SALES.city == "Rome"])
+    np.testing.assert_array_equal(x[:, 7], (SALES.joined - pd.Timestamp(0)).dt.days)
+    assert data.treatments.label[:4].tolist() == [1, 0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        pl.from_pandas,
+        pa.Table.from_pandas,
+        pd.DataFrame.convert_dtypes,
+        lambda f: f.convert_dtypes(dtype_backend="pyarrow"),
+        lambda f: f.astype(object),
+        lambda f: f.astype({"city": "category", "wave": "category", "member": int}),
+        lambda f: f.assign(city=f.city.str.upper().str.normalize("NFD").fillna("") + " "),
+        lambda f: f.assign(joined=f.joined.dt.date),
+        lambda f: f.assign(joined=f.joined.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
+        lambda f: pl.from_pandas(f).cast({"joined": pl.Date, "city": pl.Categorical}),
+        lambda f: f[f.columns[::-1]].set_axis(f.index[::-1]),
+    ],
+)
+def test_every_way_to_hold_a_table_gives_the_same_numbers(convert):
+    found, wanted = build(mailings=convert(MAILINGS)).treatments, build().treatments
+    for field in ("x", "label", "population"):
+        np.testing.assert_array_equal(getattr(found, field), getattr(wanted, field))
+
+
+def test_a_large_offset_is_taken_out():
+    seconds = 1.7e9 + np.arange(ROWS) / 7
+    data = build(SALES.assign(at=seconds), MAILINGS.assign(at=seconds), features="at")
+    np.testing.assert_allclose(np.diff(data.outcomes.x[:, 0]), 1 / 7, rtol=1e-4)
+    with pytest.raises(ValueError, match="raw values of 'at'"):
+        data.encoding.features(seconds)
+
+
+@pytest.mark.filterwarnings("ignore:The uplift is not identified")
+def test_predict_matches_columns_by_name():
+    data = build()
+    model = ju.fit_minimax(data, ju.LinearBasis(), 0.1, 0.1)
+    wanted = ju.predict(model, data.outcomes.x)
+    shuffled = pl.from_pandas(SALES[SALES.columns[::-1]].assign(extra="?"))
+    np.testing.assert_array_equal(ju.predict(model, shuffled), wanted)
+    one = {"age": [None], "member": [True], "city": ["Lima"], "joined": [datetime.date(2025, 1, 1)]}
+    with pytest.warns(ju.UpliftWarning, match="'city' has the new level.*Lima"):
+        assert np.isfinite(ju.predict(model, pd.DataFrame(one))).all()
+    with pytest.raises(ValueError, match=r"lacks the column.*'age'"):
+        ju.predict(model, SALES.drop(columns="age"))
+
+
+def test_a_later_table_needs_the_first_encoding():
+    first, later = build(), (SALES.dropna(), MAILINGS.dropna())
+    moments = ju.moments(first, ju.ConstantBasis())
+    ju.merge(moments, ju.moments(build(*later, encoding=first.encoding), ju.ConstantBasis()))
+    with pytest.raises(ValueError, match="encoding="):
+        ju.merge(moments, ju.moments(build(*later), ju.ConstantBasis()))
+
+
+def both(**columns):
+    return SALES.assign(**columns), MAILINGS.assign(**columns)
+
+
+COMMAS = [f"{i},5" for i in range(ROWS)]
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ((SALES.drop(columns="wave"), MAILINGS), r"outcomes lacks the column.*'wave'.*'age'"),
+        ((SALES.assign(spend=SALES.age), MAILINGS), "'spend'.*empty cell.*first at row"),
+        ((SALES.assign(spend=COMMAS), MAILINGS), "'spend'.*'0,5'"),
+        ((SALES, MAILINGS.assign(mailed=MAILINGS.city)), "'mailed'.*empty label"),
+        ((SALES, MAILINGS.assign(mailed=["yes", " "] * 100)), "'mailed'.*empty label.*row 1"),
+        ((SALES, MAILINGS.assign(mailed=MAILINGS.wave)), "'mailed'.*'autumn', 'spring'.*treated="),
+        ((SALES, MAILINGS.assign(wave=MAILINGS.wave.str.title())), "'wave'.*'autumn'.*'Autumn'"),
+        ((SALES, MAILINGS.assign(age=COMMAS)), "'age' is number in outcomes.*text.*'0,5'"),
+        ((SALES, MAILINGS.assign(age=np.nan)), "'age' is wholly empty in treatments"),
+        ((SALES, MAILINGS.assign(age=np.inf)), "'age' has infinity"),
+        (both(price=np.resize(COMMAS[:9], ROWS)), "'price' is text that looks like numbers.*'0,5'"),
+        (both(email=[f"{i}@x" for i in range(ROWS)]), "'email' looks like an identifier.*'0@x'"),
+        (both(row=np.arange(ROWS)), "'row' looks like an identifier"),
+        (both(customer_id=np.arange(ROWS) ** 3), "'customer_id' looks like an identifier"),
+        (both(**{f"c{i}": np.resize([f"v{j}" for j in range(90)], ROWS) for i in range(30)}), "limit"),
+        ((pl.from_pandas(SALES).lazy(), MAILINGS), "in memory"),
+        ((SALES[:0], MAILINGS), "empty"),
+    ],
+)
+def test_a_bad_table_gets_an_error_that_names_the_cause(tables, message):
+    with pytest.raises(ValueError, match=message):
+        build(*tables)
+
+
+def test_weights_clusters_and_a_named_treatment():
+    sales, mailings = both(w=np.arange(ROWS) + 1.0, store=np.arange(ROWS) % 9)
+    mailings = mailings.assign(mailed=np.resize(["card", "none", "none"], ROWS))
+    data = build(sales, mailings, weight="w", cluster="store", treated="card")
+    assert data.encoding.names == build().encoding.names
+    assert (data.clusters, data.outcomes.weight[2], data.treatments.label[0]) == (9, 3, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "outcome", "treatment", "treated", "drop"),
+    [
+        ("hillstrom.csv.gz", "visit", "segment", "Womens E-Mail", ["conversion", "spend"]),
+        ("jobs.csv", "re78", "trt", 1, []),
+        ("welfare.csv.gz", "y", "w", 1, []),
+    ],
+)
+def test_real_files_fit_alike_from_pandas_and_polars(key, file, outcome, treatment, treated, drop):
+    raw = pd.read_csv(real_file(file))
+    rng, arm = np.random.default_rng(0), (raw[treatment] == treated).to_numpy()
+    wave = np.where(rng.random(len(raw)) < np.where(arm, 0.85, 0.15), "a", "b")
+    side, usable = rng.random(len(raw)) < 0.5, (raw[treatment] != "Mens E-Mail").to_numpy()
+    ours = raw.drop(columns=drop).assign(wave=wave)
+    theirs = pl.read_csv(real_file(file)).drop(drop).with_columns(wave=wave)
+    predictions = []
+    for frame, pick in ((ours, ours.__getitem__), (theirs, theirs.filter)):
+        tables = pick(side & usable), pick(~side & usable)
+        data = ju.from_frames(*tables, outcome, treatment, "wave", treated=treated)
+        predictions.append(ju.predict(ju.fit(key, data), frame))
+    assert np.isfinite(predictions).all()
+    np.testing.assert_allclose(*predictions, rtol=1e-6)

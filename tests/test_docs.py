@@ -1,0 +1,69 @@
+"""Every example runs, and every public name is documented."""
+
+import doctest
+import importlib
+import inspect
+import pkgutil
+import re
+
+import jax
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+
+import jaxuplift as ju
+from jaxuplift.scenarios import SCENARIOS
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def test_every_public_name_is_documented():
+    page = text(ROOT / "docs" / "api.md")
+    assert set(re.findall(r"^\| `(\w+)", page, re.MULTILINE)) == set(ju.__all__)
+    assert all(inspect.getdoc(getattr(ju, name)) for name in ju.__all__)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text(page)):
+        assert (page.parent / target).exists(), target
+    suite = "".join(text(path) for path in (ROOT / "tests").rglob("test_*.py"))
+    for name in re.findall(r"`(test_\w+)`", text(page)):
+        assert f"def {name}(" in suite, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", [p for p in PAGES if "```python" in text(p)], ids=lambda p: p.name)
+def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", text(page), re.DOTALL):
+        exec(compile(block, page.name, "exec"), names)
+    plt.close("all")
+    assert names["ju"] is ju
+
+
+@pytest.mark.slow
+def test_docstring_examples_run(key, draw, data, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"jax": jax, "jnp": jax.numpy, "np": np, "ju": ju, "SCENARIOS": SCENARIOS}
+    names |= {"key": key, "draw": draw, "data": data}
+    modules = [m.name for m in pkgutil.walk_packages(ju.__path__, "jaxuplift.")] + ["jaxuplift"]
+    results = [doctest.testmod(importlib.import_module(name), globs=names) for name in modules]
+    assert sum(result.attempted for result in results) > 50
+    assert sum(result.failed for result in results) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
+def test_a_notebook_runs_and_is_stored_with_its_plots(path, tmp_path):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    assert "image/png" in text(path)
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
+    assert "image/png" in nbformat.writes(notebook)

@@ -1,0 +1,33 @@
+import ast
+
+import pytest
+
+from tests.helpers import ROOT
+
+LAYERS = ["core", "nuisances", "estimators", "answers", "edges"]
+PACKAGE = ROOT / "jaxuplift"
+EDGE_ONLY = {"narwhals", "matplotlib"}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_down(layer):
+    allowed = LAYERS[: LAYERS.index(layer) + 1] + ["scenarios"] * (layer == "edges")
+    for path in (PACKAGE / layer).glob("*.py"):
+        for parts in imports(path):
+            assert parts[0] != "jaxuplift" or parts[1] in allowed, (path, parts)
+            assert parts[0] not in EDGE_ONLY or layer == "edges", (path, parts)
+            assert not any(part.startswith("_") for part in parts), (path, parts)
+
+
+@pytest.mark.parametrize("name", ["reference", "scenarios"])
+def test_the_numpy_modules_stand_apart(name):
+    assert not {parts[0] for parts in imports(PACKAGE / f"{name}.py")} & {"jaxuplift", "jax"}
