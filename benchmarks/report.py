@@ -1,0 +1,47 @@
+"""What every benchmark shares: its options, the hardware, and a table with a JSON copy."""
+
+import argparse
+import json
+import os
+import platform
+import re
+from pathlib import Path
+
+import jax
+import numpy as np
+
+
+def options(description):
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--json", type=Path, help="also write the results here")
+    return parser
+
+
+def hardware():
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return {
+        "cpu": model[1] if model else platform.processor(),
+        "cores": os.cpu_count(),
+        "device": jax.devices()[0].device_kind,
+        "python": platform.python_version(),
+        "jax": jax.__version__,
+        "numpy": np.__version__,
+    }
+
+
+def publish(tables, path):
+    """Print each list of rows as a Markdown table."""
+
+    def cell(value):
+        if isinstance(value, float | np.floating):
+            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        return str(value)
+
+    print(", ".join(f"{name} {value}" for name, value in hardware().items()))
+    for title, rows in tables.items():
+        columns = list(dict.fromkeys(name for row in rows for name in row))
+        lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
+        print(f"\n{title}\n", *("| " + " | ".join(map(cell, line)) + " |" for line in lines), sep="\n")
+    if path:
+        path.write_text(json.dumps({"hardware": hardware(), **tables}, indent=1, default=float))
