@@ -55,8 +55,12 @@ def real(folder, seeds, *methods):
         for seed in range(seeds):
             outcomes, treatments, test = trials.split(trial, seed)
             hidden_t = trials.split(trial._replace(y=trial.t), seed)[0].label
-            for method, predict in predictors(seed, Rows(*outcomes), treatments, hidden_t, *methods):
-                gains.setdefault(method, []).append(float(ju.auuc_gain(predict(test.x), test.y, test.t)))
+            for method, predict in predictors(
+                seed, Rows(*outcomes), treatments, hidden_t, *methods
+            ):
+                gains.setdefault(method, []).append(
+                    float(ju.auuc_gain(predict(test.x), test.y, test.t))
+                )
         error = np.mean([np.std(g, ddof=1) for g in gains.values()]) / seeds**0.5
         means = {method: np.mean(g) for method, g in gains.items()}
         rows.append({"trial": load.__name__} | means | {"standard error": error})
@@ -78,7 +82,9 @@ def main():
     sets, tables = given.sets or ["suite", "tables", "trials"], {}
     for name, scenarios in (("suite", SCENARIOS), ("tables", TABLES)):
         if name in sets:
-            tables[f"RMSE: {name}"] = simulated(scenarios, given.seeds, given.scale, given.methods, rivals)
+            tables[f"RMSE: {name}"] = simulated(
+                scenarios, given.seeds, given.scale, given.methods, rivals
+            )
     if "trials" in sets and (folder := os.environ.get("JAXUPLIFT_DATA")):
         tables["AUUC gain: trials"] = real(Path(folder), given.seeds, given.methods, rivals)
     elif "trials" in sets:

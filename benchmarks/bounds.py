@@ -34,7 +34,10 @@ def bounds_and_error(key, rows, seed):
     sizes = {"max_y": 1, "max_f": RADIUS_F * 2**0.5, "max_g": RADIUS_G * 2**0.5}
     shared = {"rows": (rows, rows), "gap": GAP, "critic_error": 0, **sizes}
     on_y, on_t = (ju.rademacher_complexity(key, table.x, BASIS, 1.0) for table in draw[:2])
-    complexities = {"complexity_f": RADIUS_F * on_t, "complexity_g": (RADIUS_G * on_y, RADIUS_G * on_t)}
+    complexities = {
+        "complexity_f": RADIUS_F * on_t,
+        "complexity_g": (RADIUS_G * on_y, RADIUS_G * on_t),
+    }
     bounds = {
         "Theorem 2": ju.rademacher_bound(objective=objective, **complexities, **shared),
         "Corollary 1": ju.linear_bound(objective=objective, **shared),
@@ -46,7 +49,9 @@ def bounds_and_error(key, rows, seed):
 def main():
     given, table = report.options(__doc__).parse_args(), []
     for rows in (1000, 10_000, 100_000):
-        bounds, errors = zip(*(bounds_and_error(jax.random.key(s), rows, s) for s in range(20)), strict=True)
+        bounds, errors = zip(
+            *(bounds_and_error(jax.random.key(s), rows, s) for s in range(20)), strict=True
+        )
         ratios = {n: np.mean([b[n].total for b in bounds]) / np.mean(errors) for n in bounds[0]}
         table.append({"rows per table": rows, "mean squared error": np.mean(errors)} | ratios)
     report.publish({"Each bound over the true error": table}, given.json)

@@ -20,7 +20,9 @@ CASES = {name: SCENARIOS[name] for name in ("linear", "smooth", "shifted", "conv
     "constant": SCENARIOS["constant"],
     "weak": WEAK,
     "small": SCENARIOS["small"],
-    "almost no gap": replace(WEAK, policies=(lambda x: expit(-0.26 + 0.5 * x[:, 0]), WEAK.policies[1])),
+    "almost no gap": replace(
+        WEAK, policies=(lambda x: expit(-0.26 + 0.5 * x[:, 0]), WEAK.policies[1])
+    ),
     "identical policies": replace(WEAK, policies=WEAK.policies[:1] * 2),
 }
 
@@ -46,7 +48,9 @@ def one_draw(scenario, seed):
         "squared-gap-weighted": gap * scores.gaps()[0][rows],
     }
     rng = np.random.default_rng([seed, 1])
-    many = np.concatenate([scenario.covariates(rng, 200_000 * scenario.sizes[k] // len(x), k) for k in (0, 1)])
+    many = np.concatenate(
+        [scenario.covariates(rng, 200_000 * scenario.sizes[k] // len(x), k) for k in (0, 1)]
+    )
     if average.target == "all rows":
         found = {"average": (average, scenario.uplift(many).mean())}
     else:
@@ -71,17 +75,19 @@ def coverage(cases, draws):
         for name in results[0]:
             pairs = [result[name] for result in results if name in result]
             value, error, lower, upper, truth = np.array([(*e[:4], t) for e, t in pairs]).T
-            table.append({
-                "case": case,
-                "estimate": name,
-                "draws": len(pairs),
-                "covered": np.mean((lower <= truth) & (truth <= upper)),
-                "standard error / spread": np.sqrt(np.mean(error**2)) / np.std(value - truth),
-                "bias / spread": np.mean(value - truth) / np.std(value - truth),
-                "above zero": np.mean(lower > 0),
-                "unbounded": np.mean(np.isinf(upper)),
-                "all rows": np.mean([e.target == "all rows" for e, _ in pairs]),
-            })
+            table.append(
+                {
+                    "case": case,
+                    "estimate": name,
+                    "draws": len(pairs),
+                    "covered": np.mean((lower <= truth) & (truth <= upper)),
+                    "standard error / spread": np.sqrt(np.mean(error**2)) / np.std(value - truth),
+                    "bias / spread": np.mean(value - truth) / np.std(value - truth),
+                    "above zero": np.mean(lower > 0),
+                    "unbounded": np.mean(np.isinf(upper)),
+                    "all rows": np.mean([e.target == "all rows" for e, _ in pairs]),
+                }
+            )
     return table
 
 

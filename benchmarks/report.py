@@ -41,7 +41,13 @@ def publish(tables, path):
     print(", ".join(f"{name} {value}" for name, value in hardware().items()))
     for title, rows in tables.items():
         columns = list(dict.fromkeys(name for row in rows for name in row))
-        lines = [columns, ["---"] * len(columns), *([row.get(c, "") for c in columns] for row in rows)]
-        print(f"\n{title}\n", *("| " + " | ".join(map(cell, line)) + " |" for line in lines), sep="\n")
+        lines = [
+            columns,
+            ["---"] * len(columns),
+            *([row.get(c, "") for c in columns] for row in rows),
+        ]
+        print(
+            f"\n{title}\n", *("| " + " | ".join(map(cell, line)) + " |" for line in lines), sep="\n"
+        )
     if path:
         path.write_text(json.dumps({"hardware": hardware(), **tables}, indent=1, default=float))

@@ -63,4 +63,8 @@ def econml_joined(outcomes, treatments, hidden_t):
         return forest.fit(outcomes.label, hidden_t, X=outcomes.x).effect
 
 
-RIVALS = {"four models": four_models, "two-stage trees": two_stage_trees, "EconML, joined": econml_joined}
+RIVALS = {
+    "four models": four_models,
+    "two-stage trees": two_stage_trees,
+    "EconML, joined": econml_joined,
+}

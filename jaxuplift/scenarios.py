@@ -84,13 +84,15 @@ def constant(value: float) -> Field:
 
 def customers(rng: np.random.Generator, n: int, sample: int) -> np.ndarray:
     """Months since the last order, past spend, two flags and a one-hot region."""
-    return np.column_stack([
-        rng.integers(1, 13, n),
-        rng.lognormal(5, 1, n),
-        rng.random(n) < 0.5,
-        rng.random(n) < 0.3,
-        np.eye(3)[rng.choice(3, n, p=[0.45, 0.4, 0.15])],
-    ])
+    return np.column_stack(
+        [
+            rng.integers(1, 13, n),
+            rng.lognormal(5, 1, n),
+            rng.random(n) < 0.5,
+            rng.random(n) < 0.3,
+            np.eye(3)[rng.choice(3, n, p=[0.45, 0.4, 0.15])],
+        ]
+    )
 
 
 def drifting(rng: np.random.Generator, n: int, sample: int) -> np.ndarray:

@@ -38,7 +38,9 @@ def _confidence(rows: tuple[int, int], delta: float, *sizes: Any) -> Array:
     return jnp.sqrt(jnp.log(2 / delta))
 
 
-def rademacher_complexity(key: Array, x: Any, basis: Basis, radius: float, draws: int = 64) -> Array:
+def rademacher_complexity(
+    key: Array, x: Any, basis: Basis, radius: float, draws: int = 64
+) -> Array:
     """The empirical Rademacher complexity of {αᵀφ : ‖α‖ ≤ radius} on the rows x, by Monte Carlo.
 
     >>> 0.01 < float(ju.rademacher_complexity(key, data.outcomes.x, ju.LinearBasis(), 1.0)) < 0.03

@@ -33,7 +33,9 @@ class Diagnosis:
     small_gap: float  # rows with a smaller one are those that an estimate may trim
     small_share: float
     imbalance: dict[str, float]  # per column: the widest standardised difference between samples
-    overlap: dict[tuple[str, Any], float]  # the effective share left by weighting to the pooled rows
+    overlap: dict[
+        tuple[str, Any], float
+    ]  # the effective share left by weighting to the pooled rows
     effective_sizes: dict[tuple[str, Any], float]
     warnings: tuple[str, ...]
 
@@ -53,7 +55,9 @@ class Diagnosis:
             ),
         ]
         notes = [*(f"Warning: {warning}" for warning in self.warnings), _ASSUMPTION]
-        return "\n".join(lines + [textwrap.fill(note, 90, subsequent_indent="  ") for note in notes])
+        return "\n".join(
+            lines + [textwrap.fill(note, 90, subsequent_indent="  ") for note in notes]
+        )
 
 
 def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:

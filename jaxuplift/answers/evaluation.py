@@ -107,7 +107,9 @@ def _gain_scores(scores: Scores, kept: Pair, values: Pair) -> Pair:
     return _with_nuisance(weighted, scores, kept, above + tied / 2)
 
 
-def auuc_gain_within(scores: Scores, target: str, kept: Pair, values: Pair, level: float) -> Estimate:
+def auuc_gain_within(
+    scores: Scores, target: str, kept: Pair, values: Pair, level: float
+) -> Estimate:
     return scores.average(_gain_scores(scores, kept, values), kept, target, level)
 
 

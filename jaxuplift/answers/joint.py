@@ -41,7 +41,9 @@ class _Trial(NamedTuple):
         return (self.y - mean(self.y, self.share)) * (self.treated - self.control)
 
 
-def _trial(name: str, score: Any, y: Any, t: Any, propensity: Any, weight: Any, treated: Any) -> _Trial:
+def _trial(
+    name: str, score: Any, y: Any, t: Any, propensity: Any, weight: Any, treated: Any
+) -> _Trial:
     per_row = {"propensity": propensity if np.ndim(propensity) else None, "weight": weight}
     checks.same_rows({name: score, "y": y, "t": t, **per_row})
     if not len(y):
@@ -53,7 +55,9 @@ def _trial(name: str, score: Any, y: Any, t: Any, propensity: Any, weight: Any, 
     weight = checks.weights(weight, len(t), "weight")
     checks.within(jnp.stack([dot(weight, t), dot(weight, 1 - t)]), 0, np.inf, "Each arm's weight")
     share = weight / weight.sum()
-    chance = checks.per_row(dot(share, t) if propensity is None else propensity, len(t), "propensity")
+    chance = checks.per_row(
+        dot(share, t) if propensity is None else propensity, len(t), "propensity"
+    )
     checks.within(chance, 0, 1, "propensity")
     y = jnp.asarray(y - y[0], float)
     return _Trial(jnp.asarray(score), y, share, share * t / chance, share * (1 - t) / (1 - chance))
@@ -124,7 +128,9 @@ def qini_curve(
     >>> ju.qini_curve([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]).value.tolist()
     [0.0, 1.0, 1.0, 1.0, 1.0]
     """
-    share, reached, difference = _arm_means(_trial("score", score, y, t, propensity, weight, treated))
+    share, reached, difference = _arm_means(
+        _trial("score", score, y, t, propensity, weight, treated)
+    )
     return Curve(share, reached * difference)
 
 

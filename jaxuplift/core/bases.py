@@ -17,8 +17,6 @@ from jaxuplift.core.sampling import pooled_sample
 
 Basis = Callable[[Array], Array]
 
-_FEW_COLUMNS = 16
-
 
 def _rows(x: Any) -> Array:
     x = jnp.asarray(x, float)

@@ -98,7 +98,9 @@ def vector(values: Any, name: str) -> Array:
 
 def per_row(values: Any, rows: int, name: str) -> Array:
     """One number, repeated, or one per row."""
-    array = vector(values if np.ndim(values) else (jnp if is_traced(values) else np).full(rows, values), name)
+    array = vector(
+        values if np.ndim(values) else (jnp if is_traced(values) else np).full(rows, values), name
+    )
     if len(array) != rows:
         raise ValueError(f"{name} has {len(array)} rows, but {rows} are needed.")
     return array

@@ -163,7 +163,9 @@ def separate_labels(
         raise ValueError("Give outcomes, treatments or both.")
     if clusters is not None and len(clusters) != len(given):
         raise ValueError(f"clusters needs one array for each of the {len(given)} table(s).")
-    for (name, arguments), cluster in zip(given.items(), (None, None) if clusters is None else clusters, strict=False):
+    for (name, arguments), cluster in zip(
+        given.items(), (None, None) if clusters is None else clusters, strict=False
+    ):
         checks.same_rows({**arguments, f"{name} clusters": cluster})
 
     if encoding is None:
@@ -175,7 +177,10 @@ def separate_labels(
 
 
 def build(
-    given: dict[str, dict[str, Any]], encoding: Encoding, treated: Any, clusters: Sequence[Any] | None
+    given: dict[str, dict[str, Any]],
+    encoding: Encoding,
+    treated: Any,
+    clusters: Sequence[Any] | None,
 ) -> SeparateLabels:
     """Make data of each table's x, label, population and weight, keyed by their names in messages.
 
@@ -224,7 +229,9 @@ def _table(
     (x_name, x), (label_name, label), _, (weight_name, weight) = arguments.items()
     x = checks.narrow(encoding.matrix(x, x_name), x_name)
     if name == "outcomes":
-        label = checks.narrow(checks.numbers(checks.flat(label, label_name), label_name), label_name)
+        label = checks.narrow(
+            checks.numbers(checks.flat(label, label_name), label_name), label_name
+        )
     else:
         label = treatment_indicator(label, encoding.treated, label_name, both=first)
     return Table(x, label, population, checks.weights(weight, len(x), weight_name), cluster)

@@ -159,6 +159,8 @@ def population_codes(
         wanted = f"the populations {list(known)}" if known else "the same two population labels"
         raise ValueError(f"Each table needs {wanted}, but {listed}.")
     return pair, [
-        checks.on_device(np.array([pair.index(label) for label in labels], np.int32)[codes], np.int32)
+        checks.on_device(
+            np.array([pair.index(label) for label in labels], np.int32)[codes], np.int32
+        )
         for labels, codes in found.values()
     ]

@@ -131,7 +131,9 @@ def table_sums(
         psi = (basis if critic is None else critic)(x).astype(x.dtype)
         phi = psi if critic is None else basis(x).astype(x.dtype)
         cross = gram(phi, signal, psi) if with_cross else None
-        return Sums(weight.sum(), gram(psi, mass, psi), dot(signal, psi), dot(signal, signal), cross)
+        return Sums(
+            weight.sum(), gram(psi, mass, psi), dot(signal, psi), dot(signal, signal), cross
+        )
 
     def by_group(group: Array, groups: int, with_cross: bool) -> Sums:
         values = jnp.stack([table.weight, mass, mass * label])

@@ -1,6 +1,5 @@
 """Random parts of the rows: folds, holdouts and weighted samples."""
 
-
 from typing import Any
 
 import jax
@@ -50,10 +49,12 @@ def pooled_sample(key: Array, data: SeparateLabels, size: int) -> Array:
     tables = list(data.tables().values())
     lengths = np.cumsum([0] + [len(table.x) for table in tables])
     sizes = np.diff(lengths * size // lengths[-1])
-    return jnp.concatenate([
-        table.x[sample_rows(table.mass, int(n), k)]
-        for k, table, n in zip(jax.random.split(key, len(tables)), tables, sizes, strict=True)
-    ])
+    return jnp.concatenate(
+        [
+            table.x[sample_rows(table.mass, int(n), k)]
+            for k, table, n in zip(jax.random.split(key, len(tables)), tables, sizes, strict=True)
+        ]
+    )
 
 
 def take(table: Table, rows: Array | np.ndarray) -> Table:

@@ -33,7 +33,9 @@ class Cells(NamedTuple):
         """Some values for a message, beginning with any that do not look like numbers."""
         if self.kind in ("number", "date"):
             return checks.show(self.values[:7].tolist())
-        return checks.show(sorted(filter(None, self.texts), key=lambda t: bool(_NUMERAL.fullmatch(t))))
+        return checks.show(
+            sorted(filter(None, self.texts), key=lambda t: bool(_NUMERAL.fullmatch(t)))
+        )
 
     def as_text(self) -> "Cells":
         return self if self.texts else _text("text", self.values.tolist())
@@ -95,7 +97,10 @@ class Column:
 
     def names(self) -> list[str]:
         if self.kind == "category":
-            return [f"{self.name}={level}" if level else f"{self.name} is empty" for level in self.levels]
+            return [
+                f"{self.name}={level}" if level else f"{self.name} is empty"
+                for level in self.levels
+            ]
         return [self.name] + [f"{self.name} is empty"] * self.flagged
 
     def encode(self, cells: Cells, table: str) -> np.ndarray:
@@ -111,16 +116,20 @@ class Column:
             )
         empty = np.isnan(cells.values)
         if empty.any() and not self.flagged:
-            warn(f"Column {self.name!r} has {empty.sum()} empty cell(s) in {table}, but had none "
-                 f"when its encoding was learned. They count as {self.fill:g}.")
+            warn(
+                f"Column {self.name!r} has {empty.sum()} empty cell(s) in {table}, but had none "
+                f"when its encoding was learned. They count as {self.fill:g}."
+            )
         value = np.where(empty, self.fill, cells.values) - self.origin
         return np.column_stack([value, empty][: 1 + self.flagged])
 
     def _flags(self, cells: Cells, table: str) -> np.ndarray:
         position = {_fold(level): i for i, level in enumerate(self.levels)}
         if unseen := [text for text in cells.texts if _fold(text) not in position]:
-            warn(f"Column {self.name!r} has the new level(s) {checks.show(unseen)} in {table}. "
-                 "They count as none of the known levels.")
+            warn(
+                f"Column {self.name!r} has the new level(s) {checks.show(unseen)} in {table}. "
+                "They count as none of the known levels."
+            )
         found = np.array([position.get(_fold(text), -1) for text in cells.texts])
         return found[cells.values][:, None] == np.arange(len(self.levels))
 
@@ -133,7 +142,9 @@ def learn(name: str, tables: Mapping[str, Cells], chosen: bool) -> Column:
     """The encoding of a column, from its cells in each table. `chosen` if the user named it."""
     kinds = {cells.kind for cells in tables.values()} - {"empty"}
     if kinds and (bare := [table for table, cells in tables.items() if cells.kind == "empty"]):
-        raise ValueError(f"Column {name!r} is wholly empty in {bare[0]}. Leave it out of features=.")
+        raise ValueError(
+            f"Column {name!r} is wholly empty in {bare[0]}. Leave it out of features=."
+        )
     numerals = all(_is_plain_number(text) for cells in tables.values() for text in cells.texts)
     if kinds and (kinds <= {"text", "category"} or (kinds == {"number", "category"} and numerals)):
         return _category(name, [cells.as_text() for cells in tables.values()], "category" in kinds)
@@ -151,7 +162,9 @@ def learn(name: str, tables: Mapping[str, Cells], chosen: bool) -> Column:
             "it, or if it is a feature, name it in features=."
         )
     # Ten digits are enough, and spare the fill the last bit of a CSV reader's rounding.
-    fill = float(f"{np.median(present):.10g}") if np.median(present) % 1 else float(np.median(present))
+    fill = (
+        float(f"{np.median(present):.10g}") if np.median(present) % 1 else float(np.median(present))
+    )
     origin = fill if abs(fill) > 1e3 * present.std() > 0 else 0.0
     return Column(name, next(iter(kinds), "number"), (), fill, origin, bool(np.isnan(values).any()))
 

@@ -113,14 +113,18 @@ def load(path: str | os.PathLike) -> Any:
             _check_whole(value)
         except Exception as error:  # damage can surface as almost anything
             reason = error if isinstance(error, ValueError) else f"it is damaged ({error!r:.200})"
-            raise ValueError(f"Cannot load {os.fspath(path)} as a jaxuplift file: {reason}") from error
+            raise ValueError(
+                f"Cannot load {os.fspath(path)} as a jaxuplift file: {reason}"
+            ) from error
     return value
 
 
 def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
     header = None
     if "header.npy" in archive.namelist():
-        checks.refuse_past(_MAX_HEADER_BYTES, archive.getinfo("header.npy").file_size, "bytes of header")
+        checks.refuse_past(
+            _MAX_HEADER_BYTES, archive.getinfo("header.npy").file_size, "bytes of header"
+        )
         header = json.loads(_array(archive, "header").tobytes())
     if not isinstance(header, dict) or header.get("format") != "jaxuplift":
         raise ValueError("it has no jaxuplift header, so another program wrote it.")

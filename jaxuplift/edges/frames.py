@@ -40,7 +40,9 @@ class FrameEncoding(Encoding):
             if column.origin and not is_traced(array):
                 values = array[:, self.names.index(column.name)]
                 if np.any(np.abs(values - column.origin) < np.abs(values)):
-                    raise ValueError(f"{name} has raw values of {column.name!r}. Pass a data frame.")
+                    raise ValueError(
+                        f"{name} has raw values of {column.name!r}. Pass a data frame."
+                    )
         return array
 
     def layout(self) -> Any:

@@ -92,7 +92,9 @@ def plot_feature(
     along = settings[:, 0].astype(float) + (column.origin if column else 0)
     along = (along * 86_400).astype("datetime64[s]") if column and column.kind == "date" else along
     (line,) = ax.plot(along, uplift)
-    ax.fill_between(along, uplift - half, uplift + half, color=line.get_color(), alpha=0.2, linewidth=0)
+    ax.fill_between(
+        along, uplift - half, uplift + half, color=line.get_color(), alpha=0.2, linewidth=0
+    )
     return ax
 
 

@@ -70,7 +70,9 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
             pad(table._replace(cluster=None), each * local),
         )
         summed = _summer(mesh, name)(rows, *on_host)
-        sums[name] = jax.tree.map(lambda s: jax.device_put(np.asarray(s.addressable_data(0))), summed)
+        sums[name] = jax.tree.map(
+            lambda s: jax.device_put(np.asarray(s.addressable_data(0))), summed
+        )
     return from_sums(sums, data, basis, critic)
 
 
@@ -81,7 +83,9 @@ def _summer(mesh: Mesh, name: str) -> Any:
 
     whole = PartitionSpec()
     specs = PartitionSpec("rows"), whole, whole
-    return jax.jit(jax.shard_map(summed, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False))
+    return jax.jit(
+        jax.shard_map(summed, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
+    )
 
 
 def _check_processes_agree(data: SeparateLabels, bases: Any) -> None:
@@ -89,4 +93,6 @@ def _check_processes_agree(data: SeparateLabels, bases: Any) -> None:
     described = repr((layout, data.encoding.layout(), data.encoding.populations)).encode()
     content = described + b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(bases))
     if len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(content))).flat)) > 1:
-        raise ValueError("Every process needs the same tables, basis and encoding, but they differ.")
+        raise ValueError(
+            "Every process needs the same tables, basis and encoding, but they differ."
+        )

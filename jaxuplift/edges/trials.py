@@ -39,8 +39,12 @@ def split_trial(
         raise ValueError("policies must be a pair, for population 0 and population 1.")
     x, y = checks.matrix(x, "x"), checks.numbers(checks.flat(y, "y"), "y")
     t = np.asarray(treatment_indicator(t, treated, "t", both=True))
-    own = np.asarray(checks.per_row(t.mean() if propensity is None else propensity, len(t), "propensity"))
-    wanted = np.stack([checks.per_row(p(x) if callable(p) else p, len(t), "A policy") for p in policies])
+    own = np.asarray(
+        checks.per_row(t.mean() if propensity is None else propensity, len(t), "propensity")
+    )
+    wanted = np.stack(
+        [checks.per_row(p(x) if callable(p) else p, len(t), "A policy") for p in policies]
+    )
     checks.within(own, 0, 1, "propensity")
     checks.within(wanted, 0, 1, "A policy", closed=True)
     ratios = np.stack([(1 - wanted) / (1 - own), wanted / own])  # by treatment, population and row

@@ -19,7 +19,6 @@ from jaxuplift.core.status import is_traced, raise_on_failure
 from jaxuplift.core.uncertainty import cluster_covariance
 from jaxuplift.nuisances.regression import FOLDS, Features, Regression
 from jaxuplift.nuisances.residuals import STAGES, CrossFit, cross_fit, regression
-from jaxuplift.nuisances.shapes import P
 from jaxuplift.nuisances.strength import gap_scores, warn_if_weak
 
 _REPORT_ROWS = 512
@@ -89,7 +88,7 @@ def _linearise(pilot: Regression, rows: CrossFit) -> tuple[Array, tuple[Array, A
     belief = ((position <= columns) * linear + process + both / 2) * (1 - flat) ** 3
     scale = jnp.sqrt(jnp.where(position == 0, 1, belief))
     own = ratio(pilot.coefficients.mean(axis=0), pilot.unit).at[0].set(0)
-    directions = jnp.column_stack([jnp.eye(size, size - FOLDS) * scale[None], P('OWN',0.3) * own])
+    directions = jnp.column_stack([jnp.eye(size, size - FOLDS) * scale[None], 0.3 * own])
 
     def parts(table: Table) -> tuple[Array, ...]:
         label, _, variance = table.residuals()
@@ -107,7 +106,12 @@ def _linearise(pilot: Regression, rows: CrossFit) -> tuple[Array, tuple[Array, A
 
 @compiled("clusters")
 def _score_sums(
-    pilot: Regression, directions: Array, x: Array, cluster: Array | None, line: Array, clusters: int
+    pilot: Regression,
+    directions: Array,
+    x: Array,
+    cluster: Array | None,
+    line: Array,
+    clusters: int,
 ) -> _ScoreSums:
     alpha = ratio(pilot.coefficients.mean(axis=0), pilot.unit)
 
@@ -132,9 +136,9 @@ def _step(
 ) -> tuple[Array, Array, Array]:
     """Solve the minimax problem with the critic ψ = δ̂·φ for a change to the pilot."""
     C = add_ridge(outcome.derivative, 1 + 1e-5 * jnp.diag(outcome.derivative)[None])
-    A = 2 * (C + P('CORR',1)*treatment.derivative)
+    A = 2 * (C + treatment.derivative)
     # The pilot has used the outcomes already, so only its intercept hears from them again.
-    b = (P('CORR',1)*treatment.total).at[0].add(outcome.total[0])
+    b = treatment.total.at[0].add(outcome.total[0])
     saddle = solve_unchecked(_Moments(A, b, C), 1e-3, 0.0)  # type: ignore[arg-type]
     alpha = pilot.coefficients.mean(axis=0)
 
@@ -146,11 +150,17 @@ def _step(
     folds = (pilot.coefficients - alpha[None]).at[:, :-FOLDS].set(0)
     covariance = dot(dot(bread, add_ridge(spread, 1)), bread.T)
     covariance += dot(folds.T, folds) / 2
-    return alpha + pilot.unit * dot(directions, saddle.alpha), jnp.asarray(saddle.status), covariance
+    return (
+        alpha + pilot.unit * dot(directions, saddle.alpha),
+        jnp.asarray(saddle.status),
+        covariance,
+    )
 
 
 @compiled("clusters")
-def _describe(rows: CrossFit, features: Features, alpha: Array, clusters: int) -> tuple[Report, Array]:
+def _describe(
+    rows: CrossFit, features: Features, alpha: Array, clusters: int
+) -> tuple[Report, Array]:
     """The report, and the largest uplift that the outcome allows."""
     outcomes, treatments = rows[:2]
     assert treatments.gap is not None

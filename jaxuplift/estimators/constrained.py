@@ -64,7 +64,9 @@ def solve_within(
         shifted = fitted + multipliers / penalty
         over = excess(shifted)
         weights = penalty * jnp.stack([(over != 0).astype(x.dtype), over])
-        (curvature,), (force,) = sum_groups(newton_sums, x, weights, jnp.zeros(len(x), int), 1, size)
+        (curvature,), (force,) = sum_groups(
+            newton_sums, x, weights, jnp.zeros(len(x), int), 1, size
+        )
         newton = jnp.linalg.cholesky(add_ridge(curvature, 1 + 10 * eps * jnp.diag(curvature)[None]))
         direction = -unwhiten(newton, whiten(newton, point - free + force))
         change = values(direction)

@@ -43,7 +43,9 @@ def perceptron(key: Array, scaler: Scaler, unit: Array) -> Network:
     sizes = (scaler.knots.shape[1], *_HIDDEN)
     layers = [
         (jax.random.normal(k, shape) * (2 / shape[0]) ** 0.5, jnp.zeros(shape[1]))
-        for k, shape in zip(jax.random.split(key, len(_HIDDEN)), itertools.pairwise(sizes), strict=True)
+        for k, shape in zip(
+            jax.random.split(key, len(_HIDDEN)), itertools.pairwise(sizes), strict=True
+        )
     ]
     return Network(Perceptron(scaler, unit), (*layers, (jnp.zeros((sizes[-1], 1)), jnp.zeros(1))))
 

@@ -123,7 +123,9 @@ def saddle_updates(
     """
 
     def init(params_f: Any, params_g: Any) -> SaddleState:
-        return SaddleState(params_f, params_g, optimizer_f.init(params_f), optimizer_g.init(params_g))
+        return SaddleState(
+            params_f, params_g, optimizer_f.init(params_f), optimizer_g.init(params_g)
+        )
 
     def step(state: SaddleState, *args: Any) -> tuple[SaddleState, Array]:
         value, (slope_f, slope_g) = jax.value_and_grad(objective, (0, 1))(state.f, state.g, *args)

@@ -73,7 +73,9 @@ def sweep(
 
 
 def _grid(values: Any, default: tuple[float, ...], name: str) -> Array:
-    grid = checks.vector(np.array(default) if values is None else jnp.atleast_1d(jnp.asarray(values)), name)
+    grid = checks.vector(
+        np.array(default) if values is None else jnp.atleast_1d(jnp.asarray(values)), name
+    )
     if not len(grid):
         raise ValueError(f"{name} is empty.")
     return checks.non_negative(grid, name)
@@ -162,7 +164,9 @@ def select(summary: Moments, ridge_f: Any = None, ridge_g: Any = None) -> Sweep:
 
 
 @compiled()
-def _select(summary: Moments, ridge_f: Array, ridge_g: Array) -> tuple[Array, Array, Moments, Saddle]:
+def _select(
+    summary: Moments, ridge_f: Array, ridge_g: Array
+) -> tuple[Array, Array, Moments, Saddle]:
     assert summary.scales is not None
     # Row k sums every fold but k, and the last row sums them all for the refit.
     training = 1 - jnp.eye(FOLDS + 1, FOLDS)

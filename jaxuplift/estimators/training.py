@@ -84,7 +84,9 @@ def fit_saddle(
     check_complete(data)
     if is_traced((key, data)):
         raise ValueError("fit_saddle runs on the host. Under jit or vmap, use saddle_updates.")
-    checks.within(min(steps, batch_size, patience or 1), 0, np.inf, "steps, batch_size and patience")
+    checks.within(
+        min(steps, batch_size, patience or 1), 0, np.inf, "steps, batch_size and patience"
+    )
     g = f if g is None and callable(f) else g
     ridges = [1e-3 * callable(p) if r is None else r for p, r in ((f, ridge_f), (g, ridge_g))]
     checks.within(np.array(ridges), 0, np.inf, "ridge_f and ridge_g", closed=True)
@@ -186,7 +188,9 @@ def _advance(
     updates = saddle_updates(objective, *optimizers, alternating=alternating)
 
     def step(run: _Run, _: None) -> tuple[_Run, Array]:
-        saddle, value = updates.step(run.saddle, rows.sample(jax.random.fold_in(key, run.steps), size))
+        saddle, value = updates.step(
+            run.saddle, rows.sample(jax.random.fold_in(key, run.steps), size)
+        )
         rate = jnp.maximum(_AVERAGING, ratio(jnp.ones(()), run.steps + 1.0))
         average = optax.incremental_update(saddle.f, run.average, rate)
         return _Run(saddle, average, run.best, run.steps + 1), value

@@ -22,7 +22,9 @@ def per_table(values: Any, data: SeparateLabels, name: str) -> list[Array]:
     """A value at every row, from a number, a function of x, or one array for each table."""
     tables = data.tables().values()
     if callable(values):
-        values = [values(table.x if is_traced(table.x) else np.asarray(table.x)) for table in tables]
+        values = [
+            values(table.x if is_traced(table.x) else np.asarray(table.x)) for table in tables
+        ]
     elif not isinstance(values, Sequence) and np.ndim(values) == 0:
         values = [values] * len(tables)
     if not isinstance(values, Sequence) or len(values) != len(tables):
@@ -131,7 +133,9 @@ def _sample_ratios(data: SeparateLabels, target: Any) -> list[Array]:
 
     def ratios(table: Table) -> Array:
         first = table.population == 0
-        both = (density_ratio(table.x, table.weight * own, goal, goal_weight) for own in (first, ~first))
+        both = (
+            density_ratio(table.x, table.weight * own, goal, goal_weight) for own in (first, ~first)
+        )
         return jnp.where(first, *both)
 
     return [ratios(table) for table in tables]

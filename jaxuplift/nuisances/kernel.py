@@ -10,9 +10,8 @@ from jax import Array, lax
 
 from jaxuplift.core.bases import expanded_gaussian
 from jaxuplift.core.linalg import add_ridge, dot, gram, unwhiten, whiten
-from jaxuplift.nuisances.shapes import P
 
-CENTERS = int(P('M',48))
+CENTERS = 48
 _INTERCEPT = 3.0
 _JITTER = 2e-3
 
@@ -41,11 +40,11 @@ class _Scales(NamedTuple):
 
     def kernel(self, centers: Array) -> Kernel:
         per_column = -0.5 * np.log(centers.shape[1]).item()
-        slopes = jnp.exp(per_column + P('B0',-2) + 2 * self.linear + P('SS',1.) * self.slopes)
-        rates = jnp.exp(per_column + P('L0',-0.65) + P('SL',1.2) * self.rates)
+        slopes = jnp.exp(per_column - 2 + 2 * self.linear + self.slopes)
+        rates = jnp.exp(per_column - 0.85 + 1.2 * self.rates)
         scaled = centers * rates[None]
         factor = jnp.linalg.cholesky(add_ridge(expanded_gaussian(scaled, scaled), _JITTER))
-        amplitude = jnp.exp(P('A0',-1.7) + 2 * self.amplitude)
+        amplitude = jnp.exp(2 * self.amplitude - 1.7)
         return Kernel(slopes, rates, centers, unwhiten(factor, amplitude * jnp.eye(len(centers))))
 
 
@@ -73,12 +72,13 @@ def fit_kernel(
         pushed = dot(features, matrix + matrix.T) * precision[:, None] + jnp.outer(target, vector)
         return jax.tree.map(lambda g, s: jnp.nan_to_num(g) + s, pull_back(pushed)[0], scales)
 
-    optimiser = optax.adam(lambda step: P('LR',0.3) * (1 - 0.7 * step / steps), b1=0.7, eps=P('EPS',1e-8))
+    # The large eps keeps a scale still when its gradient is only noise.
+    optimiser = optax.adam(lambda step: 0.4 * (1 - 0.7 * step / steps), b1=0.7, eps=3.0)
 
     def step(_: Array, carry: tuple[_Scales, optax.OptState]) -> tuple[_Scales, optax.OptState]:
         scales, state = carry
         updates, state = optimiser.update(gradient(scales), state)
-        updates = updates._replace(linear=updates.linear/2, amplitude=updates.amplitude/2)
+        updates = updates._replace(linear=updates.linear / 2, amplitude=updates.amplitude / 2)
         return optax.apply_updates(scales, updates), state
 
     start = _Scales(jnp.zeros(z.shape[1]), jnp.zeros(()), jnp.zeros(z.shape[1]), jnp.zeros(()))

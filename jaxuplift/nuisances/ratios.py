@@ -43,7 +43,9 @@ def _thinned(x: Array, weight: Array) -> tuple[Array, Array, Array]:
 
 
 @compiled()
-def _classify(samples: tuple[Array, Array], worths: tuple[Array, Array], scaler: Scaler) -> tuple[_Features, Array]:
+def _classify(
+    samples: tuple[Array, Array], worths: tuple[Array, Array], scaler: Scaler
+) -> tuple[_Features, Array]:
     """Logistic regression of the second sample against the first.
 
     Each of the three blocks of features has its prior variance set by the evidence, so that

@@ -21,7 +21,6 @@ from jaxuplift.core.sampling import sample_rows
 from jaxuplift.nuisances.kernel import CENTERS, Kernel, fit_kernel
 from jaxuplift.nuisances.rules import FOLD_AXIS, Rules, fit_rules
 from jaxuplift.nuisances.scaling import SAMPLE, Scaler, fit_scaler
-from jaxuplift.nuisances.shapes import P
 
 FOLDS = 4
 # Structure is searched on at most this many rows. Coefficients and the stack use every row.
@@ -50,7 +49,9 @@ class Regression(NamedTuple):
 
     def averaged(self) -> "Regression":
         """Every fold's coefficients replaced by their mean."""
-        return self._replace(coefficients=dot(np.full((FOLDS, FOLDS), 1 / FOLDS), self.coefficients))
+        return self._replace(
+            coefficients=dot(np.full((FOLDS, FOLDS), 1 / FOLDS), self.coefficients)
+        )
 
 
 @compiled()
@@ -133,7 +134,7 @@ def _search_rules(problem: _Problem, scaler: Scaler, most: Array) -> Rules:
 @cache
 def _mixtures() -> np.ndarray:
     """A grid on the simplex of the five candidates' weights."""
-    steps = int(P('GRID',6))
+    steps = 6
     grid = np.array(list(itertools.product(range(steps + 1), repeat=5)))
     return grid[grid.sum(axis=1) == steps] / steps
 
@@ -157,7 +158,9 @@ def _stack(
         # The last term keeps the matrix definite when rounding outgrows the unit prior.
         matrix = train[:smooth, :smooth]
         factor = jnp.linalg.cholesky(add_ridge(matrix, 1 + 1e-6 * jnp.diag(matrix)[None]))
-        rights = jnp.stack([train[:smooth, -1], train[:smooth, -1] - dot(train[:smooth, :-1], own_rules)])
+        rights = jnp.stack(
+            [train[:smooth, -1], train[:smooth, -1] - dot(train[:smooth, :-1], own_rules)]
+        )
         # The leading block of a Cholesky factor is that of the smaller model.
         white, order = whiten(factor, rights.T), jnp.arange(smooth)
         parts = [white[:, 0] * (order < size) for size in (1, lines, smooth, 0)] + [white[:, 1]]
@@ -172,8 +175,8 @@ def _stack(
     grid = jnp.asarray(_mixtures(), float)
     loss = jnp.sum(dot(grid, products) * grid, axis=1)
     variance = jnp.maximum(ratio(loss.min(), weight.sum()), 1e-4)
-    optimism = freedom * dot(grid, jnp.array([0, P('OL',0.5), 1, 0, P('OR',0.5)])) * P('OPT',0.5)
-    stack = dot(jax.nn.softmax(-P('TEMP',1)*((loss - loss.min()) / (2 * variance) + optimism)), grid)
+    optimism = freedom * dot(grid, jnp.array([0, 0.5, 1, 0, 0.5]))
+    stack = dot(jax.nn.softmax((loss.min() - loss) / (2 * variance) - optimism), grid)
     coefficients = unit * dot(stack, fits)
     intercept = features.kernel(jnp.zeros((1, x.shape[1])))[0, 0]
     return Regression(features, coefficients.at[:, 0].add(level / intercept), stack, unit)

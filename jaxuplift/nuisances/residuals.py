@@ -15,14 +15,13 @@ from jaxuplift.core.status import Status, status_unless
 from jaxuplift.nuisances.ratios import density_ratio
 from jaxuplift.nuisances.regression import FOLDS, KERNEL_ROWS, Regression, out_of_fold, regress
 from jaxuplift.nuisances.rules import RULES
-from jaxuplift.nuisances.shapes import P
 
 FEWEST_ROWS = FOLDS  # in each of the four samples
 STAGES = 6  # how often `cross_fit` reports progress
 
 # Gradient steps on the kernel's scales, and the most rules. The uplift gets the most effort,
 # because an error in a mean or a share only adds a little noise to the labels.
-_EFFORT = {"share": (2, 3), "mean": (5, 5), "gap": (6, 6), "uplift": (int(P('S_U',10)), RULES)}
+_EFFORT = {"share": (2, 3), "mean": (5, 5), "gap": (6, 6), "uplift": (8, RULES)}
 
 
 class CrossFit(NamedTuple):
@@ -44,7 +43,9 @@ def padded(data: SeparateLabels) -> SeparateLabels:
 
 
 def _folds(key: Array, name: str, table: Table, clusters: int) -> Array:
-    return folds(key, TABLES.index(name), table._replace(mean=None, share=None, gap=None), FOLDS, clusters)
+    return folds(
+        key, TABLES.index(name), table._replace(mean=None, share=None, gap=None), FOLDS, clusters
+    )
 
 
 @compiled()
@@ -72,9 +73,7 @@ def _bounded_share(share: Array, table: Table) -> Array:
     return jnp.clip(share, overall / 10, 1 - (1 - overall) / 10)
 
 
-def _residualized(
-    table: Table, fold: Array, tick: Callable[[], Any] = lambda: None
-) -> Table:
+def _residualized(table: Table, fold: Array, tick: Callable[[], Any] = lambda: None) -> Table:
     fitted = {}
     for what in ("share", "mean"):
         if getattr(table, what) is None:
@@ -134,9 +133,7 @@ def cross_fit(key: Array, data: SeparateLabels, tick: Callable[[], Any] = lambda
     check_complete(data, FEWEST_ROWS)
     tables = padded(data).both()
     fold = [_folds(key, n, table, data.clusters) for n, table in zip(TABLES, tables, strict=True)]
-    outcomes, treatments = (
-        _residualized(*job, tick) for job in zip(tables, fold, strict=True)
-    )
+    outcomes, treatments = (_residualized(*job, tick) for job in zip(tables, fold, strict=True))
     if outcomes.gap is None or treatments.gap is None:
         gap = regression("gap", treatments, fold[1])
         outcomes, treatments = (

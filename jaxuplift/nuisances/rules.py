@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxuplift.core.linalg import dot, gram, ratio
-from jaxuplift.nuisances.shapes import BINS, LINE, NOTHING, P, bin_columns, dictionary
+from jaxuplift.nuisances.shapes import BINS, LINE, NOTHING, bin_columns, dictionary
 
 RULES = 12
 FACTORS = 3
@@ -22,6 +22,7 @@ KEPT = 3  # a factor keeps only its most probable columns
 FOLD_AXIS = "folds"
 _REVISITS = 3
 _TIE = 0.1  # a margin of log evidence, so that rounding never decides between equal rules
+_BENEFIT = 12  # the log evidence by which a product may trail its columns' main effects together
 
 
 class Rules(NamedTuple):
@@ -52,7 +53,7 @@ class _Rule(NamedTuple):
     tables: Array  # (FACTORS, KEPT, BINS, 2): the posterior mean and mean square
 
     def shrunk_size(self) -> Array:
-        return self.size * jax.nn.sigmoid(self.evidence+P('PI',0))
+        return self.size * jax.nn.sigmoid(self.evidence)
 
     def value(self, bins: Array) -> Array:
         return self.shrunk_size() * _product(bins, self.columns, self.tables[..., 0])
@@ -102,7 +103,7 @@ def _update(
     spread = jnp.maximum(square - ratio(total**2, weight.sum()), 1e-3 * square)
     noise = jnp.maximum(ratio(jnp.sum(score**2), weight.sum()), ratio(scatter, square)) + 1e-8
     estimate = jnp.maximum(signal, 0) / (spread + 1e-3)
-    odds = (P('T0',0.15)**2 + jnp.minimum(estimate**2 / 4, 0.5)) * spread / noise
+    odds = (0.15**2 + jnp.minimum(estimate**2 / 4, 0.5)) * spread / noise
     size = estimate * odds / (1 + odds)
     log_factor = (size * signal / noise - jnp.log1p(odds)) / 2
     log_joint = log_factor + log_prior[None] - np.log(len(bins))
@@ -163,10 +164,11 @@ def _search(
     """The best rule for the score: a main effect, or a product that beats its columns' own.
 
     A fresh search fits a main effect of each sign, and gives each a second factor. It also tries
-    a seed, and ends by refining the best of those three products. Otherwise only the main effect
+    a seed, and ends by refining the best of those three products twice. Otherwise only the main effect
     of the current sign is fitted, and the current rule is refined.
     """
     seeded = lax.cond(fresh, lambda: _seeded(z, score), _blank)
+    order = jnp.array([0, 1, 0, 1, 0, 2, 0, 1, 2, 0, 1])  # the factor that each attempt refits
     Best = tuple[_Rule, _Rule, _Rule, Array]  # the last, main effect, product; columns' evidence
 
     def attempt(i: Array, carry: Best) -> Best:
@@ -176,7 +178,7 @@ def _search(
         sign = jnp.where(fresh, 1 - i, current.sign).astype(score.dtype)
         start = _choose(refining, product, _choose(i == 4, seeded, last))
         start = _choose(is_main, _blank()._replace(sign=sign), start)
-        rule, by_column = _update(start, jnp.array([0, 1, 0, 1, 0, 2, 0, 1, 2, 0, 1])[i], bins, score, weight)
+        rule, by_column = _update(start, order[i], bins, score, weight)
         return (
             rule,
             _choose(is_main & (rule.evidence > main.evidence + _TIE), rule, main),
@@ -185,17 +187,18 @@ def _search(
         )
 
     start = _blank(), _blank(), current, jnp.zeros(len(bins))
-    _, main, product, alone = lax.fori_loop(0, jnp.where(fresh, int(P('AT',8)), 4), attempt, start)
+    _, main, product, alone = lax.fori_loop(0, jnp.where(fresh, len(order), 4), attempt, start)
     # Unchecked, a greedy product would pass for the sum of two main effects.
     used = jnp.zeros(len(bins), bool).at[product.columns[:, 0]].max(product.active)
-    to_beat = jnp.maximum(main.evidence + _TIE, jnp.sum(alone, where=used) - P('MG',6))
+    to_beat = jnp.maximum(main.evidence + _TIE, jnp.sum(alone, where=used) - _BENEFIT)
     return _choose(product.evidence > to_beat, product, main)
 
 
 def fit_rules(z: Array, target: Array, weight: Array, most: Array) -> Rules:
     """At most `most` rules h that make `sum(weight * h**2 - 2 * target * h)` small.
 
-    The noise should be of about unit size. Call it under a `vmap` whose axis is named FOLD_AXIS: the folds stop growing together.
+    The noise should be of about unit size. Call it under a `vmap` whose axis is named FOLD_AXIS:
+    the folds stop growing together.
     """
     bins = bin_columns(z)
     State = tuple[_Rule, Array]  # every rule, stacked, and their sum at each row
@@ -223,7 +226,7 @@ def fit_rules(z: Array, target: Array, weight: Array, most: Array) -> Rules:
     def promising(carry: tuple[Array, State]) -> Array:
         count, (rules, _) = carry
         evidence = lax.pmean(rules.evidence[count - 1], FOLD_AXIS)
-        return (count == 0) | (count < most) & (evidence > P('STOP',0.5))
+        return (count == 0) | (count < most) & (evidence > 0.5)
 
     start = jax.tree.map(lambda part: jnp.stack([part] * RULES), _blank()), jnp.zeros_like(target)
     _, (rules, fitted) = lax.while_loop(promising, grow, (jnp.int32(0), start))

@@ -1,14 +1,11 @@
 """The dictionary of one-column shapes that rules are made of, on a fixed grid of bins."""
 
-import os
 from functools import cache
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-
-P=lambda k,v: float(os.environ.get(k,v))
 
 BINS = 128
 NOTHING, LINE = 0, 1  # the positions of these two shapes
@@ -32,7 +29,7 @@ def dictionary() -> tuple[np.ndarray, np.ndarray]:
     shift = z - grid[:, None]
     # A family is its prior mass, its members, and where on the column each is placed.
     signed = [
-        (P('PL',0.30), [z[None] / 2], [0.0]),
+        (0.30, [z[None] / 2], [0.0]),
         (0.03, [np.stack([z**2 / 3, np.abs(z)])], [0.0, 0.0]),
         (0.07, [np.maximum(shift, 0), np.maximum(-shift, 0)], grid),
         (0.07, [0.7 * np.sin(rate * shift) for rate in (1.0, 1.5, 2.2)], grid),
@@ -42,7 +39,7 @@ def dictionary() -> tuple[np.ndarray, np.ndarray]:
         (0.20, [(1 + np.tanh(shift / width)) / 2 for width in (0.3, 0.6, 1.1)], grid),
         (0.08, [np.exp(-((shift / width) ** 2)) for width in (0.5, 0.9, 1.5)], grid),
     ]
-    shapes, prior = [np.ones((1, BINS))], [np.ones(1)*P('PN',0.5)]
+    shapes, prior = [np.ones((1, BINS))], [np.full(1, 0.5)]
     for top, families in enumerate((signed, bounded)):
         for mass, members, places in families:
             family = np.concatenate(members)

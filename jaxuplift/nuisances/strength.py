@@ -1,6 +1,5 @@
 """Can the two policies be told apart? If not, the uplift is not identified."""
 
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array

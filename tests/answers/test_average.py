@@ -38,7 +38,10 @@ def test_clusters_undo_the_false_precision_of_repeated_rows(key, draw):
     plain = ju.average_uplift(key, ju.separate_labels(*repeated))
     data = ju.separate_labels(*repeated, clusters=(people, people))
     assert ju.average_uplift(key, data).std_error / plain.std_error == pytest.approx(2, abs=0.3)
-    widths = [np.mean(np.diff(ju.predict_interval(ju.fit(key, d), draw.x_test), axis=0)) for d in (data, labels(draw))]
+    widths = [
+        np.mean(np.diff(ju.predict_interval(ju.fit(key, d), draw.x_test), axis=0))
+        for d in (data, labels(draw))
+    ]
     assert widths[0] > 1.3 * widths[1]
 
 
@@ -68,7 +71,9 @@ def test_fiellers_interval_is_the_set_that_the_test_accepts():
 
 @pytest.mark.parametrize("clusters", [2, 3, 6, 12, 100])
 def test_clusters_use_students_quantile(clusters):
-    assert critical_value(0.95, clusters) == pytest.approx(stats.t.ppf(0.975, clusters - 1), rel=1e-3)
+    assert critical_value(0.95, clusters) == pytest.approx(
+        stats.t.ppf(0.975, clusters - 1), rel=1e-3
+    )
 
 
 @pytest.mark.slow
@@ -79,6 +84,11 @@ def test_intervals_cover(case):
         estimates, truths = zip(*(draw[name] for draw in draws), strict=True)
         assert sum(map(covers, estimates, truths)) >= stats.binom.ppf(0.002, 30, 0.95)
         if case != "almost no gap":
-            z = [(e.value - truth) / e.std_error for e, truth in zip(estimates, truths, strict=True)]
+            z = [
+                (e.value - truth) / e.std_error for e, truth in zip(estimates, truths, strict=True)
+            ]
             assert stats.chi2.ppf(0.001, 30) < np.sum(np.square(z)) < stats.chi2.ppf(0.999, 30)
-            assert sum(covers(e, t + 4 * e.std_error) for e, t in zip(estimates, truths, strict=True)) < 10
+            assert (
+                sum(covers(e, t + 4 * e.std_error) for e, t in zip(estimates, truths, strict=True))
+                < 10
+            )

@@ -26,7 +26,9 @@ def test_evaluation_finds_the_known_curve(key, holdout):
     ranked = np.sort(UPLIFT(np.asarray(holdout.outcomes.x)))[::-1]
     truth = np.r_[0, np.cumsum(ranked)][::500] / 10_000
     assert np.all((curve.lower <= truth) & (truth <= curve.upper))
-    assert np.all((calibration.lower < calibration.predicted) & (calibration.predicted < calibration.upper))
+    assert np.all(
+        (calibration.lower < calibration.predicted) & (calibration.predicted < calibration.upper)
+    )
     assert np.all(np.diff(calibration.predicted) > 0)
 
 

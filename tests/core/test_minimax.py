@@ -17,11 +17,15 @@ def test_float32_is_accurate_or_says_that_it_failed(name, bandwidth):
     draw = SCENARIOS[name].draw(0)
     centers, ridges = draw.outcomes.x[:100], np.array([0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-1])
     exact = reference.moments(*draw[:2], basis := reference.gaussian(centers, bandwidth))
-    grid = solve_grid(ju.moments(labels(draw), ju.GaussianBasis(centers, bandwidth)), ridges, ridges)
+    grid = solve_grid(
+        ju.moments(labels(draw), ju.GaussianBasis(centers, bandwidth)), ridges, ridges
+    )
     features = basis(draw.x_test)
     for i, j in np.ndindex(grid.status.shape):
         wanted = features @ reference.solve(exact, ridges[i], ridges[j])[0]
-        error = np.std(features @ np.asarray(grid.alpha[i, j]) - wanted) / np.sqrt(np.mean(wanted**2))
+        error = np.std(features @ np.asarray(grid.alpha[i, j]) - wanted) / np.sqrt(
+            np.mean(wanted**2)
+        )
         if min(ridges[i], ridges[j]) >= 1e-4:
             assert grid.status[i, j] == ju.Status.OK
             assert error < 1e-3

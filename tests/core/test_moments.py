@@ -21,7 +21,9 @@ def test_the_reference_is_the_definition():
             C += r * np.outer(phi, phi) / 2
             A += r * s * (2 * label - 1) * np.outer(phi, phi) * (table is TREATMENTS)
             b += r * s * label * phi * (table is OUTCOMES)
-    for found, wanted in zip(reference.moments(OUTCOMES, TREATMENTS, basis), (A, b, C), strict=True):
+    for found, wanted in zip(
+        reference.moments(OUTCOMES, TREATMENTS, basis), (A, b, C), strict=True
+    ):
         assert relative(found, wanted) < 1e-12
 
 
@@ -33,7 +35,9 @@ def test_moments_and_solution_match_the_reference(x64, rows, own_critic):
     found = ju.moments(ju.separate_labels(*both), *(ju.GaussianBasis(*s) for s in shapes))
     wanted = reference.moments(*both, *(reference.gaussian(*s) for s in shapes))
     saddle, solution = ju.solve(found, 1e-3, 2e-3), reference.solve(wanted, 1e-3, 2e-3)
-    for ours, theirs in zip((found.A, found.b, found.C, *saddle[:2]), wanted + solution, strict=True):
+    for ours, theirs in zip(
+        (found.A, found.b, found.C, *saddle[:2]), wanted + solution, strict=True
+    ):
         assert relative(ours, theirs) < 1e-8
     value = reference.objective(*solution, wanted, 1e-3, 2e-3)
     assert relative(ju.objective(saddle, found, 1e-3, 2e-3), value) < 1e-8

@@ -41,7 +41,9 @@ def test_a_float64_file_opens_in_float32(tmp_path, key, draw):
     assert relative(found, wanted) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["fit", "minimax", "network", "linear_network", "moments", "summary"])
+@pytest.mark.parametrize(
+    "name", ["fit", "minimax", "network", "linear_network", "moments", "summary"]
+)
 def test_files_of_format_1_still_open(name):
     wanted = json.loads((RELEASED / "expected.json").read_text())
     loaded, x = ju.load(RELEASED / f"{name}.npz"), pd.DataFrame(wanted["x"])
@@ -79,7 +81,10 @@ def rewritten(content, **changes):
 
 def lying(content):
     """An array whose header claims far more than the file holds."""
-    with zipfile.ZipFile(io.BytesIO(content)) as old, zipfile.ZipFile(buffer := io.BytesIO(), "w") as new:
+    with (
+        zipfile.ZipFile(io.BytesIO(content)) as old,
+        zipfile.ZipFile(buffer := io.BytesIO(), "w") as new,
+    ):
         for name in old.namelist():
             new.writestr(name, old.read(name).replace(b"(8, 2), }      ", b"(8000000, 2), }"))
     return buffer.getvalue()

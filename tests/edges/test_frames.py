@@ -17,13 +17,16 @@ def frames():
     rng = np.random.default_rng(0)
 
     def people():
-        return pd.DataFrame({
-            "age": np.where(rng.random(ROWS) < 0.1, np.nan, rng.integers(18, 80, ROWS)),
-            "member": rng.random(ROWS) < 0.5,
-            "city": rng.choice(["Oslo", "Rome", "São Paulo", None], ROWS),
-            "joined": pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(0, 700, ROWS), "D"),
-            "wave": np.resize(["spring", "autumn"], ROWS),
-        })
+        return pd.DataFrame(
+            {
+                "age": np.where(rng.random(ROWS) < 0.1, np.nan, rng.integers(18, 80, ROWS)),
+                "member": rng.random(ROWS) < 0.5,
+                "city": rng.choice(["Oslo", "Rome", "São Paulo", None], ROWS),
+                "joined": pd.Timestamp("2024-01-01")
+                + pd.to_timedelta(rng.integers(0, 700, ROWS), "D"),
+                "wave": np.resize(["spring", "autumn"], ROWS),
+            }
+        )
 
     mailed = np.resize(["Yes", "no ", "YES", "No", "yes", "No", "no", "no"], ROWS)
     return people().assign(spend=rng.normal(size=ROWS)), people().assign(mailed=mailed, own=1)
@@ -43,7 +46,9 @@ def test_the_encoding_is_the_one_described():
     x = np.asarray(data.outcomes.x)
     median = pd.concat([SALES.age, MAILINGS.age]).median()
     np.testing.assert_array_equal(x[:, 0], SALES.age.fillna(median))
-    np.testing.assert_array_equal(x[:, [1, 3, 5]].T, [SALES.age.isna(), SALES.city.isna(), SALES.city == "Rome"])
+    np.testing.assert_array_equal(
+        x[:, [1, 3, 5]].T, [SALES.age.isna(), SALES.city.isna(), SALES.city == "Rome"]
+    )
     np.testing.assert_array_equal(x[:, 7], (SALES.joined - pd.Timestamp(0)).dt.days)
     assert data.treatments.label[:4].tolist() == [1, 0, 1, 0]
 
@@ -124,7 +129,10 @@ COMMAS = [f"{i},5" for i in range(ROWS)]
         (both(email=[f"{i}@x" for i in range(ROWS)]), "'email' looks like an identifier.*'0@x'"),
         (both(row=np.arange(ROWS)), "'row' looks like an identifier"),
         (both(customer_id=np.arange(ROWS) ** 3), "'customer_id' looks like an identifier"),
-        (both(**{f"c{i}": np.resize([f"v{j}" for j in range(90)], ROWS) for i in range(30)}), "limit"),
+        (
+            both(**{f"c{i}": np.resize([f"v{j}" for j in range(90)], ROWS) for i in range(30)}),
+            "limit",
+        ),
         ((pl.from_pandas(SALES).lazy(), MAILINGS), "in memory"),
         ((SALES[:0], MAILINGS), "empty"),
     ],

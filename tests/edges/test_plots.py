@@ -59,7 +59,9 @@ def test_the_sweep_marks_its_winner(ax, key, residual):
 
 def test_the_history_is_drawn(ax, key, data):
     model = ju.fit_saddle(key, data, ju.LinearBasis())
-    np.testing.assert_array_equal(ju.plot_history(model, ax).lines[0].get_xdata(), model.history.step)
+    np.testing.assert_array_equal(
+        ju.plot_history(model, ax).lines[0].get_xdata(), model.history.step
+    )
 
 
 @pytest.mark.slow

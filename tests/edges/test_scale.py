@@ -80,7 +80,9 @@ def test_sharded_moments_equal_the_plain_ones(x64, tmp_path, processes):
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     settings = {"JAX_ENABLE_X64": "1", "JAX_NUM_CPU_DEVICES": "3", "no_proxy": "127.0.0.1"}
-    workers = [start_python(WORKER, i, processes, address, tmp_path, **settings) for i in range(processes)]
+    workers = [
+        start_python(WORKER, i, processes, address, tmp_path, **settings) for i in range(processes)
+    ]
     both = tables(rows=(701, 500))
     wanted = ju.moments(ju.separate_labels(*both), ju.GaussianBasis(both[0][0][:10], 2.0))
     for rank, output in enumerate([finish(worker) for worker in workers]):

@@ -32,8 +32,14 @@ def test_offsets_units_and_the_scale_of_weights_change_nothing(key, draw, model)
 
 
 def test_row_weights_choose_the_population(key):
-    kept, ignored = SCENARIOS["linear"].draw(0, 0.5), variant("linear", uplift=constant(-3)).draw(1, 0.5)
-    mixed = [[*map(np.concatenate, zip(a, b, strict=True))] for a, b in zip(kept[:2], ignored[:2], strict=True)]
+    kept, ignored = (
+        SCENARIOS["linear"].draw(0, 0.5),
+        variant("linear", uplift=constant(-3)).draw(1, 0.5),
+    )
+    mixed = [
+        [*map(np.concatenate, zip(a, b, strict=True))]
+        for a, b in zip(kept[:2], ignored[:2], strict=True)
+    ]
     weight = np.repeat([1.0, 0.0], 5000)
     assert rmse(ju.fit(key, ju.separate_labels(*((*t, weight) for t in mixed))), kept) < 0.3
     assert rmse(ju.fit(key, ju.separate_labels(*mixed)), kept) > 1

@@ -15,7 +15,9 @@ def wald(data):
 
 
 def test_the_draft_lottery_gives_its_wald_ratio(x64):
-    earnings, veterans = (pd.read_csv(real_file(f"draft_{n}.csv")) for n in ("earnings", "veterans"))
+    earnings, veterans = (
+        pd.read_csv(real_file(f"draft_{n}.csv")) for n in ("earnings", "veterans")
+    )
     data = ju.from_frames(earnings, veterans, "earnings", "veteran", "eligible", weight="weight")
     assert wald(data) == pytest.approx(-2734.88, abs=0.005)
 
@@ -74,7 +76,9 @@ def test_bounds_match_an_independent_solver(ridge):
     objective, both = reduced_objective(exact, ridge), np.r_[features, -features]
     assert np.abs(features @ reference.solve(exact, ridge, ridge)[0]).max() > 0.8
     constraint = {"type": "ineq", "fun": lambda a: 0.7 - both @ a, "jac": lambda a: -both}
-    best = minimize(objective, np.zeros(20), jac=True, constraints=constraint, method="SLSQP", tol=1e-13)
+    best = minimize(
+        objective, np.zeros(20), jac=True, constraints=constraint, method="SLSQP", tol=1e-13
+    )
     model = ju.fit_minimax(labels(draw), ju.GaussianBasis(centers, 4.0), ridge, ridge, (-0.7, 0.7))
     assert objective(np.asarray(model.alpha, float))[0] == pytest.approx(best.fun, rel=1e-4)
     assert np.abs(ju.predict(model, x)).max() < 0.7 + 1e-3

@@ -22,7 +22,10 @@ def test_steps_match_the_reference(x64, alternating):
         penalty = 0.1 * alpha @ alpha - 0.2 * beta @ beta
         return ju.batch_objective(line, line, alpha, beta, batch) + penalty
 
-    exact, batch = reference.moments(*tables(), lambda x: x), ju.batch(ju.separate_labels(*tables()))
+    exact, batch = (
+        reference.moments(*tables(), lambda x: x),
+        ju.batch(ju.separate_labels(*tables())),
+    )
     updates = ju.saddle_updates(objective, *[optax.sgd(0.05)] * 2, alternating=alternating)
     wanted = np.random.default_rng(0).normal(size=(2, 3))
     state = updates.init(*jnp.asarray(wanted))

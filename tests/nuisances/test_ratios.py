@@ -16,7 +16,9 @@ def test_weighted_moments_are_unbiased_and_unweighted_ones_are_not(key):
     def moments(x_y, x_t):
         data = ju.separate_labels((x_y, x_y + (1 - k_y) * (1 + x_y), k_y), (x_t, 1 - k_t, k_t))
         ratios = [jax.numpy.exp(m * m / 2 - m * x) for x, m in ((x_y, shift_y), (x_t, shift_t))]
-        found = (ju.moments(d, ju.LinearBasis()) for d in (ju.reweight(key, data, ratios=ratios), data))
+        found = (
+            ju.moments(d, ju.LinearBasis()) for d in (ju.reweight(key, data, ratios=ratios), data)
+        )
         return [(m.A[0, 0], m.b[0], m.C[0, 0]) for m in found]
 
     x = [shift + rng.normal(size=(draws, len(shift))) for shift in (shift_y, shift_t)]
