@@ -56,5 +56,5 @@ def ratio_estimate(
     if curvature > 0:
         half = np.sqrt(slope**2 + curvature * critical * at_value)
         lower, upper = (value + (slope + side * half) / curvature for side in (-1, 1))
-    numbers = value, np.sqrt(at_value) / abs(bottom), lower, upper
-    return Estimate(*map(float, numbers), target, level)  # type: ignore[call-arg]
+    error = np.sqrt(at_value) / abs(bottom)
+    return Estimate(float(value), float(error), float(lower), float(upper), target, level)

@@ -79,7 +79,7 @@ def _sums_above(values: np.ndarray, mass: np.ndarray, at: np.ndarray) -> tuple[n
     """The mass with a value above each of `at`, and with the same value."""
     order = np.argsort(values)
     below = np.concatenate([[0], np.cumsum(mass[order])])
-    left, right = (below[np.searchsorted(values[order], at, side)] for side in ("left", "right"))  # type: ignore[call-overload]
+    left, right = (below[np.searchsorted(values[order], at, side)] for side in ("left", "right"))
     return below[-1] - right, right - left
 
 

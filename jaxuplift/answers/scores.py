@@ -78,7 +78,7 @@ class Scores(NamedTuple):
         """The ratio of two sums of a mean over each table."""
         values = [np.stack(columns, axis=1) for columns in zip(top, bottom, strict=True)]
         y, t = (np.average(v, 0, table.mass) for v, table in zip(values, self.tables, strict=True))
-        spread = np.asarray(covariance(self.tables, values, self.clusters), float)  # type: ignore[arg-type]
+        spread = np.asarray(covariance(self.tables, values, self.clusters), np.float64)  # type: ignore[arg-type]
         return ratio_estimate(y[0] + t[0], y[1] + t[1], spread, target, level, self.clusters)
 
     def average(self, values: Pair, within: Pair, target: str, level: float) -> Estimate:

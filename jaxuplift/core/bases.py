@@ -1,7 +1,6 @@
 """Bases: callable pytrees that map rows by columns to rows by features."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,9 +12,8 @@ from jaxuplift.core import checks
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import SeparateLabels, check_data
 from jaxuplift.core.linalg import dot, mean
-from jaxuplift.core.sampling import pooled_sample
 
-Basis = Callable[[Array], Array]
+Basis = Any  # a callable pytree from rows by columns to rows by features
 
 
 def _rows(x: Any) -> Array:
@@ -32,14 +30,6 @@ def _scale(bandwidth: Any, x: Array, columns: int) -> Array:
     return jnp.broadcast_to(1 / jnp.asarray(bandwidth, float), (columns,))
 
 
-def _lists_to_arrays(basis: Any) -> None:
-    """To JAX a list is a container, and a data frame is nothing."""
-    for field in dataclasses.fields(basis):
-        value = getattr(basis, field.name)
-        if isinstance(value, list | tuple) or hasattr(value, "to_numpy"):
-            object.__setattr__(basis, field.name, jnp.asarray(checks.numbers(value, field.name)))
-
-
 def expanded_gaussian(a: Array, b: Array) -> Array:
     """`exp(-‖a - b‖²)` for every pair of rows, by one product. Centre them first."""
     squares = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
@@ -53,14 +43,18 @@ class GaussianBasis:
 
     `centers` is size by columns. `bandwidth` is a scalar, or one per column.
 
-    >>> ju.GaussianBasis([[0.0], [2.0]], bandwidth=2.0)([[0.0]]).round(3).tolist()  # doctest: +NUMBER
-    [[1.0, 0.368]]
+    >>> ju.GaussianBasis([[0.0], [2.0]], bandwidth=2.0)([[0.0]]).tolist()  # doctest: +ELLIPSIS
+    [[1.0, 0.3678...]]
     """
 
     centers: Array
     bandwidth: Array | float
 
-    __post_init__ = _lists_to_arrays
+    def __post_init__(self) -> None:
+        # To JAX a list is a container, and a data frame is nothing.
+        for name, value in vars(self).items():
+            if isinstance(value, list | tuple) or hasattr(value, "to_numpy"):
+                object.__setattr__(self, name, jnp.asarray(checks.numbers(value, name)))
 
     def __call__(self, x: Array) -> Array:
         x, centers = _rows(x), _rows(self.centers)
@@ -133,7 +127,7 @@ def as_pytree(function: Any) -> Any:
 
 def basis_size(basis: Basis, columns: int) -> int:
     """The number of features, found without computing any."""
-    shape = jax.eval_shape(basis.__call__, jax.ShapeDtypeStruct((3, columns), float)).shape
+    shape = jax.eval_shape(lambda x: basis(x), jax.ShapeDtypeStruct((3, columns), float)).shape
     if len(shape) != 2 or shape[0] != 3 or shape[1] == 0:
         raise ValueError(f"A basis must return rows by features, but 3 rows gave shape {shape}.")
     checks.refuse_past(checks.MAX_BASIS_SIZE, shape[1], "basis functions")
@@ -157,12 +151,12 @@ def widened(basis: Basis, factor: Array) -> Basis:
 
 @compiled()
 def location_and_spread(data: SeparateLabels) -> tuple[Array, Array]:
-    """Each column's mean and standard deviation over the tables; a constant column's is infinite."""
+    """Each column's mean and standard deviation over the tables, infinite if it is constant."""
     tables = data.tables().values()
     origin = next(table.x[jnp.argmax(table.mass)] for table in tables)[None]
-    shift = sum(mean(table.x - origin, table.mass) for table in tables) / len(tables)
+    shift = jnp.stack([mean(table.x - origin, table.mass) for table in tables]).mean(axis=0)
     # Dividing by the mean deviation first keeps the square of a time stamp finite.
-    unit = sum(mean(jnp.abs(table.x - origin), table.mass) for table in tables)
+    unit = jnp.stack([mean(jnp.abs(table.x - origin), table.mass) for table in tables]).sum(axis=0)
     safe = jnp.where(unit > 0, unit, 1)[None]
     square = sum(mean(((t.x - origin - shift[None]) / safe) ** 2, t.mass) for t in tables)
     spread = safe[0] * jnp.sqrt(jnp.where(unit > 0, square / len(tables), 1))
@@ -197,7 +191,16 @@ def gaussian_basis(key: Array, data: SeparateLabels, size: int = 100) -> Gaussia
 @compiled("size")
 def _gaussian_basis(key: Array, data: SeparateLabels, size: int) -> GaussianBasis:
     _, spread = location_and_spread(data)
-    return GaussianBasis(pooled_sample(key, data, size), _default_bandwidth(spread))
+    tables = data.tables().values()
+    mass = jnp.concatenate([table.mass / table.mass.mean() for table in tables])
+    # The largest Gumbel scores are a weighted sample without replacement.
+    scores, rows = jax.lax.top_k(
+        jnp.log(mass) + jax.random.gumbel(key, mass.shape, jnp.float32), size
+    )
+    centers = jnp.concatenate([table.x for table in tables])[
+        jnp.where(scores > -jnp.inf, rows, rows[0])
+    ]
+    return GaussianBasis(centers, _default_bandwidth(spread))
 
 
 def fourier_basis(key: Array, data: SeparateLabels, size: int = 100) -> FourierBasis:

@@ -58,7 +58,7 @@ class Table(NamedTuple):
         return self.label - self.mean, self.sign - centre, 1 - centre**2
 
     def lever(self) -> Array:
-        """s̃·δ: how far the population moves the chance of treatment, and so ỹ per unit of uplift."""
+        """s̃·δ: how far the population moves the chance of treatment, so ỹ per unit of uplift."""
         assert self.gap is not None
         return self.residuals()[1] * self.gap / 2
 

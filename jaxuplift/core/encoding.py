@@ -58,7 +58,8 @@ def column_names(x: Any) -> tuple[str, ...] | None:
 def require_columns(needed: Any, present: Any, table: str) -> None:
     if missing := [name for name in needed if name not in present]:
         raise ValueError(
-            f"{table} lacks the column(s) {checks.show(missing)}; it has {checks.show(present, 30)}."
+            f"{table} lacks the column(s) {checks.show(missing)}; "
+            f"it has {checks.show(present, 30)}."
         )
 
 

@@ -43,7 +43,9 @@ def eliminate_critic(moments: Moments, ridge_g: ArrayLike) -> Whitened:
     # A pivot near the rounding error of its diagonal entry is noise.
     pivots = jnp.diag(factor) ** 2 > 16 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
     solved = whiten(factor, jnp.column_stack([moments.A.T, 2 * moments.b]))
-    return Whitened(factor, solved[:, :-1], solved[:, -1], jnp.all(pivots) & (ridge_g >= 0))
+    return Whitened(
+        factor, solved[:, :-1], solved[:, -1], jnp.all(pivots) & jnp.greater_equal(ridge_g, 0)
+    )
 
 
 def objective(saddle: Saddle, moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Array:
@@ -91,20 +93,26 @@ def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> 
             raise ValueError(f"The sample of population {label!r} in {name} is empty.")
 
 
-@compiled()
-def solve_unchecked(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
+@compiled("once")
+def solve_unchecked(
+    moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike, once: bool = False
+) -> Saddle:
+    """With `once`, the path that serves a grid of penalties is not compiled."""
     problem = eliminate_critic(moments, ridge_g)
     design = problem.design
+    # Judged from A, which no vmap over penalties batches, the choice of path stays a branch.
+    sizes = jnp.abs(moments.A).max(axis=1)
+    even = not once and sizes.max() < 1e3 * sizes.min()
 
     def apply(alpha: Array) -> Array:
         return dot(dot(design, alpha), design) + ridge_f * alpha
 
     def inverse(_: Callable[[Array], Array], right: Array) -> tuple[Array, Array]:
-        return solve_normal(*lax.stop_gradient((design, ridge_f)), right)
+        alpha, sound = solve_normal(*lax.stop_gradient((design, ridge_f)), right, even)
+        return alpha, sound.astype(alpha.dtype)
 
-    alpha, step = lax.custom_linear_solve(
+    alpha, sound = lax.custom_linear_solve(
         apply, dot(problem.target, design), inverse, symmetric=True, has_aux=True
     )
-    error, size = (jnp.abs(dot(design, v)).max() for v in (step, alpha))
-    sound = (error <= 1e-2 * size) & (ridge_f >= 0)
+    sound = (sound > 0) & jnp.greater_equal(ridge_f, 0)
     return problem.saddle(alpha, status_unless(sound, Status.SINGULAR))

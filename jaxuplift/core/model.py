@@ -75,7 +75,7 @@ def check_model(model: Any) -> None:
         raise ValueError(f"Expected a Model (a sweep's is .model), not {type(model).__name__}.")
     if np.ndim(model.alpha) != 1:
         raise ValueError("This is a stack of models. Use jax.vmap, or take one with jax.tree.map.")
-    raise_on_failure(jnp.asarray(model.status))
+    raise_on_failure(model.status)
 
 
 def predict(model: Model, x: Any) -> Array:
@@ -96,7 +96,7 @@ def predict_rows(model: Model, x: Array) -> Array:
 
 
 @compiled()
-def _predict(basis: Basis, alpha: Array, limit: Array | None, status: Array, x: Array) -> Array:
+def _predict(basis: Basis, alpha: Array, limit: Array | None, status: ArrayLike, x: Array) -> Array:
     alpha = jnp.where(status == Status.OK, alpha, jnp.nan)
     width = max(basis_size(basis, x.shape[1]), x.shape[1], 64)
     uplift = map_rows(lambda rows: dot(basis(rows), alpha), x, width)

@@ -26,7 +26,7 @@ from jaxuplift.core.status import is_traced
 
 
 class Sums(NamedTuple):
-    """Weighted sums over one table, with a leading axis for the population. l is the label z or w."""
+    """Weighted sums over one table, with a leading axis for the population. l is z or w."""
 
     weight: Array
     gram: Array  # Σ ψψᵀ
@@ -219,7 +219,8 @@ def _same(first: Any, second: Any) -> bool:
         if a is b or is_traced((a, b)):
             return True
         single = np.float32 in (np.asarray(a).dtype, np.asarray(b).dtype)
-        return np.array_equal(*(np.asarray(v, np.float32 if single else None) for v in (a, b)))
+        dtype = np.float32 if single else None
+        return np.array_equal(np.asarray(a, dtype), np.asarray(b, dtype))
 
     (ours, structure), (theirs, other) = jax.tree.flatten(first), jax.tree.flatten(second)
     return structure == other and all(map(equal, ours, theirs))  # type: ignore[operator]

@@ -24,7 +24,7 @@ def folds(key: Array, side: int, table: Table, count: int, clusters: int) -> Arr
         key = jax.random.fold_in(key, side)
         counted = table.weight > 0
         seen = jnp.cumsum(jnp.stack([counted & (table.population == k) for k in (0, 1)]), axis=1)
-        position = jnp.maximum(jnp.where(table.population == 0, *seen) - 1, 0)
+        position = jnp.maximum(jnp.where(table.population == 0, seen[0], seen[1]) - 1, 0)
     else:
         position = table.cluster
     # Each run of `count` positions is dealt out from a random start.
@@ -32,29 +32,15 @@ def folds(key: Array, side: int, table: Table, count: int, clusters: int) -> Arr
     return ((position + starts[position // count]) % count).astype(jnp.int32)
 
 
-def sample_rows(weight: Array, size: int, key: Array | None = None) -> Array:
+def sample_rows(weight: Array, size: int) -> Array:
     """Indices in proportion to weight, one from each of `size` equal strata.
 
-    Without a key, the place in each stratum follows the golden ratio, which no period can match.
+    The place in each stratum follows the golden ratio, which no period in the rows can match.
     """
     total = jnp.cumsum(weight / weight.max())
-    golden = np.arange(1, size + 1) * (5**0.5 - 1) / 2 % 1
-    place = jnp.asarray(golden, float) if key is None else jax.random.uniform(key, (size,))
-    points = (jnp.arange(size) + 0.01 + 0.98 * place) / size
+    place = np.arange(1, size + 1) * (5**0.5 - 1) / 2 % 1
+    points = jnp.asarray((np.arange(size) + 0.01 + 0.98 * place) / size, float)
     return jnp.minimum(jnp.searchsorted(total, points * total[-1]), jnp.argmax(total))
-
-
-def pooled_sample(key: Array, data: SeparateLabels, size: int) -> Array:
-    """Rows of x by weight, from each table in proportion to its length."""
-    tables = list(data.tables().values())
-    lengths = np.cumsum([0] + [len(table.x) for table in tables])
-    sizes = np.diff(lengths * size // lengths[-1])
-    return jnp.concatenate(
-        [
-            table.x[sample_rows(table.mass, int(n), k)]
-            for k, table, n in zip(jax.random.split(key, len(tables)), tables, sizes, strict=True)
-        ]
-    )
 
 
 def take(table: Table, rows: Array | np.ndarray) -> Table:

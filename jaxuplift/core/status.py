@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 
 class NumericalError(ValueError):
@@ -56,8 +57,8 @@ def status_unless(ok: Array, failure: Status) -> Array:
     return jnp.where(ok, jnp.int32(Status.OK), jnp.int32(failure))
 
 
-def raise_on_failure(status: Array) -> None:
-    if not is_traced(status) and (worst := int(np.max(status))):
+def raise_on_failure(status: ArrayLike) -> None:
+    if not is_traced(status) and (worst := int(np.asarray(status).max())):
         raise NumericalError(_REMEDIES[Status(worst)])
 
 

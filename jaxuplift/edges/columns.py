@@ -23,7 +23,7 @@ _IDENTIFIER = re.compile(r"(?i:(^|[_ .])(id|key|index|uuid)$)|[a-z]I[dD]$|^Unnam
 
 
 class Cells(NamedTuple):
-    """Floats with NaN for a "number" or "date" (in days); else positions in `texts`, "" for empty."""
+    """A "number" or "date" (in days) is a float or NaN. Others are positions in `texts`."""
 
     kind: str  # or "text", "category" if declared so, or "empty" if no cell has a value
     values: np.ndarray
@@ -186,8 +186,9 @@ def _category(name: str, tables: list[Cells], declared: bool) -> Column:
     numeric = [level for level in levels if _NUMERAL.fullmatch(level)]
     codes = all(level.isdigit() for level in levels if level)
     if not declared and not codes and len(numeric) >= max(5, 0.8 * len(levels)):
+        examples = Cells("text", np.zeros(0), levels).examples()
         raise ValueError(
-            f"Column {name!r} is text that looks like numbers: {Cells('text', np.zeros(0), levels).examples()}. "
+            f"Column {name!r} is text that looks like numbers: {examples}. "
             "Read it as numbers (mind decimal commas and words such as NA), or make it categorical."
         )
     if len(levels) > MAX_LEVELS or all(len(c.texts) > max(20, len(c.values) / 2) for c in tables):

@@ -43,7 +43,7 @@ def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
         rows = cross_fit(key, data, bar.update)
         pilot = regression("uplift", rows.outcomes, rows.outcome_folds)
         model = corrected(pilot, rows, data)
-        raise_on_failure(jnp.asarray(model.status))
+        raise_on_failure(model.status)
     assert model.report is not None
     warn_if_weak(model.report.gap_z)
     return model
@@ -56,7 +56,7 @@ def corrected(pilot: Regression, rows: CrossFit, data: SeparateLabels) -> Model:
         _score_sums(pilot, directions, table.x, table.cluster, line, data.clusters)
         for table, line in zip(rows[:2], lines, strict=True)
     ]
-    alpha, status, covariance = _step(pilot, directions, *sums, data.clusters)
+    alpha, status, covariance = _step(pilot, directions, sums[0], sums[1], data.clusters)
     report, limit = _describe(rows, pilot.features, alpha, data.clusters)
     return Model(pilot.features, alpha, status, data.encoding, limit, covariance, report)
 
@@ -135,11 +135,11 @@ def _step(
     pilot: Regression, directions: Array, outcome: _ScoreSums, treatment: _ScoreSums, clusters: int
 ) -> tuple[Array, Array, Array]:
     """Solve the minimax problem with the critic ψ = δ̂·φ for a change to the pilot."""
-    C = add_ridge(outcome.derivative, 1 + 1e-5 * jnp.diag(outcome.derivative)[None])
+    C = add_ridge(outcome.derivative, 1 + 1e-5 * jnp.diag(outcome.derivative))
     A = 2 * (C + treatment.derivative)
     # The pilot has used the outcomes already, so only its intercept hears from them again.
     b = treatment.total.at[0].add(outcome.total[0])
-    saddle = solve_unchecked(_Moments(A, b, C), 1e-3, 0.0)  # type: ignore[arg-type]
+    saddle = solve_unchecked(_Moments(A, b, C), 1e-3, 0.0, once=True)  # type: ignore[arg-type]
     alpha = pilot.coefficients.mean(axis=0)
 
     spread = outcome.spread + treatment.spread

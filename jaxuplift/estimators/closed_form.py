@@ -46,7 +46,7 @@ def fit_minimax(
             raise ValueError("Moments bring their own basis and critic, and no rows to bound.")
         reduced = data
     else:
-        reduced = moments(data, basis, critic)  # type: ignore[arg-type]
+        reduced = moments(data, basis, critic)
     check_solvable(reduced, ridge_f, ridge_g)
     if bounds is None or isinstance(data, Moments):
         saddle = solve_unchecked(reduced, ridge_f, ridge_g)
@@ -58,7 +58,7 @@ def fit_minimax(
 
 def linear_model(reduced: Moments, saddle: Saddle) -> Model:
     """The model of a solution. Outside `jit`, a failure raises and a weak gap warns."""
-    raise_on_failure(jnp.asarray(saddle.status))
+    raise_on_failure(saddle.status)
     if not is_traced(reduced):
         warn_if_weak(moment_strength(reduced))
     return Model(reduced.basis, saddle.alpha, saddle.status, reduced.encoding)

@@ -67,7 +67,7 @@ def solve_within(
         (curvature,), (force,) = sum_groups(
             newton_sums, x, weights, jnp.zeros(len(x), int), 1, size
         )
-        newton = jnp.linalg.cholesky(add_ridge(curvature, 1 + 10 * eps * jnp.diag(curvature)[None]))
+        newton = jnp.linalg.cholesky(add_ridge(curvature, 1 + 10 * eps * jnp.diag(curvature)))
         direction = -unwhiten(newton, whiten(newton, point - free + force))
         change = values(direction)
 

@@ -1,6 +1,7 @@
 """Saddle updates for two linear models: full batch, on their moments, to a tolerance."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -23,7 +24,7 @@ _TOLERANCE = 1e-5
 
 def train_linear(
     moments: Moments,
-    ridges: tuple[Any, Any],
+    ridges: Sequence[Any],
     optimizers: tuple[Any, Any],
     alternating: bool,
     steps: int,

@@ -19,7 +19,7 @@ from jaxuplift.core.data import (
 )
 from jaxuplift.core.linalg import dot
 
-Apply = Callable[[Any, Array], Array]
+Apply = Any  # a callable pytree from parameters and rows to one value per row
 
 
 class Rows(NamedTuple):

@@ -20,11 +20,18 @@ from jaxuplift.core.linalg import add_ridge, mean, ratio, unwhiten
 from jaxuplift.core.model import History, Model
 from jaxuplift.core.moments import moments
 from jaxuplift.core.progress import progress_bar
-from jaxuplift.core.sampling import folds, pooled_sample, take
+from jaxuplift.core.sampling import folds, sample_rows, take
 from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
 from jaxuplift.estimators.linear_training import train_linear
 from jaxuplift.estimators.networks import Linear, Network, perceptron
-from jaxuplift.estimators.saddle import Batch, SaddleState, batch, batch_objective, saddle_updates
+from jaxuplift.estimators.saddle import (
+    Batch,
+    SaddleState,
+    batch,
+    batch_objective,
+    output,
+    saddle_updates,
+)
 from jaxuplift.nuisances.residuals import cross_fit
 from jaxuplift.nuisances.scaling import SAMPLE, fit_scaler
 from jaxuplift.nuisances.strength import gap_scores, warn_if_weak
@@ -97,7 +104,7 @@ def fit_saddle(
             raise ValueError("resume needs an unsaved result of fit_saddle with the same players.")
     if linear:
         given = optimizer_f, optimizer_g
-        return train_linear(moments(data, f, g), tuple(ridges), given, alternating, steps, resume)
+        return train_linear(moments(data, f, g), ridges, given, alternating, steps, resume)
 
     key_f, key_g, key_batches = jax.random.split(key, 3)
     training, held = _hold_out(key, data)
@@ -150,7 +157,8 @@ def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, Table]:
 
 def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: float) -> Network:
     if given is None:
-        return perceptron(key, fit_scaler(pooled_sample(key, data, SAMPLE)), unit)
+        outcomes, _ = data.both()
+        return perceptron(key, fit_scaler(outcomes.x[sample_rows(outcomes.mass, SAMPLE)]), unit)
     if callable(given):
         factor = jnp.linalg.cholesky(add_ridge(moments(data, given).C, ridge))
         whitener = unwhiten(factor, unit * jnp.eye(len(factor)))
@@ -196,7 +204,7 @@ def _advance(
         return _Run(saddle, average, run.best, run.steps + 1), value
 
     def loss(params: Any) -> Array:
-        uplift = map_rows(Network(f, params), held.x, 64)[:, 0]
+        uplift = map_rows(lambda x: output(f, params, x), held.x, 64)
         return mean((held.residuals()[0] - held.lever() * uplift) ** 2, held.mass)
 
     run, values = lax.scan(step, run, length=_CHECK_EVERY)

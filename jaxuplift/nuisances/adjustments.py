@@ -133,10 +133,10 @@ def _sample_ratios(data: SeparateLabels, target: Any) -> list[Array]:
 
     def ratios(table: Table) -> Array:
         first = table.population == 0
-        both = (
+        within, without = (
             density_ratio(table.x, table.weight * own, goal, goal_weight) for own in (first, ~first)
         )
-        return jnp.where(first, *both)
+        return jnp.where(first, within, without)
 
     return [ratios(table) for table in tables]
 

@@ -49,7 +49,7 @@ class _Scales(NamedTuple):
 
 
 def fit_kernel(
-    z: Array, label: Array, multiplier: Array, weight: Array, centers: Array, steps: Array
+    z: Array, label: Array, multiplier: Array, weight: Array, centers: Array, steps: int
 ) -> tuple[Kernel, Array]:
     """Learn the scales for `label ≈ multiplier * h(z)`.
 
@@ -83,4 +83,4 @@ def fit_kernel(
 
     start = _Scales(jnp.zeros(z.shape[1]), jnp.zeros(()), jnp.zeros(z.shape[1]), jnp.zeros(()))
     scales, _ = lax.fori_loop(0, steps, step, (start, optimiser.init(start)))
-    return scales.kernel(centers), sum(jnp.sum(part**2) for part in scales)
+    return scales.kernel(centers), jnp.sum(jnp.hstack(scales) ** 2)

@@ -114,14 +114,14 @@ def _prepare(
 
 @compiled()
 def _search_kernel(
-    problem: _Problem, scaler: Scaler, centers: Array, steps: Array
+    problem: _Problem, scaler: Scaler, centers: Array, steps: int
 ) -> tuple[Kernel, Array]:
     z, label, multiplier, weight, _ = problem.thinned(KERNEL_ROWS, scaler)
     return fit_kernel(z, label, multiplier, weight, scaler(centers), steps)
 
 
 @compiled()
-def _search_rules(problem: _Problem, scaler: Scaler, most: Array) -> Rules:
+def _search_rules(problem: _Problem, scaler: Scaler, most: int) -> Rules:
     z, label, multiplier, weight, fold = problem.thinned(RULE_ROWS, scaler)
 
     def without(held: Array) -> Rules:
@@ -157,7 +157,7 @@ def _stack(
     def candidates(train: Array, own_rules: Array) -> Array:
         # The last term keeps the matrix definite when rounding outgrows the unit prior.
         matrix = train[:smooth, :smooth]
-        factor = jnp.linalg.cholesky(add_ridge(matrix, 1 + 1e-6 * jnp.diag(matrix)[None]))
+        factor = jnp.linalg.cholesky(add_ridge(matrix, 1 + 1e-6 * jnp.diag(matrix)))
         rights = jnp.stack(
             [train[:smooth, -1], train[:smooth, -1] - dot(train[:smooth, :-1], own_rules)]
         )

@@ -1,4 +1,4 @@
-"""Residual labels and the policy gap, each fitted without the fold of the row that it is used on."""
+"""Residual labels and the policy gap, each fitted without the fold of the row that uses it."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -143,7 +143,7 @@ def cross_fit(key: Array, data: SeparateLabels, tick: Callable[[], Any] = lambda
     tick()
     transport = density_ratio(treatments.x, treatments.mass, outcomes.x, outcomes.mass)
     tick()
-    return CrossFit(outcomes, treatments, *fold, transport)
+    return CrossFit(outcomes, treatments, fold[0], fold[1], transport)
 
 
 def _gap_at(gap: Regression, table: Table, fold: Array, independent: bool) -> Array:

@@ -164,8 +164,8 @@ def _search(
     """The best rule for the score: a main effect, or a product that beats its columns' own.
 
     A fresh search fits a main effect of each sign, and gives each a second factor. It also tries
-    a seed, and ends by refining the best of those three products twice. Otherwise only the main effect
-    of the current sign is fitted, and the current rule is refined.
+    a seed, and ends by refining the best of those three products twice. Otherwise only the main
+    effect of the current sign is fitted, and the current rule is refined.
     """
     seeded = lax.cond(fresh, lambda: _seeded(z, score), _blank)
     order = jnp.array([0, 1, 0, 1, 0, 2, 0, 1, 2, 0, 1])  # the factor that each attempt refits
@@ -194,7 +194,7 @@ def _search(
     return _choose(product.evidence > to_beat, product, main)
 
 
-def fit_rules(z: Array, target: Array, weight: Array, most: Array) -> Rules:
+def fit_rules(z: Array, target: Array, weight: Array, most: int) -> Rules:
     """At most `most` rules h that make `sum(weight * h**2 - 2 * target * h)` small.
 
     The noise should be of about unit size. Call it under a `vmap` whose axis is named FOLD_AXIS:

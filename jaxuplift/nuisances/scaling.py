@@ -25,7 +25,7 @@ class Scaler(NamedTuple):
 
     def __call__(self, x: Array) -> Array:
         def add_segment(z: Array, segment: tuple[Array, ...]) -> tuple[Array, None]:
-            start, width, rise = segment
+            start, width, rise = (part[None] for part in segment)
             return z + rise * jnp.clip(ratio(x - start, width), 0, 1), None
 
         segments = self.knots[:-1], jnp.diff(self.knots, axis=0), jnp.diff(self.values, axis=0)
@@ -38,7 +38,7 @@ def fit_scaler(sample: Array) -> Scaler:
     ordered = jnp.sort(sample, axis=0)
     knots = ordered[np.round(_LEVELS * (len(sample) - 1)).astype(int)]
     # Measured from the median in units of the range, a time stamp cannot overflow its powers.
-    plain = Scaler(knots, ratio(knots - knots[len(knots) // 2], knots[-1] - knots[0]))
+    plain = Scaler(knots, ratio(knots - knots[None, len(knots) // 2], knots[-1:] - knots[:1]))
     plain, kurtosis = _standardised(plain, sample)
     rank = jnp.mean(0.5 + 0.5 * jnp.sign(knots[:, None] - sample[None]), axis=1)
     normal, _ = _standardised(Scaler(knots, ndtri(jnp.clip(rank, 1e-3, 1 - 1e-3))), sample)

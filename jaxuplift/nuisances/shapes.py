@@ -1,6 +1,7 @@
 """The dictionary of one-column shapes that rules are made of, on a fixed grid of bins."""
 
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +29,7 @@ def dictionary() -> tuple[np.ndarray, np.ndarray]:
     grid = np.linspace(-1.8, 1.8, 13)
     shift = z - grid[:, None]
     # A family is its prior mass, its members, and where on the column each is placed.
-    signed = [
+    signed: list[tuple[float, Any, Any]] = [
         (0.30, [z[None] / 2], [0.0]),
         (0.03, [np.stack([z**2 / 3, np.abs(z)])], [0.0, 0.0]),
         (0.07, [np.maximum(shift, 0), np.maximum(-shift, 0)], grid),

@@ -19,7 +19,7 @@ NOT_IDENTIFIED = (
 
 
 @compiled("clusters")
-def gap_scores(treatments: Table, within: Array, clusters: int) -> Array:
+def gap_scores(treatments: Table, within: Array | np.ndarray, clusters: int) -> Array:
     """Two z-scores for a gap in the rows `within`: on average, and along the fitted gap.
 
     The second finds policies that cross, whose average gap is zero.

@@ -1,0 +1,51 @@
+"""How the speed benchmarks measure time and memory, and the rows that they run on."""
+
+import time
+import tracemalloc
+
+import jax
+import numpy as np
+
+
+def seconds(function):
+    start = time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start
+
+
+def warm(*functions, repeats=7):
+    """Each function's median time. They take turns, so that a busy spell falls on all alike."""
+
+    def rested(function):
+        time.sleep(0.15)  # lets the other side's idle threads stop spinning
+        return seconds(function)
+
+    return np.median([[rested(f) for f in functions] for _ in range(repeats)], axis=0)
+
+
+def numpy_megabytes(function):
+    """The peak of what a call allocates."""
+    tracemalloc.start()
+    function()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1e6
+
+
+def jax_megabytes(function, *arguments):
+    """The buffers that XLA reserves for a call, besides its arguments."""
+    memory = jax.jit(function).lower(*arguments).compile().memory_analysis()
+    return (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
+
+
+def tables(rows, columns, dtype=np.float32, seed=0):
+    """Two tables in random order, with so many rows between them."""
+    rng = np.random.default_rng(seed)
+
+    def table(outcome):
+        x, k = rng.standard_normal((rows // 2, columns), dtype), rng.integers(2, size=rows // 2)
+        t = (rng.random(rows // 2) < 0.8 - 0.6 * k).astype(dtype)
+        y = x[:, 0] + t * (1 + x[:, -1]) + rng.standard_normal(rows // 2, dtype)
+        return x, y if outcome else t, k
+
+    return table(True), table(False)
