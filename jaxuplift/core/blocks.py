@@ -10,7 +10,7 @@ from jax import Array, lax
 
 def block_rows(width: int) -> int:
     """Rows per block: a block fits a CPU's cache, or fills an accelerator."""
-    cells = 2**18 if jax.default_backend() == "cpu" else 2**25
+    cells = 2**20 if jax.default_backend() == "cpu" else 2**25
     return max(1024, cells // width)
 
 

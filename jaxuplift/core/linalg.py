@@ -17,7 +17,21 @@ def dot(a: ArrayLike, b: ArrayLike) -> Array:
 
 def gram(left: Array, weight: Array, right: Array) -> Array:
     """The sum over rows of `weight * outer(left, right)`."""
-    return dot((left * weight[:, None]).T, right)
+
+    def product(a: Array, b: Array) -> Array:
+        return dot((a * weight[:, None]).T, b)
+
+    size = left.shape[1]
+    if left is not right or size < 256:
+        return product(left, right)
+    # XLA does not see the symmetry, so compute strips of the upper triangle and mirror them.
+    height = max(-(-size // 4), 128)
+    strips = [
+        jnp.pad(product(left[:, i : i + height], left[:, i:]), ((0, 0), (i, 0)))
+        for i in range(0, size, height)
+    ]
+    upper = jnp.concatenate(strips)
+    return jnp.triu(upper) + jnp.triu(upper, 1).T
 
 
 def add_ridge(matrix: Array, ridge: ArrayLike) -> Array:

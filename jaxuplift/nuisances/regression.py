@@ -73,7 +73,7 @@ def regress(
     scaler = fit_scaler(sample)
     kernel, freedom = _search_kernel(problem, scaler, centers, steps)
     features = Features(scaler, kernel, _search_rules(problem, scaler, rules))
-    return _stack(problem, features, freedom, level, unit)
+    return _stack(problem, features, mixtures(), freedom, level, unit)
 
 
 class _Problem(NamedTuple):
@@ -132,7 +132,7 @@ def _search_rules(problem: _Problem, scaler: Scaler, most: int) -> Rules:
 
 
 @cache
-def _mixtures() -> np.ndarray:
+def mixtures() -> np.ndarray:
     """A grid on the simplex of the five candidates' weights."""
     steps = 6
     grid = np.array(list(itertools.product(range(steps + 1), repeat=5)))
@@ -141,7 +141,12 @@ def _mixtures() -> np.ndarray:
 
 @compiled()
 def _stack(
-    problem: _Problem, features: Features, freedom: Array, level: Array, unit: Array
+    problem: _Problem,
+    features: Features,
+    grid: np.ndarray,
+    freedom: Array,
+    level: Array,
+    unit: Array,
 ) -> Regression:
     x, label, multiplier, weight, fold = problem
     lines, smooth = 1 + x.shape[1], 1 + x.shape[1] + CENTERS
@@ -172,7 +177,6 @@ def _stack(
     products = dot(dot(errors, held), errors.swapaxes(1, 2)).sum(axis=0)
 
     # The stack is the mean of the grid, each point weighted by its held-out likelihood.
-    grid = jnp.asarray(_mixtures(), float)
     loss = jnp.sum(dot(grid, products) * grid, axis=1)
     variance = jnp.maximum(ratio(loss.min(), weight.sum()), 1e-4)
     optimism = freedom * dot(grid, jnp.array([0, 0.5, 1, 0, 0.5]))

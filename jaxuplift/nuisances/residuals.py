@@ -21,7 +21,7 @@ STAGES = 6  # how often `cross_fit` reports progress
 
 # Gradient steps on the kernel's scales, and the most rules. The uplift gets the most effort,
 # because an error in a mean or a share only adds a little noise to the labels.
-_EFFORT = {"share": (2, 3), "mean": (5, 5), "gap": (6, 6), "uplift": (8, RULES)}
+EFFORT = {"share": (2, 3), "mean": (5, 5), "gap": (6, 6), "uplift": (8, RULES)}
 
 
 class CrossFit(NamedTuple):
@@ -63,7 +63,7 @@ def _problem(table: Table) -> dict[str, tuple[Array, Array]]:
 
 def regression(what: str, table: Table, fold: Array) -> Regression:
     """Fit the table's "share" or "mean", or from their residuals the "gap", then the "uplift"."""
-    return regress(table.x, *_problem(table)[what], table.mass, fold, *_EFFORT[what])
+    return regress(table.x, *_problem(table)[what], table.mass, fold, *EFFORT[what])
 
 
 @compiled()

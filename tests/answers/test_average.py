@@ -37,7 +37,10 @@ def test_clusters_undo_the_false_precision_of_repeated_rows(key, draw):
     repeated = [[part[people] for part in table] for table in draw[:2]]
     plain = ju.average_uplift(key, ju.separate_labels(*repeated))
     data = ju.separate_labels(*repeated, clusters=(people, people))
-    assert ju.average_uplift(key, data).std_error / plain.std_error == pytest.approx(2, abs=0.3)
+    once = ju.separate_labels(*((*table, np.arange(10_000) < 2500) for table in repeated))
+    wanted = ju.average_uplift(key, once).std_error
+    assert ju.average_uplift(key, data).std_error == pytest.approx(wanted, rel=0.1)
+    assert plain.std_error < 0.7 * wanted
     widths = [
         np.mean(np.diff(ju.predict_interval(ju.fit(key, d), draw.x_test), axis=0))
         for d in (data, labels(draw))

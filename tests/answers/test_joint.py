@@ -24,7 +24,7 @@ def test_metrics_are_their_pairwise_definitions(seed):
     found = [f(score, y, t, chance, weight=weight) for f in (ju.auuc, ju.rank_score, ju.auuc_gain)]
     np.testing.assert_allclose(found, [p @ below @ (p * effect), rank, rank / 2], atol=1e-5)
     share, value, *_ = ju.uplift_curve(score, y, t, chance, weight=weight)
-    assert jax.numpy.trapezoid(value, share) == pytest.approx(found[0], abs=1e-5)
+    assert np.trapezoid(value, share) == pytest.approx(float(found[0]), abs=1e-5)
 
 
 def test_metrics_find_a_known_truth():
