@@ -46,12 +46,18 @@ def test_a_float64_file_opens_in_float32(tmp_path, key, draw):
 )
 def test_files_of_format_1_still_open(name):
     wanted = json.loads((RELEASED / "expected.json").read_text())
-    loaded, x = ju.load(RELEASED / f"{name}.npz"), pd.DataFrame(wanted["x"])
+    loaded = ju.load(RELEASED / f"{name}.npz")
+    x = wanted["encoded"] if name == "moments" else pd.DataFrame(wanted["x"])
     finish_fit = {"moments": ju.fit_minimax, "summary": lambda summary: ju.select(summary).model}
     model = finish_fit.get(name, lambda model: model)(loaded)
     assert relative(ju.predict(model, x), np.array(wanted[name])) < 1e-3
     if name == "fit":
         assert relative(ju.predict_interval(model, x), np.array(wanted["interval"])) < 1e-3
+
+
+def test_the_kept_files_hold_every_tag():
+    headers = "".join(np.load(p)["header"].tobytes().decode() for p in RELEASED.glob("*.npz"))
+    assert [tag for tag in files._TYPES if f'"type": "{tag}"' not in headers] == []
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
