@@ -17,7 +17,7 @@ from jax import Array
 
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
 from jaxuplift.core.data import SeparateLabels, Table
-from jaxuplift.core.status import is_traced
+from jaxuplift.core.status import is_transformed
 from jaxuplift.core.uncertainty import covariance
 from jaxuplift.nuisances.regression import out_of_fold
 from jaxuplift.nuisances.residuals import CrossFit, cross_fit, regression
@@ -30,7 +30,7 @@ Pair = Sequence[np.ndarray]  # one array for the outcome rows and one for the tr
 
 
 def host_cross_fit(key: Array, data: SeparateLabels) -> CrossFit:
-    if is_traced((key, data)):
+    if is_transformed((key, data)):
         raise ValueError("This answer is worked out on the host, so call it outside jit and vmap.")
     return cross_fit(key, data)
 

@@ -5,9 +5,8 @@ from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 import jax
-import numpy as np
 
-from jaxuplift.core.status import is_traced
+from jaxuplift.core.status import is_transformed
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -39,9 +38,8 @@ def compiled(*static: str) -> Callable[[Function], Function]:
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            # Only an outermost jit takes options. Inside another, even a new constant is traced.
-            inside = is_traced((args, kwargs)) or is_traced(jax.device_put(np.int32(0)))
-            return (nested if inside else outermost())(*args, **kwargs)
+            # Only an outermost jit takes options.
+            return (nested if is_transformed((args, kwargs)) else outermost())(*args, **kwargs)
 
         return cast(Function, call)
 

@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 
 from jaxuplift.core import checks
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot, solve_normal, unwhiten, whiten
+from jaxuplift.core.linalg import add_ridge, dot
 from jaxuplift.core.moments import Moments
+from jaxuplift.core.solvers import cholesky, solve_normal, unwhiten, whiten
 from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
 
 
@@ -39,7 +40,7 @@ class Whitened(NamedTuple):
 
 def eliminate_critic(moments: Moments, ridge_g: ArrayLike) -> Whitened:
     matrix = add_ridge(moments.C, ridge_g)
-    factor = jnp.linalg.cholesky(matrix)
+    factor = cholesky(matrix)
     # A pivot near the rounding error of its diagonal entry is noise.
     pivots = jnp.diag(factor) ** 2 > 16 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
     solved = whiten(factor, jnp.column_stack([moments.A.T, 2 * moments.b]))
@@ -88,8 +89,8 @@ def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> 
     for name, sums in moments.sums.items():
         if sums.weight.ndim > 1:
             raise ValueError("These moments are a stack. Use select for a summary, or jax.vmap.")
-        if not is_traced(sums.weight) and np.min(sums.weight) <= 0:
-            label = moments.encoding.populations[np.argmin(sums.weight)]
+        if not is_traced(sums.weight) and np.asarray(sums.weight).min() <= 0:
+            label = moments.encoding.populations[np.asarray(sums.weight).argmin()]
             raise ValueError(f"The sample of population {label!r} in {name} is empty.")
 
 

@@ -53,6 +53,11 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def is_transformed(tree: Any) -> bool:
+    """`is_traced`, or inside a `jit` that closes over the values: there even a constant is."""
+    return is_traced(tree) or is_traced(jax.device_put(np.int32(0)))
+
+
 def status_unless(ok: Array, failure: Status) -> Array:
     return jnp.where(ok, jnp.int32(Status.OK), jnp.int32(failure))
 

@@ -10,12 +10,13 @@ from jax import Array
 from jaxuplift.core.blocks import sum_groups
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import SeparateLabels, Table
-from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, mean, ratio, whiten
+from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, mean, ratio
 from jaxuplift.core.minimax import solve_unchecked
 from jaxuplift.core.model import Model, Report
 from jaxuplift.core.progress import progress_bar
 from jaxuplift.core.sampling import sample_rows
-from jaxuplift.core.status import is_traced, raise_on_failure
+from jaxuplift.core.solvers import cholesky, whiten
+from jaxuplift.core.status import is_transformed, raise_on_failure
 from jaxuplift.core.uncertainty import cluster_covariance
 from jaxuplift.nuisances.regression import FOLDS, Features, Regression
 from jaxuplift.nuisances.residuals import STAGES, CrossFit, cross_fit, regression
@@ -39,7 +40,8 @@ def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
     >>> bool(np.sqrt(np.mean(error**2)) < 0.3)
     True
     """
-    with progress_bar(progress and not is_traced((key, data)), "fit", total=STAGES + 1) as bar:
+    shown = progress and not is_transformed((key, data))
+    with progress_bar(shown, "fit", total=STAGES + 1) as bar:
         rows = cross_fit(key, data, bar.update)
         pilot = regression("uplift", rows.outcomes, rows.outcome_folds)
         model = corrected(pilot, rows, data)
@@ -144,7 +146,7 @@ def _step(
 
     spread = outcome.spread + treatment.spread
     spread = cluster_covariance(spread) if clusters else spread
-    root = whiten(jnp.linalg.cholesky(C), jnp.eye(len(C)))
+    root = whiten(cholesky(C), jnp.eye(len(C)))
     bread = pilot.unit * dot(directions, dot(root.T, root))
     # The rules are not among the directions; their error shows in how the folds disagree.
     folds = (pilot.coefficients - alpha[None]).at[:, :-FOLDS].set(0)

@@ -11,7 +11,7 @@ from jaxuplift.core.data import SeparateLabels
 from jaxuplift.core.minimax import Saddle, check_solvable, solve_unchecked
 from jaxuplift.core.model import Model
 from jaxuplift.core.moments import Moments, moments
-from jaxuplift.core.status import is_traced, raise_on_failure
+from jaxuplift.core.status import is_traced, is_transformed, raise_on_failure
 from jaxuplift.estimators.constrained import solve_within
 from jaxuplift.nuisances.strength import moment_strength, warn_if_weak
 
@@ -59,7 +59,7 @@ def fit_minimax(
 def linear_model(reduced: Moments, saddle: Saddle) -> Model:
     """The model of a solution. Outside `jit`, a failure raises and a weak gap warns."""
     raise_on_failure(saddle.status)
-    if not is_traced(reduced):
+    if not is_transformed(reduced):
         warn_if_weak(moment_strength(reduced))
     return Model(reduced.basis, saddle.alpha, saddle.status, reduced.encoding)
 

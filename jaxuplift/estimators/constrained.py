@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 
 from jaxuplift.core.blocks import map_rows, sum_groups
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot, gram, unwhiten, whiten
+from jaxuplift.core.linalg import add_ridge, dot, gram
 from jaxuplift.core.minimax import Saddle, eliminate_critic
 from jaxuplift.core.moments import Moments
+from jaxuplift.core.solvers import cholesky, unwhiten, whiten
 from jaxuplift.core.status import Status, status_unless
 
 _MOST_STEPS = 400
@@ -36,7 +37,7 @@ def solve_within(
 ) -> Saddle:
     problem = eliminate_critic(moments, ridge_g)
     size, eps = problem.design.shape[1], jnp.finfo(x.dtype).eps
-    factor = jnp.linalg.cholesky(add_ridge(dot(problem.design.T, problem.design), ridge_f))
+    factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridge_f))
     free = whiten(factor, dot(problem.target, problem.design))
     whitener = unwhiten(factor, jnp.eye(size))
 
@@ -67,7 +68,7 @@ def solve_within(
         (curvature,), (force,) = sum_groups(
             newton_sums, x, weights, jnp.zeros(len(x), int), 1, size
         )
-        newton = jnp.linalg.cholesky(add_ridge(curvature, 1 + 10 * eps * jnp.diag(curvature)))
+        newton = cholesky(add_ridge(curvature, 1 + 10 * eps * jnp.diag(curvature)))
         direction = -unwhiten(newton, whiten(newton, point - free + force))
         change = values(direction)
 

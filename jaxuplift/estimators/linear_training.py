@@ -10,10 +10,11 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.core.linalg import add_ridge, dot, unwhiten, whiten
+from jaxuplift.core.linalg import add_ridge, dot
 from jaxuplift.core.minimax import check_solvable, eliminate_critic
 from jaxuplift.core.model import History, Model
 from jaxuplift.core.moments import Moments
+from jaxuplift.core.solvers import cholesky, unwhiten, whiten
 from jaxuplift.core.status import Status, raise_on_failure, status_unless
 from jaxuplift.estimators.closed_form import linear_model
 from jaxuplift.estimators.saddle import SaddleState, saddle_updates
@@ -36,7 +37,7 @@ def train_linear(
     """
     check_solvable(moments, *ridges)
     problem = eliminate_critic(moments, ridges[1])
-    factor = jnp.linalg.cholesky(add_ridge(dot(problem.design.T, problem.design), ridges[0]))
+    factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridges[0]))
     raise_on_failure(status_unless(problem.sound & jnp.isfinite(factor).all(), Status.SINGULAR))
     whitener = unwhiten(factor, jnp.eye(len(factor)))
     coupling, penalty = whiten(factor, problem.design.T), ridges[0] * dot(whitener.T, whitener)

@@ -16,12 +16,13 @@ from jaxuplift.core.blocks import map_rows
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import SeparateLabels, Table, check_complete
 from jaxuplift.core.encoding import check_agree
-from jaxuplift.core.linalg import add_ridge, mean, ratio, unwhiten
+from jaxuplift.core.linalg import add_ridge, mean, ratio
 from jaxuplift.core.model import History, Model
 from jaxuplift.core.moments import moments
 from jaxuplift.core.progress import progress_bar
 from jaxuplift.core.sampling import folds, sample_rows, take
-from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
+from jaxuplift.core.solvers import cholesky, unwhiten
+from jaxuplift.core.status import Status, is_transformed, raise_on_failure, status_unless
 from jaxuplift.estimators.linear_training import train_linear
 from jaxuplift.estimators.networks import Linear, Network, perceptron
 from jaxuplift.estimators.saddle import (
@@ -89,7 +90,7 @@ def fit_saddle(
     [100, 200, 300]
     """
     check_complete(data)
-    if is_traced((key, data)):
+    if is_transformed((key, data)):
         raise ValueError("fit_saddle runs on the host. Under jit or vmap, use saddle_updates.")
     checks.within(
         min(steps, batch_size, patience or 1), 0, np.inf, "steps, batch_size and patience"
@@ -160,7 +161,7 @@ def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: fl
         outcomes, _ = data.both()
         return perceptron(key, fit_scaler(outcomes.x[sample_rows(outcomes.mass, SAMPLE)]), unit)
     if callable(given):
-        factor = jnp.linalg.cholesky(add_ridge(moments(data, given).C, ridge))
+        factor = cholesky(add_ridge(moments(data, given).C, ridge))
         whitener = unwhiten(factor, unit * jnp.eye(len(factor)))
         return Network(Linear(as_pytree(given), whitener), jnp.zeros(len(factor)))
     if not isinstance(given, tuple | list) or len(given) != 2:

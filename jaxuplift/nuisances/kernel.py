@@ -9,7 +9,8 @@ import optax
 from jax import Array, lax
 
 from jaxuplift.core.bases import expanded_gaussian
-from jaxuplift.core.linalg import add_ridge, dot, gram, unwhiten, whiten
+from jaxuplift.core.linalg import add_ridge, dot, gram
+from jaxuplift.core.solvers import cholesky, unwhiten, whiten
 
 CENTERS = 48
 _INTERCEPT = 3.0
@@ -43,7 +44,7 @@ class _Scales(NamedTuple):
         slopes = jnp.exp(per_column - 2 + 2 * self.linear + self.slopes)
         rates = jnp.exp(per_column - 0.85 + 1.2 * self.rates)
         scaled = centers * rates[None]
-        factor = jnp.linalg.cholesky(add_ridge(expanded_gaussian(scaled, scaled), _JITTER))
+        factor = cholesky(add_ridge(expanded_gaussian(scaled, scaled), _JITTER))
         amplitude = jnp.exp(2 * self.amplitude - 1.7)
         return Kernel(slopes, rates, centers, unwhiten(factor, amplitude * jnp.eye(len(centers))))
 
@@ -60,7 +61,7 @@ def fit_kernel(
 
     def evidence(matrix: Array, vector: Array) -> Array:
         """The negative log marginal likelihood, with the noise variance profiled out."""
-        factor = jnp.linalg.cholesky(add_ridge(matrix, 1))
+        factor = cholesky(add_ridge(matrix, 1))
         unexplained = jnp.maximum(1 - jnp.sum(whiten(factor, vector) ** 2) / total, 1e-3)
         return jnp.log(jnp.diag(factor)).sum() + weight.sum() / 2 * jnp.log(unexplained)
 

@@ -10,8 +10,9 @@ from jax import Array, lax
 from jaxuplift.core.bases import expanded_gaussian
 from jaxuplift.core.blocks import map_rows
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, mean, whiten
+from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, mean
 from jaxuplift.core.sampling import sample_rows
+from jaxuplift.core.solvers import cholesky, whiten
 from jaxuplift.nuisances.scaling import SAMPLE, Scaler, fit_scaler
 
 _ROWS = 2**13
@@ -61,7 +62,7 @@ def _classify(
         coefficients, precision = carry
         chance = jax.nn.sigmoid(offset + dot(design, coefficients))
         hessian = gram(design, weight * jnp.maximum(chance * (1 - chance), 0.02), design)
-        factor = jnp.linalg.cholesky(add_ridge(hessian, precision + 1e-5 * jnp.diag(hessian)))
+        factor = cholesky(add_ridge(hessian, precision + 1e-5 * jnp.diag(hessian)))
         root = whiten(factor, jnp.eye(len(factor)))
         gradient = dot(weight * (label - chance), design) - precision * coefficients
         coefficients += dot(dot(root, gradient), root)

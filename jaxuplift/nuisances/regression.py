@@ -16,8 +16,9 @@ from jax import Array
 
 from jaxuplift.core.blocks import map_rows, sum_groups
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, ratio, unwhiten, whiten
+from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, ratio
 from jaxuplift.core.sampling import sample_rows
+from jaxuplift.core.solvers import cholesky, unwhiten, whiten
 from jaxuplift.nuisances.kernel import CENTERS, Kernel, fit_kernel
 from jaxuplift.nuisances.rules import FOLD_AXIS, Rules, fit_rules
 from jaxuplift.nuisances.scaling import SAMPLE, Scaler, fit_scaler
@@ -162,7 +163,7 @@ def _stack(
     def candidates(train: Array, own_rules: Array) -> Array:
         # The last term keeps the matrix definite when rounding outgrows the unit prior.
         matrix = train[:smooth, :smooth]
-        factor = jnp.linalg.cholesky(add_ridge(matrix, 1 + 1e-6 * jnp.diag(matrix)))
+        factor = cholesky(add_ridge(matrix, 1 + 1e-6 * jnp.diag(matrix)))
         rights = jnp.stack(
             [train[:smooth, -1], train[:smooth, -1] - dot(train[:smooth, :-1], own_rules)]
         )

@@ -57,3 +57,17 @@ def test_failure_raises_outside_jit_and_is_a_status_inside(data):
 def test_a_bad_penalty_is_refused(data, ridge):
     with pytest.raises(ValueError, match="ridge_f"):
         ju.fit_minimax(data, ju.LinearBasis(), ridge)
+
+
+def test_a_jit_may_close_over_its_data_and_moments(key, data):
+    basis = ju.gaussian_basis(key, data, 10)
+    moments = ju.moments(data, basis)
+    wanted = reference.solve((moments.A, moments.b, moments.C), 0.1, 0.1)[0]
+    for function in (
+        lambda ridge: ju.solve(moments, ridge, ridge),
+        lambda ridge: ju.fit_minimax(moments, ridge_f=ridge, ridge_g=ridge),
+        lambda ridge: ju.fit_minimax(data, basis, ridge, ridge),
+    ):
+        assert relative(jax.jit(function)(0.1).alpha, np.asarray(wanted)) < 1e-3
+    with pytest.raises(ValueError, match="use saddle_updates"):
+        jax.jit(lambda: ju.fit_saddle(key, data))()
