@@ -151,7 +151,9 @@ def _step(
     # The rules are not among the directions; their error shows in how the folds disagree.
     folds = (pilot.coefficients - alpha[None]).at[:, :-FOLDS].set(0)
     covariance = dot(dot(bread, add_ridge(spread, 1)), bread.T)
-    covariance += dot(folds.T, folds) / 2
+    covariance += dot(folds.T, folds) / FOLDS
+    # The choice among candidates is uncertain too. Half of that is noise that is counted already.
+    covariance += gram(pilot.dissent, pilot.stack / 2, pilot.dissent)
     return (
         alpha + pilot.unit * dot(directions, saddle.alpha),
         jnp.asarray(saddle.status),

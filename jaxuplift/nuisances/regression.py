@@ -46,6 +46,7 @@ class Regression(NamedTuple):
     features: Features
     coefficients: Array  # (FOLDS, features): row k was fitted without fold k
     stack: Array  # the weight of each candidate
+    dissent: Array  # (candidates, features): each candidate's coefficients less the stack's
     unit: Array  # the size of an h whose effect on the label is as large as the noise
 
     def averaged(self) -> "Regression":
@@ -184,4 +185,5 @@ def _stack(
     stack = dot(jax.nn.softmax((loss.min() - loss) / (2 * variance) - optimism), grid)
     coefficients = unit * dot(stack, fits)
     intercept = features.kernel(jnp.zeros((1, x.shape[1])))[0, 0]
-    return Regression(features, coefficients.at[:, 0].add(level / intercept), stack, unit)
+    dissent = (unit * fits - coefficients[:, None]).mean(axis=0)
+    return Regression(features, coefficients.at[:, 0].add(level / intercept), stack, dissent, unit)
