@@ -95,6 +95,7 @@ def _ranking(scores: Scores, kept: Pair, values: Pair) -> _Ranking:
 
 def _with_nuisance(values: Pair, scores: Scores, kept: Pair, extra: np.ndarray) -> Pair:
     """Add what estimating the ranks contributes to the error; its mean is taken out."""
+    extra = extra - extra[0]  # a constant cancels exactly, so rounding cannot pass for a gain
     return values[0] + extra - _kept_share(scores, kept) @ extra, values[1]
 
 

@@ -34,10 +34,11 @@ def test_evaluation_finds_the_known_curve(key, holdout):
 
 def test_a_constant_score_gains_exactly_nothing(key, holdout):
     gain, curve, _ = ju.evaluate(key, lambda x: np.ones(len(x)), holdout)
-    assert gain.value == pytest.approx(0, abs=1e-15)
+    assert gain.lower == gain.value == gain.upper == 0
     np.testing.assert_allclose(curve.value, curve.share * curve.value[-1], atol=1e-9)
 
 
+@pytest.mark.slow
 def test_a_paired_comparison_is_tighter_than_two_evaluations(key, model, holdout):
     ours, best = (ju.evaluate(key, score, holdout).auuc_gain for score in (model, UPLIFT))
     difference = ju.compare(key, model, UPLIFT, holdout)
@@ -90,6 +91,7 @@ def test_diagnose_accepts_identified_designs(key, name):
     assert bool(diagnosis.warnings) == (name == "crossing")
 
 
+@pytest.mark.slow
 def test_diagnose_names_each_fault(key):
     diagnosis = ju.diagnose(key, labels(identical_policies("shifted").draw(0)))
     assert not diagnosis.identified
