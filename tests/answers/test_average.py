@@ -32,6 +32,7 @@ def test_scaling_the_weights_changes_nothing(key, draw):
     np.testing.assert_allclose(first[:4], second[:4], rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_clusters_undo_the_false_precision_of_repeated_rows(key, draw):
     people = np.tile(np.arange(0, 10_000, 4), 4)
     repeated = [[part[people] for part in table] for table in draw[:2]]

@@ -59,6 +59,7 @@ def test_a_bad_penalty_is_refused(data, ridge):
         ju.fit_minimax(data, ju.LinearBasis(), ridge)
 
 
+@pytest.mark.slow
 def test_a_jit_may_close_over_its_data_and_moments(key, data):
     basis = ju.gaussian_basis(key, data, 10)
     moments = ju.moments(data, basis)

@@ -92,6 +92,7 @@ def test_gradients_match_finite_differences(x64):
         assert relative(np.sum(gradient * step), (value(up) - value(down)) / 2) < 1e-5
 
 
+@pytest.mark.slow
 def test_vmap_of_grad_is_a_loop(x64):
     def slope(bandwidth):
         return jax.grad(lambda b: loss([*INPUTS[:4], b, INPUTS[5]]))(bandwidth)
@@ -100,6 +101,7 @@ def test_vmap_of_grad_is_a_loop(x64):
     assert relative(jax.jit(jax.vmap(slope))(grid), np.array([*map(jax.jit(slope), grid)])) < 1e-8
 
 
+@pytest.mark.slow
 def test_no_matrix_of_rows_by_features_is_whole():
     def fitted(x, y, k, centers):
         data = ju.separate_labels((x, y, k), (x, y > 0, k))

@@ -74,6 +74,7 @@ print("devices", jax.device_count())
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_sharded_moments_equal_the_plain_ones(x64, tmp_path, processes):
     with socket.socket() as probe:

@@ -29,6 +29,7 @@ def test_jtpa_gives_its_wald_ratio(x64):
     assert wald(data) == pytest.approx(1848.829, abs=0.0005)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(9000, 1000, 5000, 5000), (5000, 5000, 1000, 9000)])
 def test_uneven_populations_give_no_bias(key, sizes):
     raw, residual, undivided = [], [], []
@@ -84,6 +85,7 @@ def test_bounds_match_an_independent_solver(ridge):
     assert np.abs(ju.predict(model, x)).max() < 0.7 + 1e-3
 
 
+@pytest.mark.slow
 def test_bounds_work_under_vmap_and_report_failure(data):
     def fitted(bounds):
         return ju.fit_minimax(data, ju.LinearBasis(), bounds=bounds)
@@ -96,6 +98,7 @@ def test_bounds_work_under_vmap_and_report_failure(data):
         fitted((1, -1))
 
 
+@pytest.mark.slow
 def test_bounds_handle_100_000_rows(key):
     data = labels(SCENARIOS["logistic"].draw(0, scale=5))
     model = ju.fit_minimax(data, ju.gaussian_basis(key, data), 1e-4, 1e-4, bounds=(-1, 1))

@@ -49,7 +49,9 @@ def test_a_loop_can_be_mapped_and_differentiated(x64, key):
     assert relative(jax.jit(jax.vmap(jax.grad(run)))(rates, keys), differences) < 1e-6
 
 
-@pytest.mark.parametrize("name", ["linear", "weak", "logistic"])
+@pytest.mark.parametrize(
+    "name", ["linear", *(pytest.param(n, marks=pytest.mark.slow) for n in ("weak", "logistic"))]
+)
 @pytest.mark.parametrize("ridge", [1e-4, 1e-2])
 def test_linear_models_reach_the_closed_form(key, name, ridge):
     data = labels(draw := SCENARIOS[name].draw(0))
@@ -66,6 +68,7 @@ def test_linear_models_report_divergence_and_too_few_steps(key, data):
         ju.fit_saddle(key, data, ju.LinearBasis(), steps=10)
 
 
+@pytest.mark.slow
 def test_resuming_equals_one_longer_run(key, draw, residual):
     train = partial(ju.fit_saddle, key, residual)
     whole, resumed = train(steps=1000), train(steps=600, resume=train(steps=400))
@@ -74,6 +77,7 @@ def test_resuming_equals_one_longer_run(key, draw, residual):
     assert rmse(whole, draw) < 0.6 * draw.uplift_test.std()
 
 
+@pytest.mark.slow
 def test_own_networks_train_and_stop_early(key, draw, residual):
     def affine(params, x):
         return x @ params["slope"] + params["level"]

@@ -57,6 +57,7 @@ def test_an_offset_or_a_unit_changes_nothing(key, draw, result):
     assert relative(ju.predict(model, draw.x_test * unit), wanted) < 5e-3
 
 
+@pytest.mark.slow
 def test_a_failed_candidate_is_never_chosen(key, residual):
     singular = ju.concatenate(ju.LinearBasis(), ju.LinearBasis())
     result = ju.sweep(key, residual, singular, ridge_f=[1e-3], ridge_g=[0, 1e-3])
@@ -66,6 +67,7 @@ def test_a_failed_candidate_is_never_chosen(key, residual):
         ju.sweep(key, residual, singular, ridge_f=[1e-3], ridge_g=[0, 0])
 
 
+@pytest.mark.slow
 def test_users_can_sweep_with_vmap(draw, data, basis):
     def predictions(scale, ridge):
         wider = dataclasses.replace(basis, bandwidth=basis.bandwidth * scale)
