@@ -165,7 +165,8 @@ def test_real_files_fit_alike_from_pandas_and_polars(key, file, outcome, treatme
     wave = np.where(rng.random(len(raw)) < np.where(arm, 0.85, 0.15), "a", "b")
     side, usable = rng.random(len(raw)) < 0.5, (raw[treatment] != "Mens E-Mail").to_numpy()
     ours = raw.drop(columns=drop).assign(wave=wave)
-    theirs = pl.read_csv(real_file(file)).drop(drop).with_columns(wave=wave)
+    theirs = pl.read_csv(real_file(file), infer_schema_length=None)
+    theirs = theirs.drop(drop).with_columns(wave=wave)
     predictions = []
     for frame, pick in ((ours, ours.__getitem__), (theirs, theirs.filter)):
         tables = pick(side & usable), pick(~side & usable)

@@ -105,7 +105,7 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
     def study(tables):
         return ju.predict(ju.fit(key, ju.separate_labels(*tables)), draws[0].x_test)
 
-    found = jax.jit(jax.vmap(study))(stacked)
+    found = np.asarray(jax.jit(jax.vmap(study))(stacked))
     assert np.sqrt(np.mean((found - draws[0].uplift_test) ** 2)) < 1
     assert relative(found[3], study(draws[3][:2])) < 0.01
 
