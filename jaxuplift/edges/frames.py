@@ -1,6 +1,7 @@
 """pandas, Polars and Arrow tables as data, through narwhals."""
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -135,12 +136,36 @@ def _frame(table: Any, name: str) -> nw.DataFrame:
     return frame
 
 
+def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:
+    """The default features. A name that only nearly matches would silently lose one."""
+
+    def stray(frame: nw.DataFrame, name: Any) -> bool:
+        """What a separator at the end of each line leaves."""
+        return bool(
+            re.fullmatch(r"(Unnamed: \d+)?", str(name)) and frame.get_column(name).is_null().all()
+        )
+
+    def bare(name: Any) -> str:
+        return re.sub(r"[\s_.-]", "", fold_case(name))
+
+    names = [
+        [c for c in f.columns if c not in reserved and not stray(f, c)] for f in frames.values()
+    ]
+    first, last = names[0], set(names[-1])
+    unmatched = {bare(name): name for name in last.difference(first)}
+    for name in first:
+        if name not in last and bare(name) in unmatched:
+            raise ValueError(
+                f"Column {name!r} of the outcomes is spelled {unmatched[bare(name)]!r} in the "
+                "treatments. Rename one, or if they are different things, pass features=."
+            )
+    return [name for name in first if name in last]
+
+
 def _learn(
     frames: dict[str, nw.DataFrame], features: Sequence[str] | None, reserved: set[Any]
 ) -> FrameEncoding:
-    first, *rest = (frame.columns for frame in frames.values())
-    shared = [c for c in first if c not in reserved and all(c in other for other in rest)]
-    names = shared if features is None else list(dict.fromkeys(features))
+    names = _shared(frames, reserved) if features is None else list(dict.fromkeys(features))
     if not names:
         raise ValueError("There are no features: the tables share no column besides the labels.")
     if leaking := [name for name in names if name in reserved]:

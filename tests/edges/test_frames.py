@@ -1,4 +1,5 @@
 import datetime
+import io
 
 import numpy as np
 import pandas as pd
@@ -135,11 +136,22 @@ COMMAS = [f"{i},5" for i in range(ROWS)]
         ),
         ((pl.from_pandas(SALES).lazy(), MAILINGS), "in memory"),
         ((SALES[:0], MAILINGS), "empty"),
+        ((SALES, MAILINGS.rename(columns={"age": "Age "})), "'age'.*spelled 'Age '.*Rename"),
+        ((SALES.assign(zip_code=1), MAILINGS.assign(ZipCode=1)), "'zip_code'.*spelled 'ZipCode'"),
     ],
 )
 def test_a_bad_table_gets_an_error_that_names_the_cause(tables, message):
     with pytest.raises(ValueError, match=message):
         build(*tables)
+
+
+@pytest.mark.parametrize("read_csv", [pd.read_csv, pl.read_csv])
+def test_a_separator_at_the_end_of_each_line_adds_no_feature(read_csv):
+    def saved(frame):
+        text = frame.drop(columns="joined").to_csv(index=False, lineterminator="\n")
+        return read_csv(io.StringIO(text.replace("\n", ",\n")))
+
+    assert build(saved(SALES), saved(MAILINGS)).encoding.names == build().encoding.names[:-1]
 
 
 def test_weights_clusters_and_a_named_treatment():
