@@ -51,7 +51,9 @@ def main():
         for seed in range(given.seeds):
             draw = scenario.draw(seed)
             for without, model in models(jax.random.key(seed), ju.separate_labels(*draw[:2])):
-                error = np.mean((ju.predict(model, draw.x_test) - draw.uplift_test) ** 2)
+                # A fit can fail without an ingredient: `crossing` has no gap on average.
+                found = np.inf if model.status else ju.predict(model, draw.x_test)
+                error = np.mean((found - draw.uplift_test) ** 2)
                 errors.setdefault(without, {}).setdefault(name, []).append(error)
         jax.clear_caches()
     table = []
@@ -61,7 +63,7 @@ def main():
         table.append(
             {
                 "without": without,
-                "geometric mean": np.exp(np.mean(np.log([*change.values()]))),
+                "geometric mean": np.exp(np.ma.masked_invalid(np.log([*change.values()])).mean()),
                 "worst": change[worst],
                 "on": worst,
             }
