@@ -38,7 +38,7 @@ def models(key, data):
         kept = grid[~grid[:, candidates].any(axis=1)]
         with patch.object(regression, "mixtures", return_value=kept):
             yield name, fitted()
-    with patch.dict(residuals.EFFORT, uplift=(0, residuals.EFFORT["uplift"][1])):
+    with patch.dict(residuals.EFFORT, uplift=residuals.EFFORT["uplift"]._replace(steps=0)):
         yield "learned scales", fitted()
     yield "the minimax step", dataclasses.replace(full, alpha=pilot().coefficients.mean(axis=0))
 

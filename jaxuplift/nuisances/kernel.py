@@ -12,7 +12,6 @@ from jaxuplift.core.bases import expanded_gaussian
 from jaxuplift.core.linalg import add_ridge, dot, gram
 from jaxuplift.core.solvers import cholesky, unwhiten, whiten
 
-CENTERS = 48
 _INTERCEPT = 3.0
 _JITTER = 2e-3
 
@@ -22,8 +21,8 @@ class Kernel(NamedTuple):
 
     slopes: Array  # (columns,): the prior scale of each linear term
     rates: Array  # (columns,): one over each length scale
-    centers: Array  # (CENTERS, columns)
-    mixing: Array  # (CENTERS, CENTERS)
+    centers: Array  # (centres, columns)
+    mixing: Array  # (centres, centres)
 
     def __call__(self, z: Array) -> Array:
         bumps = expanded_gaussian(z * self.rates[None], self.centers * self.rates[None])

@@ -19,7 +19,7 @@ from jaxuplift.core.compiling import compiled
 from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, ratio
 from jaxuplift.core.sampling import sample_rows
 from jaxuplift.core.solvers import cholesky, unwhiten, whiten
-from jaxuplift.nuisances.kernel import CENTERS, Kernel, fit_kernel
+from jaxuplift.nuisances.kernel import Kernel, fit_kernel
 from jaxuplift.nuisances.rules import FOLD_AXIS, Rules, fit_rules
 from jaxuplift.nuisances.scaling import SAMPLE, Scaler, fit_scaler
 
@@ -67,11 +67,17 @@ def out_of_fold(regression: Regression, x: Array, fold: Array) -> Array:
     return map_rows(block, (x, fold), regression.coefficients.shape[1])
 
 
+class Effort(NamedTuple):
+    steps: int  # of gradient descent on the kernel's scales
+    rules: int  # at most
+    centers: int = 48  # alone among the three, a new value is compiled anew
+
+
 def regress(
-    x: Array, label: Array, multiplier: Array, weight: Array, fold: Array, steps: int, rules: int
+    x: Array, label: Array, multiplier: Array, weight: Array, fold: Array, effort: Effort
 ) -> Regression:
-    """Fit h, with so many gradient `steps` and at most so many `rules`; neither is compiled in."""
-    problem, sample, centers, level, unit = _prepare(x, label, multiplier, weight, fold)
+    steps, rules, size = effort
+    problem, sample, centers, level, unit = _prepare(x, label, multiplier, weight, fold, size)
     scaler = fit_scaler(sample)
     kernel, freedom = _search_kernel(problem, scaler, centers, steps)
     features = Features(scaler, kernel, _search_rules(problem, scaler, rules))
@@ -95,9 +101,9 @@ class _Problem(NamedTuple):
         return self._replace(x=scaler(self.x))
 
 
-@compiled()
+@compiled("centers")
 def _prepare(
-    x: Array, label: Array, multiplier: Array, weight: Array, fold: Array
+    x: Array, label: Array, multiplier: Array, weight: Array, fold: Array, centers: int
 ) -> tuple[_Problem, Array, Array, Array, Array]:
     share = ratio(weight, weight.sum())
     size = jnp.sqrt(dot(share, multiplier**2))
@@ -109,9 +115,9 @@ def _prepare(
 
     sample = x[sample_rows(weight, SAMPLE)]
     # Each cell of a centre comes from a different row, so a model holds nobody's row.
-    cells = np.random.default_rng(0).integers(SAMPLE, size=(CENTERS, x.shape[1]))
-    centers = sample[cells, np.arange(x.shape[1])[None]]
-    return problem, sample, centers, ratio(level, size), ratio(noise, size)
+    cells = np.random.default_rng(0).integers(SAMPLE, size=(centers, x.shape[1]))
+    points = sample[cells, np.arange(x.shape[1])[None]]
+    return problem, sample, points, ratio(level, size), ratio(noise, size)
 
 
 @compiled()
@@ -151,7 +157,7 @@ def _stack(
     unit: Array,
 ) -> Regression:
     x, label, multiplier, weight, fold = problem
-    lines, smooth = 1 + x.shape[1], 1 + x.shape[1] + CENTERS
+    lines, smooth = 1 + x.shape[1], 1 + x.shape[1] + len(features.kernel.centers)
 
     def block_sums(x: Array, values: Array) -> Array:
         weight, multiplier, label = values

@@ -13,15 +13,27 @@ from jaxuplift.core.model import Model
 from jaxuplift.core.sampling import folds, pad, round_size
 from jaxuplift.core.status import Status, status_unless
 from jaxuplift.nuisances.ratios import density_ratio
-from jaxuplift.nuisances.regression import FOLDS, KERNEL_ROWS, Regression, out_of_fold, regress
+from jaxuplift.nuisances.regression import (
+    FOLDS,
+    KERNEL_ROWS,
+    Effort,
+    Regression,
+    out_of_fold,
+    regress,
+)
 from jaxuplift.nuisances.rules import RULES
 
 FEWEST_ROWS = FOLDS  # in each of the four samples
 STAGES = 6  # how often `cross_fit` reports progress
 
-# Gradient steps on the kernel's scales, and the most rules. The uplift gets the most effort,
-# because an error in a mean or a share only adds a little noise to the labels.
-EFFORT = {"share": (2, 3), "mean": (5, 5), "gap": (6, 6), "uplift": (8, RULES)}
+# The uplift gets the most, because an error in a mean or a share only adds a little noise.
+EFFORT = {
+    "share": Effort(2, 3),
+    "mean": Effort(5, 5),
+    "gap": Effort(6, 6),
+    "uplift": Effort(8, RULES),
+}
+MORE_CENTERS = 160  # for the uplift on a long table, whose error would otherwise stop falling
 
 
 class CrossFit(NamedTuple):
@@ -63,7 +75,10 @@ def _problem(table: Table) -> dict[str, tuple[Array, Array]]:
 
 def regression(what: str, table: Table, fold: Array) -> Regression:
     """Fit the table's "share" or "mean", or from their residuals the "gap", then the "uplift"."""
-    return regress(table.x, *_problem(table)[what], table.mass, fold, *EFFORT[what])
+    effort = EFFORT[what]
+    if what == "uplift" and len(table.x) > KERNEL_ROWS:
+        effort = effort._replace(centers=MORE_CENTERS)
+    return regress(table.x, *_problem(table)[what], table.mass, fold, effort)
 
 
 @compiled()

@@ -4,6 +4,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.problems import TABLES
+from jaxuplift.nuisances import residuals
 from jaxuplift.scenarios import SCENARIOS, constant, expit, normal
 from tests.helpers import compilations, identical_policies, labels, relative, rmse, variant
 
@@ -108,6 +109,21 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
     found = np.asarray(jax.jit(jax.vmap(study))(stacked))
     assert np.sqrt(np.mean((found - draws[0].uplift_test) ** 2)) < 1
     assert relative(found[3], study(draws[3][:2])) < 0.01
+
+
+@pytest.mark.slow
+def test_the_error_beside_steep_steps_keeps_falling_with_more_rows(key, monkeypatch, tmp_path):
+    def error(scale):
+        draws = [SCENARIOS["logistic"].draw(seed, scale=scale) for seed in (102, 103, 104)]
+        models = [ju.fit(key, labels(draw)) for draw in draws]
+        ju.save(tmp_path / "model.npz", models[-1])
+        models[-1] = ju.load(tmp_path / "model.npz")
+        return np.mean([*map(rmse, models, draws)])
+
+    target = 0.85 * error(1)
+    assert error(10) < target
+    monkeypatch.setattr(residuals, "MORE_CENTERS", residuals.EFFORT["uplift"].centers)
+    assert error(10) > target
 
 
 @pytest.mark.slow
