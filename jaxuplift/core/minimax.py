@@ -94,16 +94,18 @@ def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> 
             raise ValueError(f"The sample of population {label!r} in {name} is empty.")
 
 
-@compiled("once")
-def solve_unchecked(
-    moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike, once: bool = False
-) -> Saddle:
-    """With `once`, the path that serves a grid of penalties is not compiled."""
+def solve_unchecked(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
+    # Only a traced ridge_f can be a grid, and the path for grids takes longer to compile.
+    return _solve(moments, ridge_f, ridge_g, is_traced(ridge_f))
+
+
+@compiled("grid")
+def _solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike, grid: bool) -> Saddle:
     problem = eliminate_critic(moments, ridge_g)
     design = problem.design
     # Judged from A, which no vmap over penalties batches, the choice of path stays a branch.
     sizes = jnp.abs(moments.A).max(axis=1)
-    even = not once and sizes.max() < 1e3 * sizes.min()
+    even = grid and sizes.max() < 1e3 * sizes.min()
 
     def apply(alpha: Array) -> Array:
         return dot(dot(design, alpha), design) + ridge_f * alpha

@@ -141,7 +141,7 @@ def _step(
     A = 2 * (C + treatment.derivative)
     # The pilot has used the outcomes already, so only its intercept hears from them again.
     b = treatment.total.at[0].add(outcome.total[0])
-    saddle = solve_unchecked(_Moments(A, b, C), 1e-3, 0.0, once=True)  # type: ignore[arg-type]
+    saddle = solve_unchecked(_Moments(A, b, C), 1e-3, 0.0)  # type: ignore[arg-type]
     alpha = pilot.coefficients.mean(axis=0)
 
     spread = outcome.spread + treatment.spread
