@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import Table, minimax_label
-from jaxuplift.core.linalg import mean
+from jaxuplift.core.linalg import dot, mean
 from jaxuplift.core.moments import Moments
 from jaxuplift.core.status import is_traced, warn
 from jaxuplift.core.uncertainty import covariance
@@ -42,13 +42,11 @@ def moment_strength(moments: Moments) -> float:
 
     It is the best of chi-squared tests along the leading 1, 4, 16, ... directions of ψ.
     """
-    signal, gram, noise = (np.asarray(part, float) for part in _treatment_means(moments))
-    scale = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
-    spread, directions = np.linalg.eigh(gram / np.outer(scale, scale))
+    signal, spread, noise = (np.asarray(part, float) for part in _by_direction(moments))
     kept = np.flatnonzero(spread > 1e-5 * spread[-1])[::-1]
     if not len(kept) or noise <= 0:
         return 0.0
-    squares = np.cumsum((signal / scale @ directions[:, kept]) ** 2 / (noise * spread[kept]))
+    squares = np.cumsum(signal[kept] ** 2 / (noise * spread[kept]))
     freedom = np.unique(np.minimum(4 ** np.arange(7), len(kept)))
     # Wilson and Hilferty's cube root makes a chi-squared variable nearly normal.
     variance = 2 / (9 * freedom)
@@ -56,6 +54,11 @@ def moment_strength(moments: Moments) -> float:
 
 
 @compiled()
-def _treatment_means(moments: Moments) -> tuple[Array, ...]:
+def _by_direction(moments: Moments) -> tuple[Array, Array, Array]:
+    """The signal and the mean square of ψ along its principal directions, and the noise."""
     powers = {"signal": 1, "gram": 1, "noise": 2}
-    return tuple(moments.mean("treatments", field, power) for field, power in powers.items())
+    signal, gram, noise = (moments.mean("treatments", *field) for field in powers.items())
+    scale = jnp.sqrt(jnp.where(jnp.diag(gram) > 0, jnp.diag(gram), 1))
+    # NumPy's eigh would wake a second pool of BLAS threads, and wait 0.1 s for JAX's to sleep.
+    spread, directions = jnp.linalg.eigh(gram / jnp.outer(scale, scale))
+    return dot(signal / scale, directions), spread, noise
