@@ -2,7 +2,7 @@
 
 On a CPU, jaxlib 0.10 splits a batched LAPACK call among XLA's threads, one of which waits for the
 others. As many such calls at once as there are cores then wait for ever. So on a CPU a batch of
-matrices becomes a loop here, and the rest of the library calls no LAPACK routine through JAX.
+matrices becomes a loop here, and the rest of the library batches no LAPACK routine.
 """
 
 from collections.abc import Callable
