@@ -92,10 +92,9 @@ def bandwidths():
     bases = [reference.gaussian(centers, width) for width in widths]
 
     def ours(data, widths):
-        def at(width):
-            return solve_grid(ju.moments(data, ju.GaussianBasis(basis.centers, width)), grid, grid)
-
-        return jax.lax.map(at, widths).reshape(8, 64, -1)
+        # As in sweep, every pass over the rows comes before the first solve.
+        stack = jax.lax.map(lambda w: ju.moments(data, ju.GaussianBasis(basis.centers, w)), widths)
+        return jax.lax.map(lambda one: solve_grid(one, grid, grid), stack).reshape(8, 64, -1)
 
     def theirs():
         pairs = list(itertools.product(grid, grid))
@@ -105,7 +104,7 @@ def bandwidths():
         return np.array([a @ b(centers).T for a, b in zip(alphas, bases, strict=True)])
 
     work = "8 bandwidths by 64 penalties, 100,000 rows"
-    return race(work, jax.jit(ours), (data, widths), theirs, view, repeats=1)
+    return race(work, jax.jit(ours), (data, widths), theirs, view, repeats=3)
 
 
 def saddle(steps=2000, rate=0.02):
