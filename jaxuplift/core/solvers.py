@@ -2,7 +2,7 @@
 
 On a CPU, jaxlib 0.10 splits a batched LAPACK call among XLA's threads, one of which waits for the
 others. As many such calls at once as there are cores then wait for ever. So on a CPU a batch of
-matrices becomes a loop here, and the rest of the library batches no LAPACK routine.
+matrices becomes a loop here, and the rest of the library calls no LAPACK routine through JAX.
 """
 
 from collections.abc import Callable
@@ -74,6 +74,13 @@ def _substitution(transposed: bool) -> Callable[[Array, Array], Array]:
         return jnp.moveaxis(solved.reshape(columns.shape), -1, 0), True
 
     return solve
+
+
+@sequential_vmap
+def principal_directions(matrix: Array) -> tuple[Array, Array]:
+    """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns."""
+    values, vectors = jnp.linalg.eigh(matrix)
+    return values, vectors
 
 
 def solve_normal(

@@ -8,6 +8,7 @@ from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import Table, minimax_label
 from jaxuplift.core.linalg import dot, mean
 from jaxuplift.core.moments import Moments
+from jaxuplift.core.solvers import principal_directions
 from jaxuplift.core.status import is_traced, warn
 from jaxuplift.core.uncertainty import covariance
 
@@ -60,5 +61,5 @@ def _by_direction(moments: Moments) -> tuple[Array, Array, Array]:
     signal, gram, noise = (moments.mean("treatments", *field) for field in powers.items())
     scale = jnp.sqrt(jnp.where(jnp.diag(gram) > 0, jnp.diag(gram), 1))
     # NumPy's eigh would wake a second pool of BLAS threads, and wait 0.1 s for JAX's to sleep.
-    spread, directions = jnp.linalg.eigh(gram / jnp.outer(scale, scale))
+    spread, directions = principal_directions(gram / jnp.outer(scale, scale))
     return dot(signal / scale, directions), spread, noise
