@@ -127,7 +127,7 @@ def as_pytree(function: Any) -> Any:
 
 def basis_size(basis: Basis, columns: int) -> int:
     """The number of features, found without computing any."""
-    shape = jax.eval_shape(lambda x: basis(x), jax.ShapeDtypeStruct((3, columns), float)).shape
+    shape = jax.eval_shape(lambda: basis(jnp.zeros((3, columns)))).shape
     if len(shape) != 2 or shape[0] != 3 or shape[1] == 0:
         raise ValueError(f"A basis must return rows by features, but 3 rows gave shape {shape}.")
     checks.refuse_past(checks.MAX_BASIS_SIZE, shape[1], "basis functions")

@@ -166,7 +166,6 @@ def _rebuild(node: Any, archive: zipfile.ZipFile, seen: set[str]) -> Any:
 def _check_whole(value: Any) -> None:
     """The parts must fit together now, and not fail at the first prediction."""
     if isinstance(value, Model) and np.ndim(value.alpha) == 1:
-        x = jax.ShapeDtypeStruct((2, len(value.encoding.names)), float)
-        jax.eval_shape(predict_rows, value, x)
+        jax.eval_shape(predict_rows, value, np.zeros((2, len(value.encoding.names))))
     elif not (isinstance(value, Model | Moments) or callable(value)):
         raise ValueError("it holds no model, basis or moments.")
