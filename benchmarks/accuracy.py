@@ -37,6 +37,7 @@ def predictors(seed, outcomes, treatments, hidden_t, methods, rivals):
 def simulated(scenarios, seeds, scale, *methods):
     rows = []
     for name, scenario in tqdm(scenarios.items(), disable=None):
+        jax.clear_caches()  # or the compiled programs outgrow Linux's limit on memory mappings
         errors = {}
         for seed in range(seeds):
             draw = scenario.draw(seed, scale)
@@ -51,6 +52,7 @@ def simulated(scenarios, seeds, scale, *methods):
 def real(folder, seeds, *methods):
     rows = []
     for load in (trials.hillstrom, trials.welfare, trials.jobs):
+        jax.clear_caches()
         trial, gains = load(folder), {}
         for seed in range(seeds):
             outcomes, treatments, test = trials.split(trial, seed)
