@@ -57,8 +57,8 @@ def moment_strength(moments: Moments) -> float:
 @compiled()
 def _by_direction(moments: Moments) -> tuple[Array, Array, Array]:
     """The signal and the mean square of ψ along its principal directions, and the noise."""
-    powers = {"signal": 1, "gram": 1, "noise": 2}
-    signal, gram, noise = (moments.mean("treatments", *field) for field in powers.items())
+    signal, gram = moments.mean("treatments", "signal"), moments.mean("treatments", "gram")
+    noise = moments.mean("treatments", "noise", power=2)
     scale = jnp.sqrt(jnp.where(jnp.diag(gram) > 0, jnp.diag(gram), 1))
     # NumPy's eigh would wake a second pool of BLAS threads, and wait 0.1 s for JAX's to sleep.
     spread, directions = principal_directions(gram / jnp.outer(scale, scale))
