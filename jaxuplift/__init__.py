@@ -32,7 +32,10 @@ from jaxuplift.answers.joint import (
     rank_score,
     uplift_curve,
 )
+from jaxuplift.answers.planning import Plan, plan
 from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
+from jaxuplift.answers.projection import linear_projection
+from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
 from jaxuplift.core.bases import (
     ConstantBasis,
     GaussianBasis,
@@ -41,12 +44,16 @@ from jaxuplift.core.bases import (
     fourier_basis,
     gaussian_basis,
 )
-from jaxuplift.core.data import SeparateLabels, separate_labels
-from jaxuplift.core.minimax import Saddle, objective, solve
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.merging import merge
 from jaxuplift.core.model import Model, predict
-from jaxuplift.core.moments import Moments, merge, moments
+from jaxuplift.core.moments import Moments, moments
+from jaxuplift.core.saddle import Saddle, objective, solve
 from jaxuplift.core.sampling import split
 from jaxuplift.core.status import NumericalError, Status, UpliftWarning
+from jaxuplift.edges.arrays import separate_labels
+from jaxuplift.edges.cells import cells
+from jaxuplift.edges.exchange import fit_rates
 from jaxuplift.edges.files import load, save
 from jaxuplift.edges.frames import from_frames
 from jaxuplift.edges.plots import (
@@ -55,17 +62,25 @@ from jaxuplift.edges.plots import (
     plot_feature,
     plot_gap,
     plot_history,
+    plot_populations,
+    plot_sensitivity,
     plot_sweep,
 )
 from jaxuplift.edges.scale import sharded_moments, stream_moments
 from jaxuplift.edges.trials import split_trial
 from jaxuplift.estimators.automatic import fit
 from jaxuplift.estimators.closed_form import fit_minimax
-from jaxuplift.estimators.saddle import batch, batch_objective, saddle_updates
+from jaxuplift.estimators.saddle import fit_saddle
 from jaxuplift.estimators.sweep import Sweep, select, summarize, sweep
-from jaxuplift.estimators.training import fit_saddle
-from jaxuplift.nuisances.adjustments import effective_sizes, reweight, with_nuisances
+from jaxuplift.estimators.updates import batch, batch_objective, saddle_updates
+from jaxuplift.nuisances.adjustments import with_nuisances
+from jaxuplift.nuisances.crossfit import cross_fit
+from jaxuplift.nuisances.loss import held_out_loss
+from jaxuplift.nuisances.rates import Rates
 from jaxuplift.nuisances.residuals import fit_gap, residualize
+from jaxuplift.nuisances.reweighting import effective_sizes, reweight
+
+__version__ = "0.2.0"
 
 __all__ = [
     "Bound",
@@ -79,8 +94,11 @@ __all__ = [
     "Model",
     "Moments",
     "NumericalError",
+    "Plan",
     "Policy",
+    "Rates",
     "Saddle",
+    "Sensitivity",
     "SeparateLabels",
     "Status",
     "Sweep",
@@ -90,9 +108,11 @@ __all__ = [
     "average_uplift",
     "batch",
     "batch_objective",
+    "cells",
     "choose_policy",
     "compare",
     "concatenate",
+    "cross_fit",
     "diagnose",
     "effective_sizes",
     "estimator_bound",
@@ -101,20 +121,26 @@ __all__ = [
     "fit",
     "fit_gap",
     "fit_minimax",
+    "fit_rates",
     "fit_saddle",
     "fourier_basis",
     "from_frames",
     "gaussian_basis",
+    "held_out_loss",
     "linear_bound",
+    "linear_projection",
     "load",
     "merge",
     "moments",
     "objective",
+    "plan",
     "plot_calibration",
     "plot_curve",
     "plot_feature",
     "plot_gap",
     "plot_history",
+    "plot_populations",
+    "plot_sensitivity",
     "plot_sweep",
     "policy_value",
     "predict",
@@ -131,6 +157,7 @@ __all__ = [
     "save",
     "scenarios",
     "select",
+    "sensitivity",
     "separate_labels",
     "sharded_moments",
     "solve",

@@ -1,8 +1,9 @@
 """The paper's estimator in plain NumPy, written to read like the formulas.
 
 It shares no code with the rest of the library: the tests check against it and the benchmarks time
-it. A table is `(x, label, population)` or `(x, label, population, weight)`, with t and the
-population coded 0/1. The arithmetic is in the precision of x. Nothing is checked.
+it. A table is `(x, label, population)` or `(x, label, population, weight)`, with populations
+coded 0, 1, ... and t as 0/1, a dose or rows by treatments. The arithmetic is in the precision of x.
+Nothing is checked.
 """
 
 from collections.abc import Callable, Sequence
@@ -32,11 +33,12 @@ def gaussian(centers: np.ndarray, bandwidth: Any) -> Basis:
 
 
 def _rows(table: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-    """x, the label, the sign s, and the weight r of Appendix I over the table's size."""
+    """x, the label, the population, and the weight r of Appendix I over the table's size."""
     x, label, population = table[:3]
     weight = table[3] if len(table) == 4 else np.ones(len(x))
-    r = weight / (2 * np.bincount(population, weight)[population])
-    return x, *(np.asarray(v, x.dtype) for v in (label, 1 - 2 * population, r))
+    totals = np.bincount(population, weight)
+    r = weight / (len(totals) * totals[population])
+    return x, np.asarray(label, x.dtype), population, np.asarray(r, x.dtype)
 
 
 def moments(
@@ -45,32 +47,56 @@ def moments(
     basis: Basis,
     critic: Basis | None = None,
 ) -> Moments:
-    """A, b and C. Features are scaled by √r, so that BLAS sees each Gram matrix as symmetric."""
+    """A, b and C. With over two populations, A and b have a leading axis for each one's critic.
+
+    Features are scaled by √r, so that BLAS sees each Gram matrix as symmetric.
+    """
 
     def scaled(basis: Basis, x: np.ndarray, r: np.ndarray) -> np.ndarray:
         features = basis(x)
         in_place = None if np.may_share_memory(features, x) else features
         return np.multiply(features, np.sqrt(r)[:, None], out=in_place)
 
-    x, y, s, r = _rows(outcomes)
+    x, y, k, r = _rows(outcomes)
+    share = np.bincount(k, outcomes[3] if len(outcomes) == 4 else None)
+    share = (share / share.sum()).astype(x.dtype)
     psi = scaled(critic or basis, x, r)
-    b = (np.sqrt(r) * s * y) @ psi
+    b = _contrast((np.sqrt(r) * y)[:, None], psi, k, share)[..., 0, :]
     C = psi.T @ psi / 2
 
-    x, t, s, r = _rows(treatments)
+    x, t, k, r = _rows(treatments)
     psi = scaled(critic or basis, x, r)
     phi = psi if critic is None else scaled(basis, x, r)
-    A = (phi * (s * (2 * t - 1))[:, None]).T @ psi
-    return A, b, C + psi.T @ psi / 2
+    blocks = [_contrast(phi, psi, k, share, 2 * column - 1) for column in t.reshape(len(t), -1).T]
+    return np.concatenate(blocks, axis=-2), b, C + psi.T @ psi / 2
+
+
+def _contrast(
+    left: np.ndarray, right: np.ndarray, k: np.ndarray, share: np.ndarray, label: Any = 1
+) -> np.ndarray:
+    """The sum of s·label·left·rightᵀ, or √ω times each population's mean less that of all."""
+    if len(share) == 2:
+        return (left * ((1 - 2 * k).astype(left.dtype) * label)[:, None]).T @ right
+    left = left * np.reshape(label, (-1, 1)).astype(left.dtype)
+    members = np.split(np.argsort(k), np.cumsum(np.bincount(k))[:-1])
+    own = len(share) * np.stack([left[rows].T @ right[rows] for rows in members])
+    omega = share / (2 * (1 - share @ share))
+    return np.sqrt(omega)[:, None, None] * (own - np.tensordot(share, own, 1))
 
 
 def solve(moments: Moments, ridge_f: float, ridge_g: float) -> tuple[np.ndarray, np.ndarray]:
     """α and β at the saddle point."""
     A, b, C = moments
-    solved = np.linalg.solve(C + ridge_g * np.eye(len(C), dtype=C.dtype), np.column_stack([A.T, b]))
-    CA, Cb = solved[:, :-1], solved[:, -1]
-    alpha = 2 * np.linalg.solve(A @ CA + ridge_f * np.eye(len(A), dtype=A.dtype), A @ Cb)
-    return alpha, CA @ alpha - 2 * Cb
+    both = np.concatenate([A, b[..., None, :]], axis=-2)
+    solved = np.linalg.solve(
+        C + ridge_g * np.eye(len(C), dtype=C.dtype), both.reshape(-1, len(C)).T
+    )
+    solved = solved.T.reshape(both.shape)
+    CA, Cb = solved[..., :-1, :], solved[..., -1, :]
+    wide_A, wide_CA = (np.moveaxis(part, -2, 0).reshape(A.shape[-2], -1) for part in (A, CA))
+    matrix = wide_A @ wide_CA.T + ridge_f * np.eye(len(wide_A), dtype=A.dtype)
+    alpha = 2 * np.linalg.solve(matrix, wide_A @ Cb.ravel())
+    return alpha, alpha @ CA - 2 * Cb
 
 
 def objective(
@@ -78,8 +104,8 @@ def objective(
 ) -> float:
     """Ĵ(α, β)."""
     A, b, C = moments
-    game = 2 * alpha @ A @ beta - 4 * b @ beta - beta @ C @ beta
-    return float(game + ridge_f * alpha @ alpha - ridge_g * beta @ beta)
+    game = np.sum((2 * alpha @ A - 4 * b - beta @ C) * beta)
+    return float(game + ridge_f * alpha @ alpha - ridge_g * np.sum(beta**2))
 
 
 def saddle_step(
@@ -93,9 +119,10 @@ def saddle_step(
 ) -> tuple[np.ndarray, np.ndarray]:
     """One step of gradient ascent on β and descent on α. Alternating, α sees the new β."""
     A, b, C = moments
-    new_beta = beta + rate * 2 * (alpha @ A - 2 * b - C @ beta - ridge_g * beta)
+    new_beta = beta + rate * 2 * (alpha @ A - 2 * b - beta @ C - ridge_g * beta)
     seen = new_beta if alternating else beta
-    return alpha - rate * 2 * (A @ seen + ridge_f * alpha), new_beta
+    pull = A @ seen if A.ndim == 2 else np.einsum("kij,kj->i", A, seen)
+    return alpha - rate * 2 * (pull + ridge_f * alpha), new_beta
 
 
 def fit_minimax(
@@ -110,5 +137,7 @@ def fit_minimax(
 
 
 def predict(alpha: np.ndarray, basis: Basis, x: np.ndarray) -> np.ndarray:
-    """f(x) = αᵀφ(x)."""
-    return basis(x) @ alpha
+    """f(x) = αᵀφ(x), as rows by treatments if α has a block for each of several."""
+    features = basis(x)
+    blocks = alpha.reshape(-1, features.shape[1])
+    return features @ (alpha if len(blocks) == 1 else blocks.T)

@@ -1,16 +1,15 @@
-import contextlib
 import dataclasses
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.scenarios import SCENARIOS
+from jaxuplift.scenarios import SCENARIOS, STUDIES
 
 ROOT = Path(__file__).parent.parent
 
@@ -78,17 +77,36 @@ def finish(process):
     return output
 
 
-@contextlib.contextmanager
-def compilations():
-    """A list that gains an entry for each program that JAX lowers."""
-    seen = []
+def within(estimate, truth):
+    return abs(estimate.value - truth) < 3.5 * estimate.std_error
 
-    def listen(event, duration, **details):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            seen.append(details.get("fun_name"))
 
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield seen
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+def study(name, **changes):
+    return dataclasses.replace(STUDIES[name], **changes)
+
+
+def small_study(**changes):
+    """Thirty regions, each too small for a fit of its own, which keeps a test quick."""
+    return study("regions", **{"populations": 30, "rows": (9000, 4500), "uneven": 0.0} | changes)
+
+
+def campaign(seed=0, uplift=lambda d: 1, rates=lambda d: 0.8 - 0.6 * d.k, change=None, count=2):
+    """Frames of outcomes and of treatments, with the columns a, b and c and the population k."""
+    rng, rows = np.random.default_rng(seed), 4000
+
+    def table():
+        d = pd.DataFrame(rng.normal(size=(rows, 3)), columns=list("abc"))
+        d = d.assign(k=rng.integers(count, size=rows))
+        d = change(d, rng) if change else d
+        d["t"] = 1 * (rng.random(rows) < rates(d))
+        return d.assign(y=d.b + d.t * uplift(d) + rng.normal(size=rows))
+
+    return table().drop(columns="t"), table().drop(columns="y")
+
+
+def build(outcomes, treatments, **options):
+    return ju.from_frames(outcomes, treatments, "y", "t", "k", **options)
+
+
+def warns(text):
+    return pytest.warns(ju.UpliftWarning, match=text)

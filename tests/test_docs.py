@@ -25,7 +25,13 @@ def text(page):
 def test_every_public_name_is_documented():
     page = text(ROOT / "docs" / "api.md")
     assert set(re.findall(r"^\| `(\w+)", page, re.MULTILINE)) == set(ju.__all__)
-    assert all(inspect.getdoc(getattr(ju, name)) for name in ju.__all__)
+    for name in ju.__all__:
+        assert inspect.getdoc(getattr(ju, name)), name
+        assert not inspect.isfunction(getattr(ju, name)) or ">>>" in getattr(ju, name).__doc__, name
+
+
+def test_the_citation_has_the_version():
+    assert f"\nversion: {ju.__version__}\n" in text(ROOT / "CITATION.cff")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -55,6 +61,7 @@ def test_docstring_examples_run(key, draw, data, tmp_path, monkeypatch):
     names |= {"key": key, "draw": draw, "data": data}
     modules = [m.name for m in pkgutil.walk_packages(ju.__path__, "jaxuplift.")] + ["jaxuplift"]
     results = [doctest.testmod(importlib.import_module(name), globs=names) for name in modules]
+    plt.close("all")
     assert sum(result.attempted for result in results) > 50
     assert sum(result.failed for result in results) == 0
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.helpers import ROOT
 
-LAYERS = ["core", "nuisances", "estimators", "answers", "edges"]
+LAYERS = ["core", "learner", "nuisances", "estimators", "answers", "edges"]
 PACKAGE = ROOT / "jaxuplift"
 EDGE_ONLY = {"narwhals", "matplotlib"}
 
@@ -28,6 +28,7 @@ def test_imports_point_down(layer):
             assert not any(part.startswith("_") for part in parts), (path, parts)
 
 
-@pytest.mark.parametrize("name", ["reference", "scenarios"])
-def test_the_numpy_modules_stand_apart(name):
-    assert not {parts[0] for parts in imports(PACKAGE / f"{name}.py")} & {"jaxuplift", "jax"}
+def test_the_numpy_modules_stand_apart():
+    for path in (PACKAGE / "reference.py", *(PACKAGE / "scenarios").glob("*.py")):
+        for parts in imports(path):
+            assert parts[0] not in ("jaxuplift", "jax") or parts[1] == "scenarios", (path, parts)

@@ -1,29 +1,49 @@
 """The average uplift, overall and by group."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from jax import Array
+from scipy import special
 
-from jaxuplift.answers.estimate import Estimate, critical_value
-from jaxuplift.answers.scores import CLEAR, Pair, Scores, row_scores
+from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
+from jaxuplift.answers.groups import Groups, groups_of
+from jaxuplift.answers.scores import Measured, Score, Scores, response, row_scores
 from jaxuplift.core import checks
 from jaxuplift.core.data import SeparateLabels, check_data
-from jaxuplift.core.encoding import Label, distinct
-from jaxuplift.nuisances.strength import IDENTIFIED, warn_if_weak
+from jaxuplift.core.status import warn
+from jaxuplift.core.tracing import host_only
+from jaxuplift.estimators.automatic import uplift_limit
+from jaxuplift.nuisances.crossfit import overall_lever
+from jaxuplift.nuisances.lever import LEAST_OVERLAP
+from jaxuplift.nuisances.strength import IDENTIFIED, is_identified
 
-MAX_GROUPS = 1_000
+CLEAR = 8.0  # standard errors from zero at which a lever can be divided by
+TARGETS = ("all rows", "trimmed rows", "gap-weighted", "squared-gap-weighted")
 
 
-def average_uplift(key: Array, data: SeparateLabels, *, by: Any = None, level: float = 0.95) -> Any:
+def average_uplift(
+    key: Array,
+    data: SeparateLabels,
+    *,
+    by: Any = None,
+    target: str | None = None,
+    level: float = 0.95,
+) -> Any:
     """The cross-fitted average uplift as an `Estimate`, or with `by` a dict of one per group.
 
-    `by` is a function of the encoded x that returns labels, or a pair of label arrays for the
-    outcome rows and the treatment rows. A row's group must follow from its features.
+    With several treatments, the result is a dict of those by treatment. A dict prints as a table,
+    and that of groups has the `.p_value` of a test that they all have the same uplift.
 
-    With a clear gap the target is all rows of the outcome table. Otherwise it is trimmed or
-    gap-weighted, `.target` says which, and the interval may be unbounded. The tables are taken to
-    be independent, unless the data have `clusters`.
+    Args:
+        by: a feature's name, a function of the encoded x that returns labels, or labels for the
+            outcome rows. A row's group must follow from its features.
+        target: "all rows", "trimmed rows", "gap-weighted" (the LATE) or "squared-gap-weighted".
+            Left open, it is all rows of the outcome table if the data can bear that, and `.target`
+            says what was chosen. The key has no part in the choice.
+
+    The two sides are taken to be independent, unless the data have `clusters`.
 
     >>> average = ju.average_uplift(key, data)
     >>> average.lower < 0.5 < average.upper, average.target
@@ -31,43 +51,131 @@ def average_uplift(key: Array, data: SeparateLabels, *, by: Any = None, level: f
     >>> list(ju.average_uplift(key, data, by=lambda x: np.where(x[:, 0] > 0, "high", "low")))
     ['high', 'low']
     """
+    check_request("average_uplift", key, data, target, level)
+    groups = None if by is None else groups_of(data, by)
+    scores = row_scores("average_uplift", key, data)
+    results: list[Any] = []
+    for j in range(len(data.encoding.treatments)):
+        if groups is None:
+            results.append(measure(scores, j, target, level).estimate)
+        else:
+            results.append(_by_group(scores, j, groups, target, level))
+    return by_treatment(data.encoding.treatments, results)
+
+
+def check_request(
+    name: str, key: Array, data: SeparateLabels, target: str | None, level: float
+) -> None:
     check_data(data)
+    host_only(name, key, data)
     critical_value(level)
-    labels, codes = _groups(data, (lambda x: np.zeros(len(x))) if by is None else by)
-    scores = row_scores(key, data)
-    warn_if_weak(scores.strength([np.ones(len(t.x)) for t in scores.tables]).max())
-    estimates = {
-        label: average_within(scores, scores.fill([rows == i for rows in codes]), level)
-        for i, label in enumerate(labels)
-    }
-    return estimates[0] if by is None else estimates
+    if target is not None and target not in TARGETS:
+        raise ValueError(f"target must be one of {list(TARGETS)}, not {target!r}.")
 
 
-def _groups(data: SeparateLabels, by: Any) -> tuple[list[Label], list[np.ndarray]]:
-    tables = data.both()
-    columns = [by(np.asarray(table.x)) for table in tables] if callable(by) else by
-    if not isinstance(columns, tuple | list) or len(columns) != 2:
-        raise ValueError("by must be a function of x, or one array of labels for each table.")
-    found = []
-    for table, column in zip(tables, columns, strict=True):
-        checks.same_rows({"the table": table.x, "by": column})
-        found.append(distinct(checks.flat(column, "by"), "by"))
-    (labels, codes), (other_labels, other_codes) = found
-    checks.refuse_past(MAX_GROUPS, len(labels), "groups")
-    if labels != other_labels:
-        raise ValueError(
-            f"Each group needs rows in both tables, but by has {checks.show(labels)} in the "
-            f"outcomes and {checks.show(other_labels)} in the treatments."
+def measure(scores: Scores, treatment: int, target: str | None, level: float) -> Measured:
+    """The average over the whole table."""
+    found = _Averages(scores, treatment, level).within(np.ones(len(scores.mass)), target)
+    if scores.data.clusters and np.isinf(found.estimate.std_error):
+        warn("There are too few clusters for a standard error. Leave out cluster=, or add some.")
+    return found
+
+
+class _Averages:
+    """Averages of one treatment's uplift, which share the work that does not depend on the rows."""
+
+    def __init__(self, scores: Scores, treatment: int, level: float):
+        self.scores, self.treatment, self.level = scores, treatment, level
+        self.gamma, self.limit = scores.gamma(treatment), float(uplift_limit(scores.data))
+
+    def within(self, rows: np.ndarray, target: str | None) -> Measured:
+        scores, j = self.scores, self.treatment
+        strength = scores.strength(j, rows)
+        possible, kept = scores.domain([j], rows)
+        if target is None and strength >= CLEAR:
+            target = possible
+        elif target is None:
+            # Policies that cross have an average gap near zero, but not a squared one.
+            plain = scores.strength_along(self._overall[:, j], self._expected(), j, rows)
+            crossing = strength >= max(IDENTIFIED, plain + 1)
+            target = "squared-gap-weighted" if crossing else "gap-weighted"
+
+        if target == "all rows":  # unbounded, if some of them are not identified
+            strength *= possible == target
+            estimate, error = scores.average(self.gamma, rows, target, self.level, strength)
+        elif target == "trimmed rows":
+            identified = rows * scores.fitted.rows.identified[:, j]
+            kept = identified if scores.mass @ identified else kept
+            estimate, error = scores.average(self.gamma, kept, target, self.level, strength)
+        else:
+            estimate, error = self._weighted(rows, target, strength)
+        ends = estimate.value, estimate.lower, estimate.upper
+        value, lower, upper = np.clip(ends, -self.limit, self.limit).tolist()
+        return Measured(estimate._replace(value=value, lower=lower, upper=upper), error)
+
+    @cached_property
+    def _overall(self) -> np.ndarray:
+        return overall_lever(self.scores.fitted, self.scores.data).dual
+
+    def _expected(self) -> np.ndarray:
+        """With next to no choice of critic, the lever has no luck to be calibrated for."""
+        rows, encoding = self.scores.fitted.rows, self.scores.data.encoding
+        exact = len(encoding.populations) == len(encoding.treatments) + 1
+        return rows.expected - exact * rows.reach.calibrated(rows.rates.errors.calibration)
+
+    def _weighted(self, within: np.ndarray, target: str, strength: float) -> Measured:
+        """An instrumental-variables estimate, which divides by no single row's lever."""
+        scores, j, rows = self.scores, self.treatment, self.scores.fitted.rows
+        if target == "gap-weighted":
+            critics, expected = self._overall, self._expected()
+        else:
+            critics = rows.lever.value / np.maximum(rows.lever.overlap, LEAST_OVERLAP)
+            expected = rows.expected
+        weighted = critics * (within * scores.mass)[:, None]
+        solver = np.linalg.pinv(weighted.T @ expected)
+        critic = critics @ solver[j]  # blind to the other treatments
+        others = (solver @ weighted.T @ rows.label) * (np.arange(len(solver)) != j)
+        top = Score(critic * (rows.label - expected @ others), critic, -np.outer(critic, others))
+        means = scores.mean(top, within), scores.mean(response(critic, expected, j), within)
+        found = scores.ratio(*means, target, self.level)
+        # Fieller's interval needs no strength, unless the same noise has chosen the critic.
+        many = len(scores.data.encoding.populations) > 2 or len(solver) > 1
+        chosen = many or target != "gap-weighted"
+        if not strength or (chosen and not is_identified(strength)):
+            return found._replace(estimate=found.estimate.unbounded())
+        return found
+
+
+def _by_group(
+    scores: Scores, treatment: int, groups: Groups, target: str | None, level: float
+) -> Results:
+    averages = _Averages(scores, treatment, level)
+    present = np.flatnonzero(np.bincount(groups.codes, scores.mass) > 0)
+    found = {groups.labels[i]: averages.within(1.0 * (groups.codes == i), target) for i in present}
+    if lone := [label for label, (estimate, _) in found.items() if np.isinf(estimate.std_error)]:
+        warn(
+            f"The group(s) {checks.show(lone)} have no standard error: each has too few clusters "
+            "or rows, or no lever."
         )
-    return labels, [codes, other_codes]
+    estimates: dict[Any, Estimate] = {label: estimate for label, (estimate, _) in found.items()}
+    return Results(estimates, groups.name, _p_value(scores, [*found.values()], averages.limit))
 
 
-def average_within(scores: Scores, within: Pair, level: float) -> Estimate:
-    plain, fitted = scores.strength(within)
-    if max(plain, fitted) >= CLEAR:
-        target, kept = scores.domain(within)
-        return scores.average(scores.gamma(), kept, target, level)
-    if fitted < max(IDENTIFIED, plain + 1):
-        return scores.gap_weighted(within, "gap-weighted", level)
-    weight = [rows * gap for rows, gap in zip(within, scores.gaps(), strict=True)]
-    return scores.gap_weighted(weight, "squared-gap-weighted", level)
+def _p_value(scores: Scores, groups: list[Measured], limit: float) -> float | None:
+    """Wald's test that the groups which have an interval all have the same uplift."""
+    groups = [g for g in groups if g.estimate.upper - g.estimate.lower < 2 * limit]
+    if len(groups) < 2:
+        return None
+    errors, contrast = [group.error for group in groups], np.diff(np.eye(len(groups)), axis=0)
+    clusters = int(np.any([error.clusters for error in errors], axis=0).sum())
+    rows = np.diag([error.rows @ error.rows for error in errors])
+    covariance, freedom = scores.covariance(errors, clusters, contrast[0], rows)
+    differences, tested = contrast @ [group.estimate.value for group in groups], len(contrast)
+    statistic = differences @ np.linalg.pinv(contrast @ covariance @ contrast.T) @ differences
+    if np.isinf(freedom):
+        return float(special.chdtrc(tested, statistic))
+    # Hotelling's correction, for a covariance that rests on few clusters or populations.
+    left = freedom - tested + 1
+    if left < 1:
+        return None
+    return float(special.fdtrc(tested, left, statistic * left / (freedom * tested)))

@@ -1,6 +1,8 @@
 """The paper's bounds on the mean squared error, as its Appendix E to G state them.
 
-They assume equal sample sizes within each table, one p(x), and bounded functions and outcomes.
+They hold for two populations and one flag only. They assume equal sample sizes within each table,
+one p(x), and bounded functions and outcomes.
+
 Throughout, `gap` is W = inf |E[w | x]|, the smallest policy gap, and `delta` is the chance that
 the bound fails. The approximation errors ε cannot be computed from data, so the caller gives them.
 """
@@ -32,6 +34,10 @@ def _bound(gap: float, **terms: Any) -> Bound:
 
 
 def _confidence(rows: tuple[int, int], delta: float, *sizes: Any) -> Array:
+    if len(rows) != 2:
+        raise ValueError(
+            "rows must be the sizes of the two tables. The bounds are for two populations."
+        )
     checks.within(delta, 0, 1, "delta")
     checks.within(jnp.asarray(rows, float), 0, np.inf, "rows")
     checks.within(jnp.asarray(sizes, float), 0, np.inf, "Every size and error", closed=True)
@@ -75,6 +81,11 @@ def rademacher_bound(
         complexity_f: the Rademacher complexity of F on ñ rows.
         complexity_g: that of G on n rows, and on ñ rows.
         critic_error: ε_G(f), what G falls short of the best square-integrable critic.
+
+    >>> sizes = dict(rows=(10**6, 10**6), gap=0.8, max_y=1, max_f=1, max_g=1, critic_error=0)
+    >>> bound = ju.rademacher_bound(objective=0, complexity_f=0, complexity_g=(0, 0), **sizes)
+    >>> round(float(bound.total), 3)
+    0.015
     """
     root = _confidence(rows, delta, max_y, max_f, max_g, complexity_f, *complexity_g, critic_error)
     complexity = (
@@ -144,6 +155,10 @@ def estimator_bound(
     """Theorem 3, for the minimax estimate within the linear classes of `linear_bound`.
 
     `critic_error` is the largest ε_G(f) over F, and `model_error` is ε_F, the least J(f) in F.
+
+    >>> sizes = dict(rows=(10**6, 10**6), gap=0.8, max_y=1, max_f=1, max_g=1)
+    >>> round(float(ju.estimator_bound(critic_error=0, model_error=0, **sizes).total), 2)
+    0.12
     """
     root = _confidence(rows, delta, max_y, max_f, max_g, critic_error, model_error)
     outcome, treatment = _linear_sampling(rows, max_y, max_f, max_g, root)

@@ -1,122 +1,221 @@
-"""Is the uplift identified, and where?"""
+"""Is the uplift identified, where, and do the populations tell one story?"""
 
 import dataclasses
-import itertools
 import textwrap
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from scipy import special
 
-from jaxuplift.answers.scores import CLEAR, FEW, host_cross_fit, small_gap
+from jaxuplift.answers.average import CLEAR
+from jaxuplift.answers.balance import FEW_ROWS, imbalance
+from jaxuplift.answers.scores import Scores, row_scores
+from jaxuplift.core import checks
+from jaxuplift.core.arrays import group_sums
 from jaxuplift.core.data import SeparateLabels
-from jaxuplift.nuisances.adjustments import POOR_OVERLAP, effective_sizes, overlap, with_ratios
-from jaxuplift.nuisances.strength import IDENTIFIED, NOT_IDENTIFIED, gap_scores
+from jaxuplift.core.labels import Label
+from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.printing import LINE_WIDTH, aligned, gap_line, number
+from jaxuplift.nuisances.crossfit import policy_gap
+from jaxuplift.nuisances.doubts import doubts
+from jaxuplift.nuisances.lever import SMALL_LEVER
+from jaxuplift.nuisances.rate_errors import FEW_POPULATIONS
+from jaxuplift.nuisances.rates import PRINTED_POPULATIONS
+from jaxuplift.nuisances.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
+from jaxuplift.nuisances.strength import is_identified
 
 _IMBALANCE = 0.25  # standard deviations between two samples' means
-_FEW_ROWS = 100
+_CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the samples' means
+_DISAGREE = 0.01  # the p-value below which the populations' disagreement is worth a warning
+_STANDS_OUT = 0.05  # the chance that any population stands out by luck
 _ASSUMPTION = (
-    "No data can check this assumption: given x, the populations differ in the outcome only "
-    "because they differ in who is treated. A different season, region or offer breaks it."
+    "No data can check this assumption in full: given x, the populations differ in the outcome "
+    "only because they differ in who is treated. A different season, region or offer breaks it."
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class Populations:
+    """What each population shows. Arrays have a row for each, and a column per treatment."""
+
+    labels: tuple[Label, ...]
+    treatments: tuple[Label, ...]
+    rate: np.ndarray  # the mean of t
+    lever: np.ndarray  # its mean over the outcome rows
+    outcome: np.ndarray  # the mean residual outcome, or NaN if there are no outcome rows
+    std_error: np.ndarray  # of that, by chance
+    misfit: np.ndarray  # what the uplift leaves of it
+    slope: np.ndarray  # (treatments,): of the line through the populations
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Diagnosis:
-    """What the data can support. Print it for a report."""
+    """What the data can support. Print it for a report.
+
+    With several treatments, `gap` has a column for each, and the single numbers are the weakest's.
+    Among more than two populations, the gap is twice the standard deviation of their rates.
+    """
 
     identified: bool
     gap_z: float  # how many standard errors the policy gap stands from zero
     gap: np.ndarray  # the estimated gap at each outcome row
     typical_gap: float  # its root mean square
-    small_gap: float  # rows with a smaller one are those that an estimate may trim
+    small_gap: float  # rows with a smaller one are trimmed
     small_share: float
     imbalance: dict[str, float]  # per column: the widest standardised difference between samples
-    overlap: dict[
-        tuple[str, Any], float
-    ]  # the effective share left by weighting to the pooled rows
+    overlap: dict[tuple[str, Any], float]  # of the effective size, left by weighting to all rows
     effective_sizes: dict[tuple[str, Any], float]
     warnings: tuple[str, ...]
+    agreement: float | None = None  # the p-value that all populations tell one story, if testable
+    population_spread: float = 0.0  # the standard deviation of the populations' own effects
+    standouts: tuple[Label, ...] = ()  # the populations that depart from the rest beyond chance
+    unidentified: tuple[Label, ...] = ()  # the treatments whose uplift is not identified
+    identified_rows: np.ndarray | None = None  # whether it is at each outcome row, as in `gap`
+    populations: Populations | None = None
+
+    def table(self) -> dict[str, list[Any]]:
+        """A row per population, as columns for a pandas or Polars `DataFrame`."""
+        assert self.populations is not None
+        found = self.populations
+        columns: dict[str, list[Any]] = {"population": [*found.labels]}
+        for name, rate in zip(found.treatments, found.rate.T, strict=True):
+            columns[f"{name} " * (len(found.treatments) > 1) + "rate"] = rate.tolist()
+        for table in dict.fromkeys(name for name, _ in self.effective_sizes):
+            columns[f"effective_{table}"] = [
+                float(round(self.effective_sizes[table, k])) for k in found.labels
+            ]
+        if self.agreement is not None:
+            columns["misfit_in_std_errors"] = np.round(
+                ratio(found.misfit, found.std_error), 1
+            ).tolist()
+        return columns
 
     def __repr__(self) -> str:
         column = max(self.imbalance, key=self.imbalance.__getitem__, default="no column")
+        several = self.gap.ndim > 1 and self.unidentified
+        agreement = "cannot be tested with so few populations"
+        if self.agreement is not None:
+            spread = number(self.population_spread, 2)
+            agreement = f"p = {number(self.agreement, 2)}; own effects of about {spread}"
         lines = [
-            f"The uplift is {'identified' if self.identified else 'not identified'}.",
-            f"  policy gap: {self.typical_gap:.2f} (root mean square), "
-            f"{self.gap_z:.1f} standard errors from zero",
-            f"  rows whose gap is too small (below {self.small_gap:.2f}): {self.small_share:.1%}",
-            f"  balance: samples differ most in {column}, "
-            f"by {self.imbalance.get(column, 0):.2f} standard deviations",
-            *(
-                f"  {name} of population {label!r}: {size:,.0f} effective rows, "
-                f"{self.overlap[name, label]:.0%} overlap"
-                for (name, label), size in self.effective_sizes.items()
-            ),
+            f"The uplift is {'identified' if self.identified else 'not identified'}"
+            + (f" for {checks.show(self.unidentified, 10)}." if several else "."),
+            gap_line(self.typical_gap, self.gap_z),
+            f"  rows where the data cannot tell: {1 - np.mean(self.identified_rows):.1%}",  # type: ignore[arg-type]
+            f"  balance: samples differ most in {column}, by {self.imbalance.get(column, 0):.2f} "
+            f"standard deviations; the least overlap is {min(self.overlap.values()):.0%}",
+            f"  agreement: {agreement}"
+            + f"; {checks.show(self.standouts)} stand out" * bool(self.standouts),
+            textwrap.indent(aligned(self.table(), PRINTED_POPULATIONS), "  "),
         ]
         notes = [*(f"Warning: {warning}" for warning in self.warnings), _ASSUMPTION]
         return "\n".join(
-            lines + [textwrap.fill(note, 90, subsequent_indent="  ") for note in notes]
+            lines + [textwrap.fill(note, LINE_WIDTH, subsequent_indent="  ") for note in notes]
         )
 
 
 def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
-    """Measure the policy gap, and the balance, overlap and effective sizes of the four samples.
+    """Measure the policy gap, the samples' balance and overlap, and the populations' agreement.
+
+    `.agreement` is the p-value of a test that every population's outcomes follow from its rates
+    alone. It takes more populations than treatments plus one, and cannot see an effect that is
+    proportional to the rate.
 
     >>> ju.diagnose(key, data).identified
     True
     """
-    rows = host_cross_fit(key, data)
-    outcomes, _ = data.both()
-    gap, mass = np.asarray(rows.outcomes.gap)[: len(outcomes.x)], np.asarray(outcomes.mass)
-    gap_z = float(gap_scores(rows.treatments, jnp.ones(()), data.clusters).max())
-    threshold = small_gap(rows.outcomes)
+    scores = row_scores("diagnose", key, data, quiet=True)
+    rows, effects, encoding = scores.fitted.rows, scores.fitted.effects, data.encoding
+    gap, weakest = policy_gap(rows, data), int(rows.strength.argmin())
+    typical = float(np.sqrt(mean(gap[:, weakest] ** 2, scores.mass)))
+    clustering = _clustering(scores)
+    populations = _populations(scores, clustering)
+    z = np.abs(ratio(effects.misfit, populations.std_error))
+    critical = -special.ndtri(_STANDS_OUT / 2 / len(z))
+    standouts = [k for k in np.argsort(-z) if z[k] > critical and effects.freedom]
+    agreement = float(special.chdtrc(effects.freedom, effects.statistic / clustering))
+    identified, small = is_identified(rows.strength), SMALL_LEVER * typical
+    one = (slice(None), 0) if gap.shape[1] == 1 else slice(None)
     found = Diagnosis(
-        identified=gap_z >= IDENTIFIED,
-        gap_z=gap_z,
-        gap=gap,
-        typical_gap=float(np.sqrt(np.average(gap**2, weights=mass))),
-        small_gap=threshold,
-        small_share=float(np.average(np.abs(gap) < threshold, weights=mass)),
-        imbalance=_imbalance(data),
-        overlap=overlap(with_ratios(data)),
+        identified=bool(identified.all()),
+        gap_z=float(rows.strength[weakest]),
+        gap=gap[one],
+        typical_gap=typical,
+        small_gap=small,
+        small_share=float(mean(1.0 * (np.abs(gap[:, weakest]) < small), scores.mass)),
+        imbalance=imbalance(data),
+        overlap=overlap(with_ratios(data, most=FEW_POPULATIONS)),
         effective_sizes=effective_sizes(data),
         warnings=(),
+        agreement=agreement if effects.freedom else None,
+        population_spread=float(np.sqrt(effects.spread)),
+        standouts=tuple(encoding.populations[k] for k in standouts),
+        unidentified=tuple(encoding.treatments[j] for j in np.flatnonzero(~identified)),
+        identified_rows=(rows.identified & identified)[one],
+        populations=populations,
     )
-    return dataclasses.replace(found, warnings=_warnings(found))
+    return dataclasses.replace(found, warnings=(*doubts(rows, data), *_warnings(found)))
 
 
-def _imbalance(data: SeparateLabels) -> dict[str, float]:
-    means, variances = [], []
-    for table, k in itertools.product(data.both(), (0, 1)):
-        own = np.asarray(table.population) == k
-        x = np.asarray(table.x)[own].astype(float) - np.asarray(data.both()[0].x[:1], float)
-        mass = np.asarray(table.mass)[own]
-        means.append(np.average(x, axis=0, weights=mass))
-        variances.append(np.average((x - means[-1]) ** 2, axis=0, weights=mass))
-    spread = np.sqrt(np.mean(variances, axis=0) + np.var(means, axis=0) * 1e-6)
-    widest = np.ptp(means, axis=0) / np.where(spread > 0, spread, 1)
-    return dict(zip(data.encoding.names, widest.tolist(), strict=True))
+def _clustering(scores: Scores) -> float:
+    """The factor by which clusters within the populations raise the variance of their means."""
+    data, weight, population = scores.data, scores.fitted.rows.weight, scores.population
+    if not data.clusters or data.nested:
+        return 1.0
+    residual = scores.fitted.pilot.residual
+    means = ratio(np.bincount(population, weight * residual), np.bincount(population, weight))
+    pull = weight * (residual - means[population])
+    pairs = population.astype(np.int64) * data.clusters + np.asarray(data.outcome_table().cluster)
+    totals = np.bincount(np.unique(pairs, return_inverse=True)[1], pull)
+    left = len(totals) - len(np.unique(population))
+    return max(float(ratio(totals @ totals * len(totals), pull @ pull * left)), 1.0)
+
+
+def _populations(scores: Scores, clustering: float) -> Populations:
+    rows, effects, encoding = scores.fitted.rows, scores.fitted.effects, scores.data.encoding
+    columns = np.column_stack([np.ones(len(rows.label)), rows.label, rows.lever.value])
+    sums = group_sums(rows.weight[:, None] * columns, scores.population, len(encoding.populations))
+    outcome, lever = ratio(sums[:, 1], sums[:, 0]), ratio(sums[:, 2:], sums[:, :1])
+    root = np.sqrt(ratio(1.0, effects.variance))
+    slope = np.linalg.lstsq(root[:, None] * lever, root * outcome)[0]
+    error = np.sqrt(clustering * effects.variance)
+    rate = np.asarray(rows.rates.first_stage.rate, float)
+    return Populations(
+        encoding.populations,
+        encoding.treatments,
+        rate,
+        lever,
+        np.where(sums[:, 0] > 0, outcome, np.nan),
+        error,
+        effects.misfit,
+        slope,
+    )
 
 
 def _warnings(found: Diagnosis) -> tuple[str, ...]:
-    fewest = min(found.effective_sizes.values())
-    # Chance alone spreads four means over a few standard errors.
-    uneven = [c for c, d in found.imbalance.items() if d > max(_IMBALANCE, 6 / fewest**0.5)]
+    assert found.populations is not None
+    sizes, many = found.effective_sizes, len(found.populations.labels) > 2
+    fewest = min(sizes.values())
+    if many:  # small populations are no fault when there are many
+        tables = {table for table, _ in sizes}
+        fewest = min(sum(n for (name, _), n in sizes.items() if name == t) for t in tables)
+    chance = _CHANCE_IMBALANCE / max(min(sizes.values()), FEW_ROWS if many else 1) ** 0.5
+    uneven = [column for column, size in found.imbalance.items() if size > max(_IMBALANCE, chance)]
     raised = {
-        NOT_IDENTIFIED: not found.identified,
         "The policy gap is weak, so only a gap-weighted average is well measured. Add treatment "
-        "rows, or make the policies differ more.": IDENTIFIED <= found.gap_z < CLEAR,
-        f"The policies barely differ on {found.small_share:.0%} of the rows, where a prediction is "
-        "only an extrapolation. Find them with .gap, and vary the policy there.": (
-            found.identified and found.small_share > FEW
-        ),
-        f"The samples differ in {', '.join(uneven[:5])}. fit adjusts for that; call reweight "
-        "before fit_minimax, sweep or fit_saddle.": bool(uneven),
-        "The samples overlap poorly. Restrict the tables to the range of x that all four cover.": (
+        "rows, or make the policies differ more.": found.identified and found.gap_z < CLEAR,
+        f"The samples differ in {', '.join(uneven[:5])}. fit adjusts for that where they overlap; "
+        "call reweight before fit_minimax, sweep or fit_saddle.": bool(uneven),
+        "The samples overlap poorly. Restrict the tables to the range of x that all cover.": (
             min(found.overlap.values()) < POOR_OVERLAP
         ),
         f"One sample has only {fewest:.0f} effective rows, so intervals are rough. Add rows, or "
-        "cap the largest weights.": fewest < _FEW_ROWS,
+        "cap the largest weights.": fewest < FEW_ROWS,
+        "The populations disagree, so they have effects of their own or the uplift is not linear "
+        "in the treatment. Intervals are widened for that, which is enough if the rates were "
+        "assigned at random. If they were not, see sensitivity.": (
+            found.agreement is not None and found.agreement < _DISAGREE
+        ),
     }
     return tuple(warning for warning, applies in raised.items() if applies)

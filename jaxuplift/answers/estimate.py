@@ -1,18 +1,20 @@
 """A number with its uncertainty, and the target that it is a number for."""
 
-from statistics import NormalDist
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import numpy as np
+from scipy import special
 
 from jaxuplift.core import checks
+from jaxuplift.core.printing import aligned, number
 
 
 class Estimate(NamedTuple):
     """`lower` and `upper` are infinite when the data cannot bound it.
 
     `target` says what it is an average over: "all rows" of the outcome table, "trimmed rows"
-    (those whose policy gap is not too small), or rows weighted by the gap, "gap-weighted" or
+    (those where the uplift is identified), or rows weighted by the gap, "gap-weighted" or
     "squared-gap-weighted".
     """
 
@@ -24,30 +26,82 @@ class Estimate(NamedTuple):
     level: float
 
     def __repr__(self) -> str:
-        return (
-            f"{self.value:.4g} (standard error {self.std_error:.2g}; {100 * self.level:g}% "
-            f"interval {self.lower:.4g} to {self.upper:.4g}; target: {self.target})"
-        )
+        interval = f"{100 * self.level:g}% interval {number(self.lower)} to {number(self.upper)}"
+        error = f"standard error {number(self.std_error, 2)}"
+        return f"{number(self.value)} ({error}; {interval}; target: {self.target})"
+
+    def table(self) -> dict[str, list[Any]]:
+        """One row, as columns for a pandas or Polars `DataFrame`."""
+        return {name: [value] for name, value in self._asdict().items()}
+
+    def unbounded(self) -> "Estimate":
+        return self._replace(lower=-np.inf, upper=np.inf)
 
 
-def critical_value(level: float, clusters: int = 0) -> float:
-    """The normal quantile of a two-sided interval, or Student's when there are clusters."""
+class Results(dict):
+    """Results by treatment, group or term. It is a dict that prints as a table.
+
+    For groups, `p_value` tests whether their uplifts differ.
+    """
+
+    def __init__(self, items: Any = (), heading: str = "name", p_value: float | None = None):
+        super().__init__(items)
+        self.heading, self.p_value = heading, p_value
+
+    def table(self) -> dict[str, list[Any]]:
+        """Every row, as columns for a pandas or Polars `DataFrame`."""
+        columns: dict[str, list[Any]] = {}
+        for name, result in self.items():
+            part = result.table()
+            rows = len(next(iter(part.values())))
+            for heading, values in ({self.heading: [name] * rows} | part).items():
+                columns.setdefault(heading, []).extend(values)
+        return columns
+
+    def __repr__(self) -> str:
+        if not all(isinstance(result, Estimate) for result in self.values()):
+            return "\n\n".join(f"{self.heading} {name}:\n{result}" for name, result in self.items())
+        if not self:
+            return "{}"
+        columns = self.table()
+        lines = [aligned({k: v for k, v in columns.items() if k != "level"})]
+        lines.append(f"The intervals are at {100 * columns['level'][0]:g}%.")
+        if self.p_value is not None:
+            p_value = number(self.p_value, 2)
+            lines.append(f"The test that all groups have the same uplift gives p = {p_value}.")
+        return "\n".join(lines)
+
+
+jax.tree_util.register_pytree_node(
+    Results,
+    lambda results: ([*results.values()], (tuple(results), results.heading, results.p_value)),
+    lambda static, values: Results(zip(static[0], values, strict=True), *static[1:]),
+)
+
+
+def by_treatment(names: Any, results: list[Any]) -> Any:
+    """The one result, or for several treatments a mapping by their names."""
+    if len(results) == 1:
+        return results[0]
+    return Results(zip(names, results, strict=True), "treatment")
+
+
+def critical_value(level: float, freedom: Any = np.inf) -> Any:
+    """Student's quantile for a two-sided interval."""
     checks.within(level, 0, 1, "level")
-    if not 0 < clusters <= 10_000:
-        return NormalDist().inv_cdf((1 + level) / 2)
-    # With t = √ν·tan(angle), the density of the angle is proportional to cos^(ν - 1).
-    angle = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((angle[1:] + angle[:-1]) / 2) ** (clusters - 2))
-    return float(np.tan(np.interp(level * mass[-1], mass, angle[1:])) * (clusters - 1) ** 0.5)
+    return special.stdtrit(freedom, (1 + float(level)) / 2)
 
 
 def ratio_estimate(
-    top: float, bottom: float, covariance: np.ndarray, target: str, level: float, clusters: int
+    top: float, bottom: float, covariance: np.ndarray, target: str, level: float, freedom: float
 ) -> Estimate:
     """Fieller's interval: every θ at which `top - θ·bottom` is not significantly far from 0."""
     if bottom == 0:
         return Estimate(np.nan, np.inf, -np.inf, np.inf, target, level)
-    value, critical = top / bottom, critical_value(level, clusters) ** 2
+    value = float(top / bottom)
+    if freedom < 1:
+        return Estimate(value, np.inf, -np.inf, np.inf, target, level)
+    critical = critical_value(level, freedom) ** 2
     # The quadratic is written about the estimate, where it does not cancel.
     at_value = max(np.array([1, -value]) @ covariance @ np.array([1, -value]), 0)
     curvature = bottom**2 - critical * covariance[1, 1]
@@ -57,4 +111,4 @@ def ratio_estimate(
         half = np.sqrt(slope**2 + curvature * critical * at_value)
         lower, upper = (value + (slope + side * half) / curvature for side in (-1, 1))
     error = np.sqrt(at_value) / abs(bottom)
-    return Estimate(float(value), float(error), float(lower), float(upper), target, level)
+    return Estimate(value, float(error), float(lower), float(upper), target, level)

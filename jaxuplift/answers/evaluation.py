@@ -6,17 +6,23 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxuplift.answers.estimate import Estimate, critical_value
+from jaxuplift.answers.average import check_request
+from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.joint import Curve
-from jaxuplift.answers.scores import Pair, Scores, row_scores
+from jaxuplift.answers.scores import Score, Scores, row_scores
 from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels, check_data
+from jaxuplift.core.data import SeparateLabels
 from jaxuplift.core.encoding import check_agree
+from jaxuplift.core.linalg import mean, normalised
 from jaxuplift.core.model import Model, check_model, predict_rows
-from jaxuplift.nuisances.adjustments import per_table
-from jaxuplift.nuisances.strength import warn_if_weak
+from jaxuplift.core.printing import aligned
+from jaxuplift.core.ranking import sums_from_the_top
+from jaxuplift.core.treatments import check_comparable
+from jaxuplift.nuisances.adjustments import at_outcome_rows
 
 _SHARES = np.linspace(0, 1, 21)
+_NEAR = 0.025  # the rows within this part of a threshold give the uplift at it
+_MOST_BINS = 100
 
 
 class Calibration(NamedTuple):
@@ -27,6 +33,10 @@ class Calibration(NamedTuple):
     lower: np.ndarray
     upper: np.ndarray
 
+    def table(self) -> dict[str, list[Any]]:
+        """A row per quantile, as columns for a pandas or Polars `DataFrame`."""
+        return {name: column.tolist() for name, column in self._asdict().items()}
+
 
 class Evaluation(NamedTuple):
     """The gain over a random ranking, the uplift curve with its band, and the calibration."""
@@ -35,138 +45,126 @@ class Evaluation(NamedTuple):
     curve: Curve
     calibration: Calibration
 
+    def table(self) -> dict[str, list[Any]]:
+        """The calibration, as columns for a pandas or Polars `DataFrame`."""
+        return self.calibration.table()
+
     def __repr__(self) -> str:
-        rows = "".join(
-            f"\n  predicted {p:9.3g}, measured {m:9.3g} ({low:.3g} to {high:.3g})"
-            for p, m, low, high in zip(*self.calibration, strict=True)
-        )
-        return f"AUUC gain: {self.auuc_gain}\nCalibration by quantile:{rows}"
+        return f"AUUC gain: {self.auuc_gain}\nCalibration by quantile:\n{aligned(self.table())}"
 
 
-def predictions(model: Any, holdout: SeparateLabels) -> list[Array]:
-    """A model's, or a scoring function's, values at the rows of both tables."""
-    check_data(holdout)
+def predictions(model: Any, holdout: SeparateLabels) -> np.ndarray:
+    """A model's, or a scoring function's, values at the outcome rows, for each treatment."""
     if not isinstance(model, Model):
-        return per_table(model, holdout, "A score that is not a Model")
+        return at_outcome_rows(model, holdout, "A score that is not a Model")
     check_model(model)
     check_agree(model.encoding, holdout.encoding)
-    return [predict_rows(model, table.x) for table in holdout.both()]
+    check_comparable(model.encoding, holdout.encoding)
+    return np.asarray(predict_rows(model, holdout.outcome_table().x), float)
 
 
-def scored_domain(key: Array, holdout: SeparateLabels) -> tuple[Scores, str, Pair]:
-    """The row scores of a holdout, its target, and the rows that the target keeps."""
-    scores = row_scores(key, holdout)
-    every = [np.ones(len(table.x)) for table in scores.tables]
-    warn_if_weak(scores.strength(every).max())
-    return scores, *scores.domain(every)
+class Ranked(NamedTuple):
+    """The target's rows in the order of a score, for one treatment."""
 
+    scores: Scores
+    treatment: int
+    gamma: Score
+    target: str
+    kept: np.ndarray
+    part: np.ndarray  # each row's weight in the target
+    values: np.ndarray
+    above: np.ndarray  # the part of the target that scores higher than each row
+    through: np.ndarray  # and no lower
 
-class _Ranking(NamedTuple):
-    """For each row of each table, the share of kept outcome rows that score higher, and equal."""
-
-    above: Pair
-    tied: Pair
-
-    def top(self, share: float) -> Pair:
+    def top(self, share: float) -> np.ndarray:
         """How much of each row is among the top `share`, with a tie split evenly."""
-        return [
-            np.clip((share - above) / np.maximum(tied, 1e-12), 0, 1) if share < 1 else 1 + 0 * above
-            for above, tied in zip(self.above, self.tied, strict=True)
-        ]
+        if share >= 1:
+            return np.ones(len(self.above))
+        return np.clip((share - self.above) / np.maximum(self.through - self.above, 1e-12), 0, 1)
+
+    def average(self, score: Score, level: float) -> Estimate:
+        strength = float(self.scores.fitted.rows.strength[self.treatment])
+        return self.scores.average(score, self.kept, self.target, level, strength).estimate
+
+    def with_ranks_estimated(self, score: Score, extra: np.ndarray) -> Score:
+        """Add what estimating the ranks contributes to the error; its mean is taken out."""
+        extra = extra - extra[0]  # a constant cancels exactly, so rounding cannot pass for a gain
+        return score.plus(extra - self.part @ extra)
+
+    def uplift(self) -> np.ndarray:
+        return self.scores.fitted.pilot.uplift[:, self.treatment]
+
+    def gain(self) -> Score:
+        """The score whose mean is E[(rank - ½)·u]."""
+        weighted = self.gamma.times(np.round(0.5 - (self.above + self.through) / 2, 9))
+        above, through = sums_from_the_top(self.values, self.part * self.uplift())
+        return self.with_ranks_estimated(weighted, (above + through) / 2)
+
+    def point(self, share: float) -> Score:
+        """The score whose mean is the gain from treating the top `share`."""
+        chosen, near = self.top(share), self.top(share + _NEAR) - self.top(share - _NEAR)
+        at_threshold = mean(self.uplift(), self.part * near)
+        return self.with_ranks_estimated(self.gamma.times(chosen), -at_threshold * chosen)
 
 
-def _sums_above(values: np.ndarray, mass: np.ndarray, at: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The mass with a value above each of `at`, and with the same value."""
-    order = np.argsort(values)
-    below = np.concatenate([[0], np.cumsum(mass[order])])
-    left, right = (below[np.searchsorted(values[order], at, side)] for side in ("left", "right"))
-    return below[-1] - right, right - left
-
-
-def _kept_share(scores: Scores, kept: Pair) -> np.ndarray:
-    mass = kept[0] * np.asarray(scores.tables[0].mass)
-    return mass / mass.sum()
-
-
-def _ranking(scores: Scores, kept: Pair, values: Pair) -> _Ranking:
-    share = _kept_share(scores, kept)
-    return _Ranking(*zip(*(_sums_above(values[0], share, at) for at in values), strict=True))
-
-
-def _with_nuisance(values: Pair, scores: Scores, kept: Pair, extra: np.ndarray) -> Pair:
-    """Add what estimating the ranks contributes to the error; its mean is taken out."""
-    extra = extra - extra[0]  # a constant cancels exactly, so rounding cannot pass for a gain
-    return values[0] + extra - _kept_share(scores, kept) @ extra, values[1]
-
-
-def _gain_scores(scores: Scores, kept: Pair, values: Pair) -> Pair:
-    """Scores whose mean is E[(rank - ½)·u]."""
-    ranking, share = _ranking(scores, kept, values), _kept_share(scores, kept)
-    middle = [above + tied / 2 for above, tied in zip(*ranking, strict=True)]
-    weighted = [np.round(0.5 - m, 9) * g for m, g in zip(middle, scores.gamma(), strict=True)]
-    above, tied = _sums_above(values[0], share * scores.uplift[0], values[0])
-    return _with_nuisance(weighted, scores, kept, above + tied / 2)
-
-
-def auuc_gain_within(
-    scores: Scores, target: str, kept: Pair, values: Pair, level: float
-) -> Estimate:
-    return scores.average(_gain_scores(scores, kept, values), kept, target, level)
+def ranked(scores: Scores, treatment: int, values: np.ndarray) -> Ranked:
+    target, kept = scores.domain([treatment], np.ones(len(values)))
+    part = normalised(scores.mass * kept)
+    ranks = sums_from_the_top(values, part)
+    return Ranked(scores, treatment, scores.gamma(treatment), target, kept, part, values, *ranks)
 
 
 def evaluate(
     key: Array, model: Any, holdout: SeparateLabels, *, bins: int = 5, level: float = 0.95
-) -> Evaluation:
-    """Score a model on data that it was not fitted to; see `split`.
+) -> Any:
+    """Score a model on data that it was not fitted to, as an `Evaluation`; see `split`.
 
-    `model` is a Model, a function of the encoded x, or a pair of score arrays for the outcome rows
-    and the treatment rows. The gap and the residuals are cross-fitted within the holdout.
+    `model` is a Model, a function of the encoded x, or scores for the outcome rows. The nuisances
+    are cross-fitted within the holdout. With several treatments, each is ranked by its own column
+    of scores, and the result is a dict by treatment.
 
     >>> train, holdout = ju.split(key, data)
     >>> ju.evaluate(key, ju.fit(key, train), holdout).auuc_gain.lower > 0
     True
     """
-    critical_value(level)
-    checks.within(bins, 1, 100, "bins", closed=True)
+    check_request("evaluate", key, holdout, None, level)
+    checks.within(bins, 1, _MOST_BINS, "bins", closed=True)
     given = predictions(model, holdout)
-    scores, target, kept = scored_domain(key, holdout)
-    values, gamma = scores.fill(given), scores.gamma()
-    ranking, share = _ranking(scores, kept, values), _kept_share(scores, kept)
+    scores = row_scores("evaluate", key, holdout)
+    results = [_evaluation(ranked(scores, *column), bins, level) for column in enumerate(given.T)]
+    return by_treatment(holdout.encoding.treatments, results)
 
-    def between(start: float, end: float) -> Pair:
-        return [b - a for a, b in zip(ranking.top(start), ranking.top(end), strict=True)]
 
-    def point(top: float) -> Estimate:
-        chosen, near = ranking.top(top), share * between(top - 0.025, top + 0.025)[0]
-        at_threshold = np.average(scores.uplift[0], weights=near)
-        weighted = [a * g for a, g in zip(chosen, gamma, strict=True)]
-        adjusted = _with_nuisance(weighted, scores, kept, -at_threshold * chosen[0])
-        return scores.average(adjusted, kept, target, level)
-
+def _evaluation(rows: Ranked, bins: int, level: float) -> Evaluation:
     def quantile(start: float, end: float) -> tuple[float, ...]:
-        rows = [k * b for k, b in zip(kept, between(start, end), strict=True)]
-        measured = scores.average(gamma, rows, target, level)
-        return np.average(values[0], weights=share * rows[0]), measured.value, *measured[2:4]
+        within = rows.kept * (rows.top(end) - rows.top(start))
+        strength = rows.scores.strength(rows.treatment, within)
+        measured = rows.scores.average(rows.gamma, within, rows.target, level, strength).estimate
+        return mean(rows.values, rows.part * within), measured.value, measured.lower, measured.upper
 
-    points = np.array([(p.value, p.lower, p.upper) for p in map(point, _SHARES)])
+    points = (rows.average(rows.point(share), level) for share in _SHARES)
     quantiles = itertools.starmap(quantile, itertools.pairwise(np.linspace(0, 1, bins + 1)))
     return Evaluation(
-        auuc_gain_within(scores, target, kept, values, level),
-        Curve(_SHARES, *points.T),
+        rows.average(rows.gain(), level),
+        Curve(_SHARES, *np.array([(p.value, p.lower, p.upper) for p in points]).T),
         Calibration(*np.array(list(quantiles))[::-1].T),
     )
 
 
 def compare(
     key: Array, first: Any, second: Any, holdout: SeparateLabels, *, level: float = 0.95
-) -> Estimate:
-    """The first model's AUUC gain less the second's, paired on the same held-out rows.
+) -> Any:
+    """The first model's AUUC gain less the second's, as an `Estimate` paired on held-out rows.
+
+    With several treatments, the result is a dict by treatment.
 
     >>> ju.compare(key, lambda x: x[:, 0], lambda x: x[:, 1], data).lower > 0
     True
     """
-    critical_value(level)
+    check_request("compare", key, holdout, None, level)
     given = [predictions(model, holdout) for model in (first, second)]
-    scores, target, kept = scored_domain(key, holdout)
-    ours, theirs = (_gain_scores(scores, kept, scores.fill(values)) for values in given)
-    return scores.average([a - b for a, b in zip(ours, theirs, strict=True)], kept, target, level)
+    scores, results = row_scores("compare", key, holdout), []
+    for j in range(len(holdout.encoding.treatments)):
+        ours, theirs = (ranked(scores, j, values[:, j]) for values in given)
+        results.append(ours.average(ours.gain().plus(theirs.gain().times(-1)), level))
+    return by_treatment(holdout.encoding.treatments, results)

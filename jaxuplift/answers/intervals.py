@@ -2,47 +2,80 @@
 
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxuplift.answers.estimate import critical_value
+from jaxuplift.core.arrays import Values, local, xp
 from jaxuplift.core.bases import Basis
-from jaxuplift.core.blocks import map_rows
+from jaxuplift.core.blocks import map_blocks, map_rows
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.linalg import dot
-from jaxuplift.core.model import Model, check_model, predict_rows
-from jaxuplift.nuisances.strength import IDENTIFIED
+from jaxuplift.core.model import Model, as_result, check_model, combine, encoded_rows, predict_rows
+from jaxuplift.nuisances.strength import is_identified
+
+# SciPy cannot be traced, so Student's quantile is looked up among these degrees of freedom.
+_FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])
 
 
 def predict_interval(model: Model, x: Any, level: float = 0.95) -> tuple[Array, Array]:
     """The lower and upper ends of an interval for each row's uplift, for a model from `fit`.
 
-    It counts the noise of both tables and the prior's share. Its coverage holds on average over
-    rows, not at each one, and is lower beside a step. It is unbounded if the uplift is not
-    identified.
+    It counts the noise of both tables, the populations' own effects and the prior's part. Its
+    coverage holds on average over rows, not at each one, and is lower beside a step. It is
+    unbounded where the uplift is not identified, and far outside the training rows.
 
     >>> lower, upper = ju.predict_interval(ju.fit(key, data), draw.x_test)
     >>> bool(np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.85)
     True
     """
     check_model(model)
-    return interval_rows(model, model.encoding.features(x), level)
-
-
-def interval_rows(model: Model, x: Array, level: float) -> tuple[Array, Array]:
-    """`predict_interval`, for rows that are encoded already."""
-    if model.covariance is None or model.report is None or model.limit is None:
+    if not has_intervals(model):
         raise ValueError("Only a model from fit has intervals.")
-    half = critical_value(level) * _std_error(model.basis, model.covariance, x)
-    half = jnp.where(model.report.gap_z < IDENTIFIED, jnp.inf, half)
-    centre = predict_rows(model, x)
-    return jnp.maximum(centre - half, -model.limit), jnp.minimum(centre + half, model.limit)
+    rows = encoded_rows(model, x)
+    variance = map_blocks(_variance, (model.basis, model.covariance), rows)
+    lower, upper = interval(
+        model, predict_rows(model, rows), variance, is_unknown(model, rows), level
+    )
+    return as_result(lower), as_result(upper)
+
+
+def has_intervals(model: Model) -> bool:
+    return model.covariance is not None and model.report is not None and model.limit is not None
+
+
+def is_unknown(model: Model, x: Values) -> Values:
+    """Whether the data cannot tell the uplift, as rows by treatments."""
+    assert model.report is not None
+    unknown = ~is_identified(local(model.report.gap_z)).reshape(1, -1)
+    if model.scope is None:
+        return unknown
+    marked = combine(model.scope.basis, local(model.scope.alpha), x) > 0.5
+    return unknown | marked | xp.any(model.scope.beyond(x), axis=1, keepdims=True)
+
+
+def interval(
+    model: Model, centre: Values, variance: Values, unknown: Values, level: float
+) -> tuple[Values, Values]:
+    """The interval about estimates of these variances. All are rows by treatments."""
+    critical = critical_value(level)
+    if model.scope is not None:
+        freedom = xp.minimum(local(model.scope.freedom), _FREEDOM[-1])
+        critical = xp.interp(freedom, _FREEDOM, critical_value(level, _FREEDOM))[None]
+    half = xp.where(unknown, np.inf, critical * xp.sqrt(xp.maximum(variance, 0)))
+    limit = local(model.limit)
+    return xp.maximum(centre - half, -limit), xp.minimum(centre + half, limit)
+
+
+def variance_of(features: Values, covariance: Values) -> Values:
+    """Rows by treatments, from the features of one treatment or of each."""
+    if features.ndim == 2:
+        features, covariance = features[:, None], covariance[None]
+    features = features.swapaxes(0, 1)
+    return (dot(features, covariance) * features).sum(axis=2).T
 
 
 @compiled()
-def _std_error(basis: Basis, covariance: Array, x: Array) -> Array:
-    def variance(rows: Array) -> Array:
-        features = basis(rows)
-        return jnp.sum(dot(features, covariance) * features, axis=1)
-
-    return jnp.sqrt(jnp.maximum(map_rows(variance, x, len(covariance)), 0))
+def _variance(shared: tuple[Basis, Array], x: Array) -> Array:
+    basis, covariance = shared
+    return map_rows(lambda rows: variance_of(basis(rows), covariance), x, covariance.shape[-1])

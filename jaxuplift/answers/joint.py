@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.core import checks
-from jaxuplift.core.encoding import treatment_indicator
 from jaxuplift.core.linalg import dot, mean, ratio
-from jaxuplift.core.status import is_traced
+from jaxuplift.core.ranking import sums_from_the_top
+from jaxuplift.core.tracing import is_traced
+from jaxuplift.core.treatments import treatment_indicator
 
 
 class Curve(NamedTuple):
@@ -28,17 +29,21 @@ class Curve(NamedTuple):
     lower: Any = None
     upper: Any = None
 
+    def table(self) -> dict[str, list[Any]]:
+        """A row per point, as columns for a pandas or Polars `DataFrame`."""
+        return {k: np.asarray(v).tolist() for k, v in self._asdict().items() if v is not None}
+
 
 class _Trial(NamedTuple):
     score: Array
     y: Array
-    share: Array  # each row's weight; they sum to 1
-    treated: Array  # the share over the chance of treatment, or 0 if untreated
+    weight: Array  # these sum to 1
+    treated: Array  # the weight over the chance of treatment, or 0 if untreated
     control: Array
 
     def effect(self) -> Array:
         """Terms that sum to the average uplift. Centring y leaves them free of its offset."""
-        return (self.y - mean(self.y, self.share)) * (self.treated - self.control)
+        return (self.y - mean(self.y, self.weight)) * (self.treated - self.control)
 
 
 def _trial(
@@ -51,23 +56,24 @@ def _trial(
     score, y = (checks.numbers(checks.flat(v, n), n) for v, n in ((score, name), (y, "y")))
     if name == "score" and not is_traced(score):
         score = np.unique(score, return_inverse=True)[1]  # rounding must not make ties
-    t = treatment_indicator(t, treated, "t", both=True)
+    t = jnp.asarray(treatment_indicator(t, treated, "t", both=True))
     weight = checks.weights(weight, len(t), "weight")
     checks.within(jnp.stack([dot(weight, t), dot(weight, 1 - t)]), 0, np.inf, "Each arm's weight")
-    share = weight / weight.sum()
+    weight = weight / weight.sum()
     chance = checks.per_row(
-        dot(share, t) if propensity is None else propensity, len(t), "propensity"
+        dot(weight, t) if propensity is None else propensity, len(t), "propensity"
     )
     checks.within(chance, 0, 1, "propensity")
     y = jnp.asarray(y - y[0], float)
-    return _Trial(jnp.asarray(score), y, share, share * t / chance, share * (1 - t) / (1 - chance))
+    return _Trial(
+        jnp.asarray(score), y, weight, weight * t / chance, weight * (1 - t) / (1 - chance)
+    )
 
 
 def _from_the_top(score: Array, *columns: Array) -> list[Array]:
     """Running sums down the ranking, each taken at the end of its row's tie, after a leading 0."""
     order = jnp.argsort(score, descending=True)
-    ends = len(score) - jnp.searchsorted(score[order][::-1], score[order], side="left") - 1
-    return [jnp.pad(jnp.cumsum(column[order])[ends], (1, 0)) for column in columns]
+    return [jnp.pad(sums_from_the_top(score, column)[1][order], (1, 0)) for column in columns]
 
 
 def policy_value(
@@ -103,7 +109,7 @@ def uplift_curve(
     """
     trial = _trial("score", score, y, t, propensity, weight, treated)
     if not local:
-        return Curve(*_from_the_top(trial.score, trial.share, trial.effect()))
+        return Curve(*_from_the_top(trial.score, trial.weight, trial.effect()))
     share, _, difference = _arm_means(trial)
     return Curve(share, share * difference)
 
@@ -112,7 +118,7 @@ def _arm_means(trial: _Trial) -> tuple[Array, Array, Array]:
     """Down the ranking: the share of rows, that of the treated, and the difference in means."""
     arms = trial.treated, trial.control
     share, treated, control, y_treated, y_control = _from_the_top(
-        trial.score, trial.share, *arms, *(arm * trial.y for arm in arms)
+        trial.score, trial.weight, *arms, *(arm * trial.y for arm in arms)
     )
     difference = ratio(y_treated, treated) - ratio(y_control, control)
     return share, treated / treated[-1], jnp.where(treated * control > 0, difference, 0)
@@ -166,12 +172,20 @@ def auuc(
 def rank_score(
     score: Any, y: Any, t: Any, propensity: Any = None, *, weight: Any = None, treated: Any = None
 ) -> Array:
-    """The paper's Rank, E[1[f(x') ≤ f(x)]·(u(x) - u(x'))], which is twice `auuc_gain`."""
+    """The paper's Rank, E[1[f(x') ≤ f(x)]·(u(x) - u(x'))], which is twice `auuc_gain`.
+
+    >>> float(ju.rank_score([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
+    0.5
+    """
     return 2 * auuc_gain(score, y, t, propensity, weight=weight, treated=treated)
 
 
 def qini(
     score: Any, y: Any, t: Any, propensity: Any = None, *, weight: Any = None, treated: Any = None
 ) -> Array:
-    """The area between `qini_curve` and its chord. Nothing is divided by a perfect curve's."""
+    """The area between `qini_curve` and its chord. Nothing is divided by a perfect curve's.
+
+    >>> float(ju.qini([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
+    0.25
+    """
     return _gain(*qini_curve(score, y, t, propensity, weight=weight, treated=treated)[:2])

@@ -1,78 +1,212 @@
-"""Whom to treat, and what that is worth."""
+"""Whom to treat, with what, and what that is worth."""
 
+import functools
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
 
-from jaxuplift.answers.estimate import Estimate, critical_value
-from jaxuplift.answers.evaluation import predictions, scored_domain
+from jaxuplift.answers.average import check_request
+from jaxuplift.answers.estimate import Estimate
+from jaxuplift.answers.evaluation import predictions
+from jaxuplift.answers.scores import Score, row_scores
 from jaxuplift.core import checks
+from jaxuplift.core.arrays import as_columns
 from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.model import Model, predict
-from jaxuplift.nuisances.adjustments import per_table
+from jaxuplift.core.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.core.printing import number
+from jaxuplift.core.status import warn
+from jaxuplift.core.tracing import host_only
+from jaxuplift.nuisances.adjustments import at_outcome_rows, per_treatment
+from jaxuplift.nuisances.strength import is_identified
+
+_ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 
 
 class Policy(NamedTuple):
     """Treat a row if its predicted uplift is more than `hurdle` times its cost.
 
-    `treat` is the decision for each row that the policy was chosen on: 1 or 0, or for rows tied at
-    the hurdle the chance `tie` with which to treat each, so that the budget is kept.
+    `treat` is the decision for each row that the policy was chosen on, or rows by treatments: 1 or
+    0, or for rows tied at the hurdle the chance `tie` with which to treat each, so that the budget
+    is kept. Among arms, a row gets the one whose uplift exceeds that by most.
     """
 
     treat: np.ndarray
     model: Model
-    cost: float | None  # None if it varied by row
+    cost: float | tuple[float, ...] | None  # one, or one per treatment; None if it varied by row
     hurdle: float
     tie: float
 
     def __repr__(self) -> str:
-        return (
-            f"Policy(treats {self.treat.sum():,.0f} of {len(self.treat):,} rows: those whose "
-            f"uplift is over {self.hurdle:.3g} times their cost)"
+        hurdle = f"{number(self.hurdle, 3)} times their cost"
+        return f"Policy({self.summary()}: those whose uplift is over {hurdle})"
+
+    def summary(self) -> str:
+        names, counts = self.model.encoding.treatments, np.atleast_1d(self.treat.sum(axis=0))
+        parts = (
+            f"{n:,.0f}" + f" with {name}" * (len(names) > 1)
+            for name, n in zip(names, counts, strict=True)
         )
+        return f"treats {' and '.join(parts)} of {len(self.treat):,} rows"
+
+    def apply(self, x: Any, cost: Any = None) -> np.ndarray:
+        """The decisions for other rows, by the same hurdle. A cost by row must be given again."""
+        host_only("Policy.apply", self.model, x)
+        uplift = np.asarray(predict_rows(self.model, encoded_rows(self.model, x)), float)
+        costs = _costs(self.cost_or(cost), self.model, x, len(uplift))
+        return self.shaped(self.decide(uplift, costs))
+
+    def cost_or(self, cost: Any) -> Any:
+        if cost is None and self.cost is None:
+            raise ValueError("This policy's cost varies by row, so give these rows' as cost=.")
+        return np.array(self.cost) if cost is None else cost
+
+    def shaped(self, decisions: np.ndarray) -> np.ndarray:
+        return decisions[:, 0] if decisions.shape[1] == 1 else decisions
+
+    def offers(self, uplift: np.ndarray, cost: np.ndarray) -> "_Offers":
+        return _offers(uplift, cost, self.model.encoding.kind == "arms")
 
     def decide(self, uplift: np.ndarray, cost: np.ndarray) -> np.ndarray:
-        returns = _returns(uplift, cost)
-        return np.where(returns == self.hurdle, self.tie, returns > self.hurdle)
+        """The decisions for these uplifts and costs, in their shape."""
+        offers = self.offers(as_columns(np.asarray(uplift)), as_columns(np.asarray(cost)))
+        taken = np.where(offers.returns == self.hurdle, self.tie, offers.returns > self.hurdle)
+        return np.einsum("rs,rst->rt", taken, offers.change).reshape(np.shape(uplift))
 
 
-def _returns(uplift: np.ndarray, cost: np.ndarray) -> np.ndarray:
-    free = np.where(uplift > 0, np.inf, -np.inf)
-    return np.divide(uplift, cost, out=free, where=cost > 0)
+class TopPolicy(Policy):
+    """A policy that treats the top rows. Its `hurdle` is an uplift, and its cost is 0."""
+
+    def __repr__(self) -> str:
+        return f"Policy({self.summary()}: those whose uplift is over {number(self.hurdle, 3)})"
+
+    def offers(self, uplift: np.ndarray, cost: np.ndarray) -> "_Offers":
+        """One offer per row: its best treatment, with any other flags that help."""
+        chosen = np.arange(uplift.shape[1]) == uplift.argmax(axis=1)[:, None]
+        if self.model.encoding.kind != "arms":
+            chosen |= uplift > 0
+        value = np.sum(chosen * uplift, axis=1, keepdims=True)
+        return _Offers(value, np.ones_like(value), 1.0 * chosen[:, None])
 
 
-def _costs(cost: Array) -> np.ndarray:
-    return np.asarray(checks.non_negative(cost, "cost"), float)
+class _Offers(NamedTuple):
+    """Steps that can be bought for each row. Those of one row are taken best first."""
+
+    returns: np.ndarray  # (rows, steps): uplift per unit of price
+    price: np.ndarray
+    change: np.ndarray  # (rows, steps, treatments): to the row's decision
 
 
-def choose_policy(model: Model, x: Any, cost: Any = 0.0, budget: float | None = None) -> Policy:
+def _returns(gain: np.ndarray, price: np.ndarray) -> np.ndarray:
+    free = np.where((gain > 0) & (price == 0), np.inf, -np.inf)
+    return np.divide(gain, price, out=free, where=price > 0)
+
+
+def _offers(uplift: np.ndarray, cost: np.ndarray, exclusive: bool) -> _Offers:
+    """Each flag is an offer. Arms are a ladder from none upwards, with falling returns."""
+    (count, treatments), eye = uplift.shape, np.eye(uplift.shape[1])
+    if not exclusive:
+        return _Offers(_returns(uplift, cost), cost, np.broadcast_to(eye, (count, *eye.shape)))
+    rows, held, steps, last = np.arange(count), np.zeros(uplift.shape), [], np.full(count, np.inf)
+    for _ in range(treatments):
+        gain, price = (part - np.sum(held * part, axis=1, keepdims=True) for part in (uplift, cost))
+        returns = _returns(gain, price)
+        best = np.where(returns == returns.max(axis=1, keepdims=True), gain, -np.inf).argmax(axis=1)
+        last, helps = np.minimum(last, returns[rows, best]), returns[rows, best] > 0
+        change = helps[:, None] * (eye[best] - held)
+        steps.append((last, helps * price[rows, best], change))
+        held = held + change
+    return _Offers(*(np.stack(part, axis=1) for part in zip(*steps, strict=True)))
+
+
+def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
+    if hasattr(cost, "iloc") and len(cost) == rows:
+        checks.same_rows({"x": x, "cost": cost})
+    costs = np.asarray(per_treatment(cost, rows, model.encoding, "cost"), float)
+    return checks.non_negative(costs, "cost")
+
+
+def _within(policy: Policy, offers: _Offers, budget: float, least: float) -> Policy:
+    """Raise the hurdle from `least` until the offers that clear it fit the budget."""
+    levels, position = np.unique(-offers.returns.ravel(), return_inverse=True)
+    spend = np.bincount(position, offers.price.ravel())
+    slack = budget * (1 + _ROUNDING) - np.cumsum(spend)
+    if not np.any(slack < 0) or -levels[last := np.argmax(slack < 0)] <= least:
+        return policy
+    tied = np.sum(position == last)
+    tie = np.floor(tied * (1 + slack[last] / spend[last])) / tied
+    return policy._replace(hurdle=float(-levels[last]), tie=float(tie))
+
+
+def choose_policy(
+    model: Model,
+    x: Any,
+    cost: Any = 0.0,
+    budget: float | None = None,
+    *,
+    top_share: float | None = None,
+    top_rows: int | None = None,
+) -> Policy:
     """Treat the rows of x whose uplift exceeds their cost, the best returns first.
 
-    `cost` is in the outcome's unit: one number, or one per row. `budget` is the most to spend on
-    these rows in total.
+    A row gets at most one arm, or any set of flags. For a dose, the choice is whether to give one
+    more unit. The policy can be saved, and `.apply` decides for other rows.
+
+    Args:
+        cost: in the outcome's unit: one number, or one per row. For several treatments, also one
+            for each in their order, a dict by name, or rows by treatments.
+        budget: the most to spend on these rows in total.
+        top_share, top_rows: in place of both, treat this part or this number of the rows.
 
     >>> policy = ju.choose_policy(ju.fit(key, data), draw.x_test, cost=0.5, budget=100)
     >>> int(policy.treat.sum())
     200
     """
-    checks.same_rows({"x": x, "cost": cost if np.ndim(cost) else None})
-    uplift = np.asarray(predict(model, x), float)
-    costs = _costs(checks.per_row(cost, len(uplift), "cost"))
-    policy = Policy(uplift, model, None if np.ndim(cost) else float(cost), hurdle=1.0, tie=0.0)
-    if budget is not None:
-        checks.within(budget, 0, np.inf, "budget", closed=True)
-        if not costs.any():
-            raise ValueError("A budget needs a cost: at a cost of 0, nothing is spent.")
-        levels, position = np.unique(-_returns(uplift, costs), return_inverse=True)
-        spend = np.bincount(position, costs)
-        slack = budget * (1 + 2e-7) - np.cumsum(spend)  # a cost of 0.1 is rounded up in float32
-        last = np.argmax(slack < 0)
-        if slack[last] < 0 and -levels[last] > 1:
-            tied = np.sum(position == last)
-            tie = np.floor(tied * (1 + slack[last] / spend[last])) / tied
-            policy = policy._replace(hurdle=float(-levels[last]), tie=float(tie))
-    return policy._replace(treat=policy.decide(uplift, costs))
+    host_only("choose_policy", model, x, cost, budget)
+    check_model(model)
+    uplift = np.asarray(predict_rows(model, encoded_rows(model, x)), float)
+    costs, names = _costs(cost, model, x, len(uplift)), model.encoding.treatments
+    if top_share is None and top_rows is None:
+        policy = Policy(uplift, model, _fixed_cost(cost, costs), hurdle=1.0, tie=0.0)
+        if budget is not None:
+            checks.within(budget, 0, np.inf, "budget", closed=True)
+            if costs.size and not costs.any():
+                raise ValueError("A budget needs a cost: at 0, nothing is spent. Or use top_rows=.")
+            policy = _within(policy, policy.offers(uplift, costs), budget, 1.0)
+    elif costs.any() or budget is not None or None not in (top_share, top_rows):
+        raise ValueError("Give top_share= or top_rows= alone, with no cost or budget.")
+    else:
+        policy = TopPolicy(uplift, model, 0.0, hurdle=-np.inf, tie=0.0)
+        # Each row costs 1, and half a row more keeps rounding from dropping the last.
+        room = _top_count(top_share, top_rows, len(uplift)) / (1 + _ROUNDING) + 0.5
+        policy = _within(policy, policy.offers(uplift, costs), room, -np.inf)
+    treat = policy.decide(uplift, costs)
+    if len(names) > 1 and model.report is not None:
+        blind = treat.any(axis=0) & ~is_identified(np.asarray(model.report.gap_z))
+        if blind.any():
+            given = [names[j] for j in np.flatnonzero(blind)]
+            warn(f"The policy gives {given}, whose uplift is not identified.")
+    return policy._replace(treat=policy.shaped(treat))
+
+
+def _top_count(share: float | None, count: int | None, rows: int) -> int:
+    if share is None:
+        return checks.whole_number(count, "top_rows")
+    checks.within(share, 0, 1, "top_share", closed=True)
+    return round(share * rows)
+
+
+def _fixed_cost(given: Any, costs: np.ndarray) -> float | tuple[float, ...] | None:
+    if isinstance(given, Mapping):
+        is_fixed = not any(map(np.ndim, given.values()))
+    elif not np.ndim(given):
+        return float(given)
+    else:
+        is_fixed = costs.shape[1] > 1 and np.shape(given) == costs.shape[1:]
+    if not is_fixed or not len(costs):
+        return None
+    return tuple(costs[0].tolist()) if costs.shape[1] > 1 else float(costs[0, 0])
 
 
 def evaluate_policy(
@@ -80,22 +214,23 @@ def evaluate_policy(
 ) -> Estimate:
     """The policy's gain per row over treating nobody, net of cost, on held-out separate labels.
 
-    If the cost varies by row, give the holdout's: a function of the encoded x, or a pair of arrays
-    for the outcome rows and the treatment rows.
+    If the cost varies by row, give the holdout's: a function of the encoded x, or values for the
+    outcome rows. For a dose, the gain is that of the one more unit.
 
     >>> train, holdout = ju.split(key, data)
     >>> policy = ju.choose_policy(ju.fit(key, train), draw.x_test, cost=0.5)
     >>> ju.evaluate_policy(key, policy, holdout).lower > 0
     True
     """
-    critical_value(level)
+    check_request("evaluate_policy", key, holdout, None, level)
     if not isinstance(policy, Policy):
         raise ValueError(f"Expected the result of choose_policy, not {type(policy).__name__}.")
-    if cost is None and policy.cost is None:
-        raise ValueError("This policy's cost varies by row, so give the holdout's as cost=.")
-    uplift = predictions(policy.model, holdout)
-    given = [_costs(c) for c in per_table(policy.cost if cost is None else cost, holdout, "cost")]
-    scores, target, kept = scored_domain(key, holdout)
-    costs, (gamma_y, gamma_t) = scores.fill(given), scores.gamma()
-    treat_y, treat_t = map(policy.decide, scores.fill(uplift), costs)
-    return scores.average((treat_y * (gamma_y - costs[0]), treat_t * gamma_t), kept, target, level)
+    costs = checks.non_negative(at_outcome_rows(policy.cost_or(cost), holdout, "cost"), "cost")
+    treat = policy.decide(predictions(policy.model, holdout), costs)
+    scores = row_scores("evaluate_policy", key, holdout)
+    given = np.flatnonzero(treat.any(axis=0)).tolist() or [0]
+    target, kept = scores.domain(given, np.ones(len(treat)))
+    gains = (scores.gamma(j).plus(-costs[:, j]).times(treat[:, j]) for j in given)
+    strength = float(scores.fitted.rows.strength[given].min())
+    total = functools.reduce(Score.plus, gains)
+    return scores.average(total, kept, target, level, strength).estimate

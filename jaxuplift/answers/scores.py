@@ -1,113 +1,214 @@
-"""Row scores whose means estimate E[a(x)·u(x)] for any weight a, from separate labels alone.
+"""Row scores whose weighted means estimate E[a(x)·u(x)], and the errors of those means.
 
-With the uplift f, half the gap δ̂ and the residuals all fitted on other rows,
+With the uplift f and the residual ỹ fitted on other rows, and the step of the rates,
 
-    outcome rows:    Γ  = f + s̃·(ỹ - s̃·δ̂·f) / (v·δ̂)
-    treatment rows:  Γ' = -ρ·f·s̃·(t̃ - s̃·δ̂) / (v·δ̂)
+    Γ = f + V⁻¹d·(ỹ - dᵀf) - V⁻¹d·fᵀstep.
 
-and mean(a·Γ) + mean(a·Γ') has a bias that is only the product of two errors.
+The last term stands for the treatment rows' score Γ'. The bias of mean(a·Γ) is only a product of
+two errors.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax import Array
 
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
-from jaxuplift.core.data import SeparateLabels, Table
-from jaxuplift.core.status import is_transformed
-from jaxuplift.core.uncertainty import covariance
-from jaxuplift.nuisances.regression import out_of_fold
-from jaxuplift.nuisances.residuals import CrossFit, cross_fit, regression
-from jaxuplift.nuisances.strength import IDENTIFIED, gap_scores
-
-CLEAR = 8.0  # standard errors from zero at which a gap can be divided by
-FEW = 0.02  # the share of rows with a small gap that the model may stand in for
-
-Pair = Sequence[np.ndarray]  # one array for the outcome rows and one for the treatment rows
-
-
-def host_cross_fit(key: Array, data: SeparateLabels) -> CrossFit:
-    if is_transformed((key, data)):
-        raise ValueError("This answer is worked out on the host, so call it outside jit and vmap.")
-    return cross_fit(key, data)
+from jaxuplift.core.arrays import apply, group_sums
+from jaxuplift.core.data import SeparateLabels, check_data
+from jaxuplift.core.linalg import mean, normalised
+from jaxuplift.core.tracing import host_only
+from jaxuplift.nuisances.crossfit import CrossFit, fit_nuisances
+from jaxuplift.nuisances.doubts import FEW, warn_of_doubts
+from jaxuplift.nuisances.effects import satterthwaite
+from jaxuplift.nuisances.pilot import gain
+from jaxuplift.nuisances.rate_errors import exposure_sums
+from jaxuplift.nuisances.strength import is_identified
 
 
-def small_gap(outcomes: Table) -> float:
-    """The size below which a gap is too small to divide by: a sixth of the typical one."""
-    return float(np.sqrt(np.average(np.square(outcomes.gap), weights=outcomes.mass)) / 6)  # type: ignore[arg-type]
+class Score(NamedTuple):
+    """A value for each outcome row, and how it depends on the row's outcome and rates."""
+
+    value: np.ndarray
+    on_outcome: np.ndarray
+    on_rates: np.ndarray  # (rows, treatments)
+
+    def times(self, factor: Any) -> "Score":
+        factor = np.asarray(factor, float)
+        return Score(
+            factor * self.value, factor * self.on_outcome, factor[..., None] * self.on_rates
+        )
+
+    def plus(self, other: "Score | np.ndarray") -> "Score":
+        if isinstance(other, Score):
+            return Score(*map(np.add, self, other))
+        return self._replace(value=self.value + other)
+
+
+class Error(NamedTuple):
+    """How an estimate depends on each thing that is random. It is linear in the estimate."""
+
+    rows: np.ndarray  # each counted row's pull
+    weights: np.ndarray  # on those rows' outcomes
+    populations: np.ndarray  # W_k, the sum of those weights
+    clusters: np.ndarray  # each cluster's pull, through both tables
+    rates: np.ndarray  # on each group's step
+    calibration: np.ndarray
+
+
+class Mean(NamedTuple):
+    value: float
+    error: Error
+    clusters: int  # that hold its rows
+
+
+class Measured(NamedTuple):
+    estimate: Estimate
+    error: Error
 
 
 class Scores(NamedTuple):
-    """The parts of Γ and Γ' on the host, for tables that may end in rows of no weight."""
+    fitted: CrossFit
+    data: SeparateLabels
+    mass: np.ndarray
+    population: np.ndarray
 
-    tables: tuple[Table, Table]
-    clusters: int
-    uplift: Pair  # f
-    surprise: Pair  # s̃·(label - its prediction) / v, times ρ in the treatment table
+    def gamma(self, treatment: int) -> Score:
+        rows, pilot = self.fitted.rows, self.fitted.pilot
+        dual, counted = rows.lever.dual[:, treatment], rows.weight * rows.identified[:, treatment]
+        more = rows.reach.calibrated(rows.rates.errors.dual_calibration)
+        # V is only an estimate, so scale it to undo the rates' real differences exactly.
+        dual = dual * gain(1.0, mean(dual * (rows.expected + more)[:, treatment], counted))
+        residual = pilot.residual - np.sum(more * pilot.uplift, axis=1)
+        value = pilot.uplift[:, treatment] + dual * residual
+        return Score(value, dual, -dual[:, None] * pilot.uplift)
 
-    def fill(self, values: Sequence[Array | np.ndarray]) -> Pair:
-        """Extend arrays for the real rows over the rows of no weight."""
-        sizes = (len(table.x) for table in self.tables)
-        pairs = zip(values, sizes, strict=True)
-        return [np.pad(np.asarray(v, float), (0, n - len(v)), "edge") for v, n in pairs]
-
-    def gaps(self) -> Pair:
-        return [np.asarray(table.gap, float) for table in self.tables]
-
-    def strength(self, within: Pair) -> np.ndarray:
-        return np.asarray(gap_scores(self.tables[1], within[1], self.clusters))
-
-    def domain(self, within: Pair) -> tuple[str, Pair]:
+    def domain(self, treatments: Sequence[int], within: np.ndarray) -> tuple[str, np.ndarray]:
         """The target among these rows, and the rows that it keeps."""
-        clear = [np.abs(gap) >= small_gap(self.tables[0]) for gap in self.gaps()]
-        mass = self.tables[0].mass * within[0]
-        if mass @ ~clear[0] <= FEW * mass.sum():
+        identified = self.fitted.rows.identified[:, treatments].all(axis=1)
+        mass = self.mass * within
+        cell = self.data.annex("outcomes").cell
+        unlisted = cell is not None and mass @ (np.asarray(cell) < 0) > 0
+        # On a few rows, the model may stand in for the data.
+        if (mass @ ~identified <= FEW * mass.sum() and not unlisted) or not mass @ identified:
             return "all rows", within
-        return "trimmed rows", [rows * kept for rows, kept in zip(within, clear, strict=True)]
+        return "trimmed rows", within * identified
 
-    def gamma(self) -> Pair:
-        floor = max(small_gap(self.tables[0]), 1e-6)
-        half_y, half_t = (np.copysign(np.maximum(np.abs(g), floor), g) / 2 for g in self.gaps())
-        (f_y, f_t), (surprise_y, surprise_t) = self.uplift, self.surprise
-        return f_y + surprise_y / half_y, -f_t * surprise_t / half_t
+    def strength(self, treatment: int, within: np.ndarray) -> float:
+        """How many standard errors the lever stands from zero among these rows."""
+        rows = self.fitted.rows
+        if np.all(within > 0) or not rows.strength[treatment]:
+            return float(rows.strength[treatment])
+        if not self.mass @ (within * rows.identified[:, treatment]):
+            return 0.0
+        own = (rows.lever.dual * rows.lever.information)[:, treatment]
+        found = self.strength_along(own, rows.expected, treatment, within)
+        return min(found, float(rows.strength[treatment]))
 
-    def ratio(self, top: Pair, bottom: Pair, target: str, level: float) -> Estimate:
-        """The ratio of two sums of a mean over each table."""
-        values = [np.stack(columns, axis=1) for columns in zip(top, bottom, strict=True)]
-        y, t = (np.average(v, 0, table.mass) for v, table in zip(values, self.tables, strict=True))
-        spread = np.asarray(covariance(self.tables, values, self.clusters), np.float64)  # type: ignore[arg-type]
-        return ratio_estimate(y[0] + t[0], y[1] + t[1], spread, target, level, self.clusters)
+    def strength_along(
+        self, critic: np.ndarray, expected: np.ndarray, treatment: int, within: np.ndarray
+    ) -> float:
+        """The same along any critic. Only the rates' noise counts, not which rows there are."""
+        found = self.mean(response(critic, expected, treatment), within)
+        variance = _rate_covariance(self.fitted, [found.error], True)[0, 0]
+        return abs(found.value) / (variance**0.5 + 1e-30)
 
-    def average(self, values: Pair, within: Pair, target: str, level: float) -> Estimate:
-        """The mean of scores such as a·Γ over the rows `within`."""
-        top = [rows * value for rows, value in zip(within, values, strict=True)]
-        estimate = self.ratio(top, (within[0], np.zeros_like(within[1])), target, level)
-        if self.strength(within).max() < IDENTIFIED:
-            return estimate._replace(lower=-np.inf, upper=np.inf)
-        return estimate
+    def mean(self, score: Score, within: np.ndarray) -> Mean:
+        """The mean of a score, with the rows weighted by `within`."""
+        fitted, index = self.fitted.rows, np.flatnonzero(within * self.mass)
+        part, errors = normalised((within * self.mass)[index]), fitted.rates.errors
+        value = float(part @ score.value[index])
+        pull = part * (score.value[index] - value)
+        weights = part * (score.on_outcome[index] - part @ score.on_outcome[index])
+        effect, reach = part[:, None] * score.on_rates[index], fitted.reach
+        rates = exposure_sums(effect, reach.design[index], reach.group[index], len(errors.step))
+        by_cluster, present = np.zeros(self.data.clusters), 0
+        if self.data.clusters:
+            cluster = np.asarray(self.data.outcome_table().cluster)[index]
+            by_cluster = group_sums(pull, cluster, self.data.clusters)
+            present = len(np.unique(cluster))
+            if fitted.influence is not None:
+                by_cluster += fitted.influence.by_cluster(rates, self.data.clusters)
+        by_population = group_sums(
+            weights, self.population[index], len(self.data.encoding.populations)
+        )
+        calibration = effect.T @ reach.apart()[index]
+        return Mean(
+            value, Error(pull, weights, by_population, by_cluster, rates, calibration), present
+        )
 
-    def gap_weighted(self, weight: Pair, target: str, level: float) -> Estimate:
-        """E[h·δ·u] / E[h·δ], which divides by no single row's gap."""
-        _, sign, variance = self.tables[0].residuals()
-        explained = weight[0] * sign * self.tables[0].lever() / variance
-        top = weight[0] * self.surprise[0] + explained * self.uplift[0], 0 * weight[1]
-        return self.ratio(top, (explained, weight[1] * self.surprise[1]), target, level)
+    def covariance(
+        self, errors: Sequence[Error], clusters: int, along: np.ndarray, rows: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """The covariance of some estimates, and the degrees of freedom of a combination of them.
+
+        `rows` is their covariance if rows were independent and the rates were known.
+        """
+        fitted, nested = self.fitted, self.data.nested
+        by_population = np.stack([error.populations for error in errors])
+        added = fitted.effects.spread * by_population @ by_population.T
+        total = rows + added + _rate_covariance(fitted, errors, True)
+        freedom = float(satterthwaite(fitted.effects, along @ added @ along, along @ total @ along))
+        if not self.data.clusters:
+            return total, freedom
+        # Clusters that are populations also pay for the slopes that were fitted through them.
+        slopes = np.count_nonzero(fitted.effects.variance) - 1 - float(fitted.effects.freedom)
+        left = clusters - 1 - nested * slopes
+        by_cluster = np.stack([error.clusters for error in errors])
+        clustered = by_cluster @ by_cluster.T * clusters / max(left, 1)
+        if not nested:  # or else each cluster's residual holds the error of its rates already
+            clustered += _rate_covariance(fitted, errors, fitted.rows.influence is None)
+        # Clusters see the populations' effects too, so the two variances are rivals and not terms.
+        has_effects = nested or fitted.effects.spread > 0
+        if has_effects and along @ total @ along > along @ clustered @ along:
+            return total, min(freedom, left)
+        return clustered, left
+
+    def ratio(self, top: Mean, bottom: Mean | None, target: str, level: float) -> Measured:
+        """The ratio of two means over the same rows. With no `bottom`, the first mean itself."""
+        bottom = bottom or Mean(1.0, jax.tree.map(np.zeros_like, top.error), top.clusters)
+        errors, divisor = (top.error, bottom.error), bottom.value or np.inf
+        along = np.array([1, -top.value / divisor])
+        pulls = np.stack([error.rows for error in errors])
+        covariance, freedom = self.covariance(errors, top.clusters, along, pulls @ pulls.T)
+        freedom = freedom if len(top.error.rows) > 1 else 0
+        estimate = ratio_estimate(top.value, bottom.value, covariance, target, level, freedom)
+        return Measured(estimate, jax.tree.map(lambda a, b: (a + along[1] * b) / divisor, *errors))
+
+    def average(
+        self, score: Score, within: np.ndarray, target: str, level: float, strength: float
+    ) -> Measured:
+        estimate, error = self.ratio(self.mean(score, within), None, target, level)
+        return Measured(estimate if is_identified(strength) else estimate.unbounded(), error)
 
 
-def row_scores(key: Array, data: SeparateLabels) -> Scores:
-    rows = host_cross_fit(key, data)
-    pilot = regression("uplift", rows.outcomes, rows.outcome_folds)
-    on_treatments = pilot if data.clusters else pilot.averaged()
-    f_y = np.asarray(out_of_fold(pilot, rows.outcomes.x, rows.outcome_folds), float)
-    f_t = np.asarray(out_of_fold(on_treatments, rows.treatments.x, rows.treatment_folds), float)
-    outcomes, treatments, *_, transport = jax.device_get(rows)
+def response(critic: np.ndarray, expected: np.ndarray, treatment: int) -> Score:
+    """The score whose mean is how far the treatment moves with the critic."""
+    on_rates = np.outer(critic, np.arange(expected.shape[1]) == treatment)
+    return Score(critic * expected[:, treatment], 0 * critic, on_rates)
 
-    def surprise(table: Table, effect: np.ndarray | float) -> np.ndarray:
-        label, sign, variance = table.residuals()
-        return np.asarray(sign * (label - table.lever() * effect) / variance, float)
 
-    surprises = surprise(outcomes, f_y), np.asarray(transport) * surprise(treatments, 1.0)
-    return Scores((outcomes, treatments), data.clusters, (f_y, f_t), surprises)
+def _rate_covariance(fitted: CrossFit, errors: Sequence[Error], with_steps: bool) -> Any:
+    rates = fitted.rows.rates.errors
+    counted = (with_steps | ~rates.stepped)[:, None]
+    exposures = np.stack([counted * error.rates.reshape(len(counted), -1) for error in errors])
+    shared = np.stack([error.calibration for error in errors])
+
+    def products(parts: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+        moved = np.stack([apply(covariance, part).ravel() for part in parts])
+        return moved @ parts.reshape(len(parts), -1).T
+
+    return products(exposures, rates.covariance) + products(shared, rates.calibration_covariance)
+
+
+def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = False) -> Scores:
+    """Cross-fit the data for the answer `name`, and warn of whatever gives reason to doubt it."""
+    check_data(data)
+    host_only(name, key, data)
+    fitted, table = jax.device_get(fit_nuisances(key, data)), data.outcome_table()
+    if not quiet:
+        warn_of_doubts(fitted.rows, data)
+    mass = np.asarray(jax.device_get(table).mass, float)
+    return Scores(fitted, data, mass, np.asarray(table.population))

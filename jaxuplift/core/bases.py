@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxuplift.core import checks
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import SeparateLabels, check_data
+from jaxuplift.core.data import SeparateLabels, Table, check_data
 from jaxuplift.core.linalg import dot, mean
 
 Basis = Any  # a callable pytree from rows by columns to rows by features
@@ -21,7 +21,7 @@ def _rows(x: Any) -> Array:
     return x[:, None] if x.ndim == 1 else x
 
 
-def _scale(bandwidth: Any, x: Array, columns: int) -> Array:
+def _inverse_bandwidth(bandwidth: Any, x: Array, columns: int) -> Array:
     if x.shape[1] != columns or np.shape(bandwidth) not in ((), (1,), (columns,)):
         raise ValueError(
             f"The basis has {columns} column(s) and a bandwidth of shape {np.shape(bandwidth)}, "
@@ -58,9 +58,9 @@ class GaussianBasis:
 
     def __call__(self, x: Array) -> Array:
         x, centers = _rows(x), _rows(self.centers)
-        scale = _scale(self.bandwidth, x, centers.shape[1])
+        rate = _inverse_bandwidth(self.bandwidth, x, centers.shape[1])
         origin = centers.mean(axis=0, keepdims=True)
-        return expanded_gaussian((x - origin) * scale[None], (centers - origin) * scale[None])
+        return expanded_gaussian((x - origin) * rate[None], (centers - origin) * rate[None])
 
 
 @jax.tree_util.register_dataclass
@@ -75,15 +75,19 @@ class FourierBasis:
 
     def __call__(self, x: Array) -> Array:
         x = _rows(x)
-        scale = _scale(self.bandwidth, x, self.frequencies.shape[1])
-        z = (x - self.origin[None]) * scale[None]
+        rate = _inverse_bandwidth(self.bandwidth, x, self.frequencies.shape[1])
+        z = (x - self.origin[None]) * rate[None]
         return jnp.cos(dot(z, self.frequencies.T) + self.phases[None])
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LinearBasis:
-    """The columns themselves, with no intercept: concatenate a `ConstantBasis` for one."""
+    """The columns themselves, with no intercept: concatenate a `ConstantBasis` for one.
+
+    >>> ju.LinearBasis()([[2.0, 3.0]]).tolist()
+    [[2.0, 3.0]]
+    """
 
     def __call__(self, x: Array) -> Array:
         return _rows(x)
@@ -92,10 +96,14 @@ class LinearBasis:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ConstantBasis:
-    """One column of ones. With no penalty it gives the Wald ratio."""
+    """One column of ones. With no penalty it gives the Wald ratio, or two-stage least squares.
+
+    >>> ju.ConstantBasis()([[2.0, 3.0]]).tolist()
+    [[1.0]]
+    """
 
     def __call__(self, x: Array) -> Array:
-        return jnp.ones((len(x), 1))
+        return jnp.ones((_rows(x).shape[0], 1))
 
 
 @jax.tree_util.register_dataclass
@@ -150,9 +158,8 @@ def widened(basis: Basis, factor: Array) -> Basis:
 
 
 @compiled()
-def location_and_spread(data: SeparateLabels) -> tuple[Array, Array]:
+def _location_and_spread(tables: list[Table]) -> tuple[Array, Array]:
     """Each column's mean and standard deviation over the tables, infinite if it is constant."""
-    tables = data.tables().values()
     origin = next(table.x[jnp.argmax(table.mass)] for table in tables)[None]
     shift = jnp.stack([mean(table.x - origin, table.mass) for table in tables]).mean(axis=0)
     # Dividing by the mean deviation first keeps the square of a time stamp finite.
@@ -170,6 +177,11 @@ def _default_bandwidth(spread: Array) -> Array:
     return jnp.where(varying, width, 1e30)
 
 
+def _with_every_column(data: SeparateLabels) -> list[Table]:
+    """The tables, but for a treatment table that lacks the extra features."""
+    return [t for t in data.tables().values() if t.x.shape[1] == len(data.encoding.names)]
+
+
 def _check_size(size: int) -> None:
     checks.within(size, 1, checks.MAX_BASIS_SIZE, "size (see the limits)", closed=True)
 
@@ -185,13 +197,13 @@ def gaussian_basis(key: Array, data: SeparateLabels, size: int = 100) -> Gaussia
     """
     check_data(data)
     _check_size(size)
-    return _gaussian_basis(key, data, min(size, sum(len(t.x) for t in data.tables().values())))
+    tables = _with_every_column(data)
+    return _gaussian_basis(key, tables, min(size, sum(len(table.x) for table in tables)))
 
 
 @compiled("size")
-def _gaussian_basis(key: Array, data: SeparateLabels, size: int) -> GaussianBasis:
-    _, spread = location_and_spread(data)
-    tables = data.tables().values()
+def _gaussian_basis(key: Array, tables: list[Table], size: int) -> GaussianBasis:
+    _, spread = _location_and_spread(tables)
     mass = jnp.concatenate([table.mass / table.mass.mean() for table in tables])
     # The largest Gumbel scores are a weighted sample without replacement.
     scores, rows = jax.lax.top_k(
@@ -214,7 +226,7 @@ def fourier_basis(key: Array, data: SeparateLabels, size: int = 100) -> FourierB
     """
     check_data(data)
     _check_size(size)
-    origin, spread = location_and_spread(data)
+    origin, spread = _location_and_spread(_with_every_column(data))
     # Drawn in float32, so that the key gives the same basis at either precision.
     first, second = jax.random.split(key)
     frequencies = 2**0.5 * jax.random.normal(first, (size, len(origin)), jnp.float32)

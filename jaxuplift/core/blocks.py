@@ -5,7 +5,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import Array, lax
+
+from jaxuplift.core.tracing import is_eager
+
+# One request, a batch, and a long table: each is about the most whose time is still overhead for
+# the next.
+_BLOCKS = (128, 2048, 65_536)
+_FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
+LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its last block
 
 
 def block_rows(width: int) -> int:
@@ -16,8 +26,8 @@ def block_rows(width: int) -> int:
 
 def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
     """Apply `function` to a pytree of row arrays. `width` is the size of its widest row."""
-    n, block = len(jax.tree.leaves(rows)[0]), block_rows(width)
-    if n <= block:
+    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width)
+    if jax.export.is_symbolic_dim(n) or n <= block:
         return function(rows)
     count = -(-n // block)
 
@@ -31,6 +41,83 @@ def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
 
     # The last block steps back to end at the last row, which spares a padded copy of the input.
     return jax.tree.map(join, lax.map(one, jnp.minimum(jnp.arange(count) * block, n - block)))
+
+
+def map_blocks(program: Callable[[Any, Any], Any], shared: Any, x: Any) -> Any:
+    """`program(shared, x)`, whose results have an entry per row, compiled for no length of x.
+
+    A plain call feeds it blocks of one of three sizes, and returns NumPy arrays.
+    """
+    if not is_eager():
+        return program(shared, unsharded(jnp.asarray(x, float)))
+    x, shared = np.asarray(x, jnp.result_type(float)), jax.device_put(shared)
+    small, medium, large = _BLOCKS
+    block = small if len(x) <= small else medium if len(x) <= large else large
+    results = [
+        program(shared, pad_rows(x[start : start + block], block))
+        for start in range(0, max(len(x), 1), block)
+    ]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *results)
+
+
+def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
+    """Extend an array to so many rows on the host, with its last row or with zeros."""
+    if len(array) == rows:
+        return array
+    array = np.asarray(array)
+    padded = np.zeros((rows, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    if repeat and len(array):
+        padded[len(array) :] = array[-1]
+    return padded
+
+
+def unsharded(tree: Any) -> Any:
+    """Traced arrays, whole on each device of their mesh: a loop takes rows from anywhere."""
+
+    def whole(array: Any) -> Any:
+        sharding = jax.typeof(array).sharding
+        if not any(sharding.spec):
+            return array
+        return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+
+    return jax.tree.map(whole, tree)
+
+
+def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Array) -> Any:
+    """The sum of `function` over the blocks that hold the first `live` rows, which is traced.
+
+    Rows lie on the last axis. Those past `live` must add nothing, and cost no arithmetic.
+    """
+    block = live_block(rows)
+
+    def add(i: Array, total: Any) -> Any:
+        return jax.tree.map(jnp.add, total, function(_block_at(rows, i, block)))
+
+    # Tracing the function once more for its shapes would double the time to trace it.
+    function = jax.jit(function)
+    shapes = jax.eval_shape(function, _block_at(rows, 0, block))
+    return lax.fori_loop(0, -(-live // block), add, optax.tree.zeros_like(shapes))
+
+
+def map_live_blocks(function: Callable[[Any], Array], rows: Any, live: Array, out: Array) -> Array:
+    """`out`, with `function` of the rows written into the blocks of `sum_live_blocks`."""
+    block = live_block(rows)
+
+    def write(i: Array, out: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            out, function(_block_at(rows, i, block)), i * block, -1
+        )
+
+    return lax.fori_loop(0, -(-live // block), write, out)
+
+
+def live_block(rows: Any) -> int:
+    return min(jax.tree.leaves(rows)[0].shape[-1], LIVE_BLOCK)
+
+
+def _block_at(rows: Any, index: Any, block: int) -> Any:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * block, block, -1), rows)
 
 
 def add_exactly(total: Any, error: Any, term: Any) -> tuple[Any, Any]:
@@ -74,7 +161,9 @@ def sum_groups(
         return jax.tree.map(lambda sums, new: sums.at[owner].set(new), carry, added), None
 
     shapes = jax.eval_shape(one, order[0], values[0])
-    zero = jax.tree.map(lambda s: jnp.zeros((groups, *s.shape), s.dtype), shapes)
+    # Inside a `shard_map`, the start must vary over the devices as the rows do.
+    varying = 0 * sum(jnp.isnan(part.ravel()[0]) for part in jax.tree.leaves((x, values, group)))
+    zero = jax.tree.map(lambda s: jnp.full((groups, *s.shape), varying, s.dtype), shapes)
     (total, error), _ = lax.scan(add, (zero, zero), (order, values, owner))
     return jax.tree.map(jnp.add, total, error)
 
@@ -84,12 +173,19 @@ def _arrange(group: Array, groups: int, block: int, count: int) -> tuple[Array, 
     n = len(group)
     if groups == 1:
         return jnp.arange(count * block).reshape(count, block), jnp.zeros(count, jnp.int32)
-    member = group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]
-    rank = jnp.cumsum(member, axis=1, dtype=jnp.int32)
-    blocks = -(-rank[:, -1] // block)
+    search = "compare_all" if groups <= _FEW_GROUPS else "scan"
+    if groups <= _FEW_GROUPS:
+        member = group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]
+        running = jnp.cumsum(member, axis=1, dtype=jnp.int32)
+        sizes, rank = running[:, -1], jnp.sum(jnp.where(member, running - 1, 0), axis=0)
+    else:
+        sizes, by_group = jnp.bincount(group, length=groups), jnp.argsort(group)
+        rank = jnp.zeros(n, jnp.int32).at[by_group].set(jnp.arange(n, dtype=jnp.int32))
+        rank -= (jnp.cumsum(sizes) - sizes)[group]
+    blocks = -(-sizes // block)
     ends = jnp.cumsum(blocks)
-    place = jnp.sum(jnp.where(member, ((ends - blocks) * block)[:, None] + rank - 1, 0), axis=0)
+    place = ((ends - blocks) * block)[group] + rank
     order = jnp.full(count * block, n, jnp.int32)
     order = order.at[place].set(jnp.arange(n, dtype=jnp.int32), unique_indices=True)
-    owner = jnp.sum(jnp.arange(count)[:, None] >= ends[None, :-1], axis=1)
+    owner = jnp.searchsorted(ends[:-1], jnp.arange(count), side="right", method=search)
     return order.reshape(count, block), owner

@@ -8,10 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.core.status import is_traced, warn
+from jaxuplift.core.status import warn
+from jaxuplift.core.tracing import is_traced
 
 MAX_COLUMNS = 2_000
 MAX_BASIS_SIZE = 4_096
+MAX_POPULATIONS = 10_000
+MAX_TREATMENTS = 10
 
 
 def refuse_rows(bad: np.ndarray, name: str, fault: str) -> None:
@@ -48,11 +51,16 @@ def same_rows(arguments: Mapping[str, Any]) -> None:
             )
 
 
-def flat(values: Any, name: str) -> Any:
-    """One value per row, of any type, from shape (n,) or (n, 1)."""
+def as_array(values: Any, name: str) -> Any:
+    """An array of any type, on the host unless it is traced."""
     if np.ma.is_masked(values):
         refuse_rows(np.ma.getmaskarray(values), name, "masked values")
-    array = jnp.asarray(values) if is_traced_array(values) else np.asarray(values)
+    return jnp.asarray(values) if is_traced_array(values) else np.asarray(values)
+
+
+def flat(values: Any, name: str) -> Any:
+    """One value per row, of any type, from shape (n,) or (n, 1)."""
+    array = as_array(values, name)
     if array.ndim not in (1, 2) or array.shape[1:] not in ((), (1,)):
         raise ValueError(f"{name} must have one value per row, but has shape {array.shape}.")
     return array.reshape(len(array))
@@ -67,9 +75,7 @@ def numbers(values: Any, name: str) -> Any:
     """Finite real numbers, in a host array of their own precision unless they are traced."""
     if is_traced_array(values):
         return jnp.asarray(values, float)
-    if np.ma.is_masked(values):
-        refuse_rows(np.ma.getmaskarray(values), name, "masked values")
-    array = np.asarray(values)
+    array = as_array(values, name)
     if array.dtype.kind in "mMc":
         raise ValueError(f"{name} must hold real numbers, not {array.dtype}; see from_frames.")
     if array.dtype.kind != "f":
@@ -88,8 +94,21 @@ def on_device(array: Any, dtype: Any = float) -> Array:
     """A JAX array of its own. Converting on the host compiles nothing for a new shape."""
     dtype = jnp.result_type(dtype)
     if isinstance(array, Array):
-        return array.astype(dtype)
+        return array if array.dtype == dtype else array.astype(dtype)
     return jax.device_put(np.array(array, dtype, order="C"))
+
+
+def tree_on_device(tree: Any) -> Any:
+    """A pytree of JAX arrays, with its floats at JAX's precision."""
+
+    def move(leaf: Any) -> Any:
+        if not hasattr(leaf, "dtype"):
+            return leaf
+        return on_device(
+            leaf, jax.dtypes.canonicalize_dtype(float if leaf.dtype.kind == "f" else leaf.dtype)
+        )
+
+    return jax.tree.map(move, tree)
 
 
 def vector(values: Any, name: str) -> Array:
@@ -116,10 +135,17 @@ def matrix(values: Any, name: str) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def non_negative(values: Array, name: str) -> Array:
+def non_negative(values: Any, name: str) -> Any:
     if not is_traced(values):
         refuse_rows(np.asarray(values) < 0, name, "a negative value")
     return values
+
+
+def whole_number(value: Any, name: str) -> int:
+    within(value, 0, np.inf, name, closed=True)
+    if np.ndim(value) or value != int(value):
+        raise ValueError(f"{name} must be a whole number, not {value}.")
+    return int(value)
 
 
 def weights(values: Any, rows: int, name: str) -> Array:

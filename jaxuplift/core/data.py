@@ -1,25 +1,16 @@
-"""The two tables, and the labels that the minimax objective makes of them."""
+"""The two tables, as one pytree."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxuplift.core import checks
-from jaxuplift.core.encoding import (
-    Encoding,
-    column_names,
-    distinct,
-    fold_case,
-    population_codes,
-    treatment_indicator,
-)
-from jaxuplift.core.linalg import ratio
-from jaxuplift.core.status import is_traced
+from jaxuplift.core.encoding import Encoding
+from jaxuplift.core.tracing import is_traced
 
 TABLES = ("outcomes", "treatments")
 
@@ -28,12 +19,13 @@ class Table(NamedTuple):
     """The rows of one table. Every field that is present has one entry per row."""
 
     x: Array
-    label: Array  # y, or t as 0/1
-    population: Array  # 0 or 1
+    label: Array  # y; or t, which is rows by treatments if there are several
+    population: Array  # a position in the encoding's populations
     weight: Array
     cluster: Array | None = None
     density_ratio: Array | None = None  # p(x) / p_k(x), from `reweight`
     mean: Array | None = None  # E[label | x], out of fold
+    # The paper's case of two populations and one treatment has two more.
     share: Array | None = None  # P(population 0 | x), out of fold
     gap: Array | None = None  # π_0(x) - π_1(x)
 
@@ -62,50 +54,85 @@ class Table(NamedTuple):
         assert self.gap is not None
         return self.residuals()[1] * self.gap / 2
 
-    def population_weights(self) -> Array:
-        return jnp.stack([jnp.sum(self.weight, where=self.population == k) for k in (0, 1)])
+
+class RowRates(NamedTuple):
+    """The rates π(x, k) at each row's x, as they would be if x told nothing about k."""
+
+    own: Array  # (rows, treatments): of the row's own population
+    centre: Array  # (rows, treatments): their mean over the populations
+    variance: Array  # (rows, treatments, treatments): their covariance over the populations
+
+
+class Annex(NamedTuple):
+    """What only some tables have. Every field that is present has one entry per row."""
+
+    controls: Array | None = None
+    cell: Array | None = None  # an outcome row's cell in the report, or -1 for no treatment data
+    noise: Array | None = None  # in a table of cells, the variance of each label
+    known: RowRates | None = None  # from `with_nuisances`
+    lever: Array | None = None  # (rows, treatments), from `residualize` beyond the paper's case
+    contrast: Array | None = None  # beside it, the lever whitened to the size of a sign
+    expected: Array | None = None  # beside it, an unshrunk estimate of E[t̃ | x, k]
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class SeparateLabels:
-    """An outcome table and a treatment table. Build it with `separate_labels` or `from_frames`."""
+    """An outcome table and a treatment side. Build it with `separate_labels` or `from_frames`."""
 
     outcomes: Table | None
-    treatments: Table | None
+    treatments: Table | None  # rows, or the cells of a report
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     clusters: int = dataclasses.field(default=0, metadata={"static": True})
+    annexes: tuple[Annex, Annex] = (Annex(), Annex())
+    rates: Any = None  # the result of `fit_rates`, in place of the treatment table
+    fitted: Any = None  # the nuisances, after `cross_fit`
+    # Whether each population lies within one cluster, so that folds must cut through clusters.
+    nested: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def __repr__(self) -> str:
         shapes = [f"{name} {np.shape(table.x)}" for name, table in self.tables().items()]
-        return f"SeparateLabels({', '.join(shapes)}, populations {self.encoding.populations})"
+        shapes += ["fitted rates"] * (self.rates is not None)
+        labels = checks.show(self.encoding.populations)[1:-1]
+        return f"SeparateLabels({', '.join(shapes)}, populations ({labels}))"
 
     def tables(self) -> dict[str, Table]:
         """The tables that are present, by name."""
         return {name: getattr(self, name) for name in TABLES if getattr(self, name) is not None}
 
+    def annex(self, name: str) -> Annex:
+        return self.annexes[TABLES.index(name)]
+
     def map(self, change: Callable[[str, Table], Table]) -> "SeparateLabels":
         changed: dict[str, Any] = {name: change(name, t) for name, t in self.tables().items()}
-        return dataclasses.replace(self, **changed)
+        return dataclasses.replace(self, **changed, fitted=None)
+
+    def map_annexes(self, change: Callable[[str, Annex], Annex]) -> "SeparateLabels":
+        first, second = (
+            change(n, self.annex(n)) if n in self.tables() else Annex() for n in TABLES
+        )
+        return dataclasses.replace(self, annexes=(first, second), fitted=None)
 
     def both(self) -> tuple[Table, Table]:
         if self.outcomes is None or self.treatments is None:
             raise ValueError("This needs both tables, but the data hold only one.")
         return self.outcomes, self.treatments
 
+    def outcome_table(self) -> Table:
+        """The outcomes, of data that also have a treatment side: rows, cells or fitted rates."""
+        return self.both()[0] if self.rates is None or self.outcomes is None else self.outcomes
 
-def minimax_label(name: str, table: Table) -> Array:
-    """z for the outcome table and w for the treatment table, raw or residual."""
-    if not table.residualized:
-        return table.sign * (table.label if name == "outcomes" else 2 * table.label - 1)
-    label, sign, variance = table.residuals()
-    return (1 if name == "outcomes" else 2) * sign * label / variance
+    @property
+    def has_cells(self) -> bool:
+        return self.annex("treatments").noise is not None
 
-
-def population_scale(weights: Array, residualized: bool) -> Array:
-    """What a sum over each population is multiplied by, to make a mean weighted by r."""
-    total = jnp.broadcast_to(weights.sum(axis=-1, keepdims=True), weights.shape)
-    return ratio(jnp.ones_like(weights), total if residualized else 2 * weights)
+    @property
+    def is_papers_case(self) -> bool:
+        """Two populations, one treatment, and rows with only the same features in both tables."""
+        encoding = self.encoding
+        plain = encoding.shared_names is None and not encoding.control_names
+        plain = plain and self.rates is None and not self.has_cells
+        return plain and (len(encoding.populations), len(encoding.treatments)) == (2, 1)
 
 
 def check_data(data: Any) -> None:
@@ -116,135 +143,18 @@ def check_data(data: Any) -> None:
 def check_complete(data: SeparateLabels, fewest: int = 1) -> None:
     """Refuse data that cannot be fitted on their own, as a batch or a subset may be."""
     check_data(data)
+    labels = data.encoding.populations
     for name, table in data.tables().items():
         if is_traced((table.weight, table.population)):
             continue
-        counted = np.asarray(table.weight) > 0
-        second = np.count_nonzero(counted & (np.asarray(table.population) == 1))
-        sizes = np.count_nonzero(counted) - second, second
-        for label, size in zip(data.encoding.populations, sizes, strict=True):
-            if size < fewest:
-                raise ValueError(
-                    f"The sample of population {label!r} in {name} is empty or too small: it has "
-                    f"{size} row(s) of positive weight, and needs {fewest}."
-                )
-
-
-def separate_labels(
-    outcomes: Sequence[Any] | None = None,
-    treatments: Sequence[Any] | None = None,
-    *,
-    treated: Any = None,
-    clusters: Sequence[Any] | None = None,
-    encoding: Encoding | None = None,
-) -> SeparateLabels:
-    """Check two tables of arrays and make them one pytree.
-
-    Args:
-        outcomes: `(x, y, population)` or `(x, y, population, weight)`. x is rows by columns.
-        treatments: `(x, t, population)` or `(x, t, population, weight)`. Leave either table out
-            for a batch, or for one party's side.
-        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
-        clusters: a label per row for each table given, such as the store. Standard errors and
-            folds then go by cluster, and a cluster may span the tables.
-        encoding: the first data's `.encoding`, for a holdout, a batch or the other party. Such a
-            table may hold only one population.
-
-    Traced arrays are accepted; only their shapes are checked.
-
-    >>> import jaxuplift as ju
-    >>> x, population = [0.1, 0.2, 0.3, 0.4], ["a", "a", "b", "b"]
-    >>> ju.separate_labels((x, [3, 5, 2, 2], population), (x, [1, 1, 0, 1], population))
-    SeparateLabels(outcomes (4, 1), treatments (4, 1), populations ('a', 'b'))
-    """
-    tables = zip(TABLES, (outcomes, treatments), strict=True)
-    given = {name: _arguments(name, table) for name, table in tables if table is not None}
-    if not given:
-        raise ValueError("Give outcomes, treatments or both.")
-    if clusters is not None and len(clusters) != len(given):
-        raise ValueError(f"clusters needs one array for each of the {len(given)} table(s).")
-    for (name, arguments), cluster in zip(
-        given.items(), (None, None) if clusters is None else clusters, strict=False
-    ):
-        checks.same_rows({**arguments, f"{name} clusters": cluster})
-
-    if encoding is None:
-        x = next(iter(next(iter(given.values())).values()))
-        names = column_names(x)
-        checks.refuse_past(checks.MAX_COLUMNS, columns := (*np.shape(x), 1)[1], "columns in x")
-        encoding = Encoding(names or tuple(f"x{i}" for i in range(columns)), (), named=bool(names))
-    return build(given, encoding, treated, clusters)
-
-
-def build(
-    given: dict[str, dict[str, Any]],
-    encoding: Encoding,
-    treated: Any,
-    clusters: Sequence[Any] | None,
-) -> SeparateLabels:
-    """Make data of each table's x, label, population and weight, keyed by their names in messages.
-
-    An encoding with no populations yet is a new one: it learns them, and the data must be complete.
-    """
-    if not isinstance(encoding, Encoding):
-        raise ValueError("encoding must be the .encoding of earlier data or of a model.")
-    first = not encoding.populations
-    populations = dict(list(arguments.items())[2] for arguments in given.values())
-    labels, codes = population_codes(populations, encoding.populations)
-    treated = encoding.treated if treated is None else fold_case(treated)
-    encoding = dataclasses.replace(encoding, populations=labels, treated=treated)
-    count, cluster_codes = (0, [None, None]) if clusters is None else _cluster_codes(clusters)
-    built = {
-        name: _table(name, arguments, population, cluster, encoding, first)
-        for (name, arguments), population, cluster in zip(
-            given.items(), codes, cluster_codes, strict=False
-        )
-    }
-    data = SeparateLabels(built.get("outcomes"), built.get("treatments"), encoding, count)
-    if first:
-        check_complete(data)
-    return data
-
-
-def _arguments(name: str, table: Any) -> dict[str, Any]:
-    parts = ("x", "y" if name == "outcomes" else "t", "population", "weight")
-    if not isinstance(table, tuple | list) or len(table) not in (3, 4):
-        raise ValueError(
-            f"{name} must be (x, {parts[1]}, population), with or without a weight after them. "
-            "For data frames, see from_frames."
-        )
-    if np.shape(table[0])[:1] == (0,):
-        raise ValueError(f"{name} is empty: it has 0 rows.")
-    return {f"{name} {part}": v for part, v in zip(parts, (*table, None), strict=False)}
-
-
-def _table(
-    name: str,
-    arguments: dict[str, Any],
-    population: Array,
-    cluster: Array | None,
-    encoding: Encoding,
-    first: bool,
-) -> Table:
-    (x_name, x), (label_name, label), _, (weight_name, weight) = arguments.items()
-    x = checks.narrow(encoding.matrix(x, x_name), x_name)
-    if name == "outcomes":
-        label = checks.narrow(
-            checks.numbers(checks.flat(label, label_name), label_name), label_name
-        )
-    else:
-        label = treatment_indicator(label, encoding.treated, label_name, both=first)
-    return Table(x, label, population, checks.weights(weight, len(x), weight_name), cluster)
-
-
-def _cluster_codes(clusters: Sequence[Any]) -> tuple[int, list[Any]]:
-    found = [distinct(checks.flat(labels, "clusters"), "clusters") for labels in clusters]
-    # As text, store 12 is the same store in a table that read it as "12".
-    position: dict[str, int] = {}
-    codes = [
-        np.array([position.setdefault(str(label), len(position)) for label in labels])[rows]
-        for labels, rows in found
-    ]
-    if len(position) < 2:
-        raise ValueError("clusters must hold at least two different labels.")
-    return len(position), [checks.on_device(rows, np.int32) for rows in codes]
+        counted = np.asarray(table.population)[np.asarray(table.weight) > 0]
+        sizes = np.bincount(counted, minlength=len(labels))
+        needed = 1 if name == "treatments" and data.has_cells else fewest
+        # Among many populations some may be small, or absent from a holdout.
+        if len(labels) > 2 and np.count_nonzero(sizes) > 1 and sizes.sum() >= 2 * needed:
+            continue
+        if sizes.min() < needed:
+            raise ValueError(
+                f"The sample of population {labels[sizes.argmin()]!r} in {name} is empty or too "
+                f"small: it has {sizes.min()} row(s) of positive weight, and needs {needed}."
+            )

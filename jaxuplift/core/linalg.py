@@ -1,26 +1,36 @@
 """Matrix products and weighted means, in one place so that their precision is too."""
 
+from typing import Any
+
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
+
+_SYMMETRIC_FROM = 256  # features: below this, the strips cost more than the half that they spare
+_STRIP = 128  # features: a thinner strip runs well below the full rate of a product
 
 
-def dot(a: ArrayLike, b: ArrayLike) -> Array:
+def module_of(*arrays: Any) -> Any:
+    """NumPy arrays stay on the host, where a new shape compiles nothing."""
+    return jnp if any(isinstance(array, Array) for array in arrays) else np
+
+
+def dot(a: Any, b: Any) -> Any:
     """`a @ b` at full precision: accelerators otherwise round float32 to 10 or 7 bits."""
-    return jnp.matmul(a, b, precision="highest")
+    return a @ b if module_of(a, b) is np else jnp.matmul(a, b, precision="highest")
 
 
-def gram(left: Array, weight: Array, right: Array) -> Array:
+def gram(left: Any, weight: Any, right: Any) -> Any:
     """The sum over rows of `weight * outer(left, right)`."""
 
     def product(a: Array, b: Array) -> Array:
         return dot((a * weight[:, None]).T, b)
 
     size = left.shape[1]
-    if left is not right or size < 256:
+    if left is not right or size < _SYMMETRIC_FROM or module_of(left) is np:
         return product(left, right)
     # XLA does not see the symmetry, so compute strips of the upper triangle and mirror them.
-    height = max(-(-size // 4), 128)
+    height = max(-(-size // 8), _STRIP)
     strips = [
         jnp.pad(product(left[:, i : i + height], left[:, i:]), ((0, 0), (i, 0)))
         for i in range(0, size, height)
@@ -29,22 +39,33 @@ def gram(left: Array, weight: Array, right: Array) -> Array:
     return jnp.triu(upper) + jnp.triu(upper, 1).T
 
 
-def add_ridge(matrix: Array, ridge: ArrayLike) -> Array:
+def add_ridge(matrix: Any, ridge: Any) -> Any:
     """Add one number, or one per row, to the diagonal."""
-    return matrix + jnp.atleast_2d(ridge) * jnp.eye(len(matrix), dtype=matrix.dtype)
+    module = module_of(matrix, ridge)
+    return matrix + module.atleast_2d(ridge) * module.eye(len(matrix), dtype=matrix.dtype)
 
 
-def ratio(top: Array, bottom: Array) -> Array:
+def ratio(top: Any, bottom: Any) -> Any:
     """`top / bottom`, and 0 where `bottom` is 0, with a finite gradient there."""
-    empty = bottom == 0
-    return jnp.where(empty, 0, top / jnp.where(empty, 1, bottom))
+    where, empty = module_of(top, bottom).where, bottom == 0
+    return where(empty, 0, top / where(empty, 1, bottom))
 
 
-def mean(values: Array, weight: Array) -> Array:
+def normalised(weight: Any) -> Any:
+    """Weights that sum to 1."""
+    return ratio(weight, weight.sum())
+
+
+def mean(values: Any, weight: Any) -> Any:
     """The weighted mean over rows."""
-    return dot(ratio(weight, weight.sum()), values)
+    return dot(normalised(weight), values)
 
 
-def effective_size(weight: Array) -> Array:
+def effective_size(weight: Any) -> Any:
     """Kish's number of equally weighted rows that would give a mean the same variance."""
-    return ratio(jnp.ones((), weight.dtype), jnp.sum(ratio(weight, weight.sum()) ** 2))
+    return ratio(1.0, (normalised(weight) ** 2).sum())
+
+
+def as_counts(weight: Any) -> Any:
+    """Weights that sum to their effective size, so that each counts as so many rows."""
+    return normalised(weight) * effective_size(weight)

@@ -9,22 +9,30 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxuplift.core.bases import Basis, basis_size
-from jaxuplift.core.blocks import map_rows
+from jaxuplift.core import checks
+from jaxuplift.core.arrays import Values, local, xp
+from jaxuplift.core.bases import Basis
+from jaxuplift.core.blocks import map_blocks, map_rows
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.encoding import Encoding
 from jaxuplift.core.linalg import dot
-from jaxuplift.core.status import Status, is_traced, raise_on_failure
+from jaxuplift.core.printing import gap_line, number
+from jaxuplift.core.status import Status, raise_on_failure, warn
+from jaxuplift.core.tracing import is_traced
+
+_LISTED_FEATURES = 6
+_LISTED_IMPORTANCE = 0.05
+_NARROWEST = 64  # features that a row is taken to need, for a network's hidden layers
 
 
 class Report(NamedTuple):
-    """What `fit` learned."""
+    """What `fit` learned. With several treatments, all but `rows` have a leading axis for them."""
 
-    rows: Array  # in the outcome table and in the treatment table
-    importance: Array  # per column: its share in the variation of the estimate
+    rows: Array  # in the outcome table and on the treatment side
+    importance: Array  # per column: its part in the variation of the estimate, if that is real
     average: Array  # of the estimate over the outcome rows
     spread: Array  # its standard deviation there
-    gap: Array  # the root mean square of the policy gap
+    gap: Array  # the root mean square of the policy gap, or twice that of the lever
     gap_z: Array  # its strength, in standard errors
 
 
@@ -36,38 +44,73 @@ class History(NamedTuple):
     loss: Array | None
 
 
+class Scope(NamedTuple):
+    """Where a model from `fit` has the support of data."""
+
+    lowest: Array  # of each column, in the outcome table
+    highest: Array
+    basis: Basis  # with `alpha`, the chance that the uplift is not identified at x
+    alpha: Array
+    freedom: Array  # (treatments,): the degrees of freedom of the intervals
+
+    def beyond(self, x: Values) -> Values:
+        """Whether each value lies more than its column's whole range outside that range."""
+        lowest, highest = local((self.lowest[None], self.highest[None]))
+        return (x < 2 * lowest - highest) | (x > 2 * highest - lowest)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Model:
-    """An uplift model, `basis(x) @ alpha`. Pass it to `predict`; print it to read about it."""
+    """An uplift model, `basis(x) @ alpha`. Pass it to `predict`; print it to read about it.
+
+    With several treatments, `alpha` holds one block of coefficients after another.
+    """
 
     basis: Basis
     alpha: Array
     status: ArrayLike
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     limit: Array | None = None  # predictions are kept within ±limit
-    covariance: Array | None = None  # of alpha
+    covariance: Array | None = None  # of alpha, or of each of its blocks
     report: Report | None = None
     history: History | None = None
     state: Any = None  # where `fit_saddle` stopped
+    scope: Scope | None = None
 
     def __repr__(self) -> str:
         leaves = self.alpha, self.status, self.report
         if is_traced(leaves) or np.ndim(self.alpha) != 1:
             return f"Model(alpha of shape {np.shape(self.alpha)})"
-        if self.status != Status.OK:
-            return f"Model(failed: {Status(int(np.asarray(self.status))).name})"
+        if (status := int(np.asarray(self.status))) != Status.OK:
+            return f"Model(failed: {Status(status).name})"
         if self.report is None:
             return f"Model({type(self.basis).__name__} on {len(self.encoding.names)} column(s))"
-        rows, importance, average, spread, gap, gap_z = map(np.asarray, self.report)
-        matter = [i for i in np.argsort(-importance)[:6] if importance[i] >= 0.05]
-        features = ", ".join(f"{self.encoding.names[i]} ({importance[i]:.0%})" for i in matter)
-        return (
-            f"Uplift model from {rows[0]:,} outcome rows and {rows[1]:,} treatment rows\n"
-            f"  uplift: {average:.3g} on average, with a standard deviation of {spread:.3g}\n"
-            f"  features that matter: {features or 'none stands out'}\n"
-            f"  policy gap: {gap:.2f} (root mean square), {gap_z:.1f} standard errors from zero"
-        )
+        rows, *parts = map(np.asarray, self.report)
+        lines = [f"Uplift model from {rows[0]:,.0f} outcome rows and {rows[1]:,.0f} treatment rows"]
+        if len(self.encoding.treatments) == 1:
+            return "\n".join(lines + _described(self.encoding, *parts))
+        for name, *own in zip(self.encoding.treatments, *parts, strict=True):
+            lines += [f"{name}:", *_described(self.encoding, *own)]
+        return "\n".join(lines)
+
+
+def _described(
+    encoding: Encoding, importance: Any, average: Any, spread: Any, *gap: Any
+) -> list[str]:
+    order = np.argsort(-importance)[:_LISTED_FEATURES]
+    matter = [
+        f"{encoding.names[i]} ({importance[i]:.0%})"
+        for i in order
+        if importance[i] >= _LISTED_IMPORTANCE
+    ]
+    if importance.any():
+        variation = f", with a standard deviation of {number(spread, 3)}"
+        features = f"features that matter: {', '.join(matter) or 'none stands out'}"
+    else:
+        variation, features = "", "held-out rows show no sign that it varies from row to row"
+    uplift = f"  uplift: {number(average, 3)} on average{variation}"
+    return [uplift, f"  {features}", gap_line(*gap)]
 
 
 def check_model(model: Any) -> None:
@@ -79,7 +122,7 @@ def check_model(model: Any) -> None:
 
 
 def predict(model: Model, x: Any) -> Array:
-    """The estimated uplift of each row, shape (rows,). x is an array or a data frame.
+    """The estimated uplift: (rows,), or (rows, treatments) for several. x is an array or a frame.
 
     Under `jit`, a model whose `status` is a failure predicts NaN.
 
@@ -87,17 +130,49 @@ def predict(model: Model, x: Any) -> Array:
     (4000,)
     """
     check_model(model)
-    return predict_rows(model, model.encoding.features(x))
+    return as_result(predict_rows(model, encoded_rows(model, x)))
 
 
-def predict_rows(model: Model, x: Array) -> Array:
-    """`predict`, for rows that are encoded already."""
-    return _predict(model.basis, model.alpha, model.limit, model.status, x)
+def as_result(values: Values) -> Array:
+    """Rows by treatments as users get them: a JAX array, with no axis for a single treatment."""
+    return checks.on_device(values[:, 0] if values.shape[1] == 1 else values)
+
+
+def encoded_rows(model: Model, x: Any) -> Values:
+    """The model's features of x, with a warning for rows far from any that it has seen."""
+    rows = local(model.encoding.matrix(x, "x"))
+    if model.scope is not None and not is_traced((rows, model.scope)):
+        beyond = model.scope.beyond(rows)
+        if not is_traced(beyond) and beyond.any():
+            names = [model.encoding.names[i] for i in np.flatnonzero(beyond.any(axis=0))]
+            warn(
+                f"{beyond.any(axis=1).sum():,} row(s) lie far outside the training range of "
+                f"{checks.show(names)}, so their uplift is a guess. Check the columns' units."
+            )
+    return rows
+
+
+def predict_rows(model: Model, x: Values) -> Values:
+    """The uplift of encoded rows, as rows by treatments."""
+    alpha = local(model.alpha).reshape(len(model.encoding.treatments), -1)
+    uplift = combine(model.basis, xp.where(local(model.status) == Status.OK, alpha, np.nan), x)
+    limit = np.inf if model.limit is None else local(model.limit)
+    return xp.clip(uplift, -limit, limit)
+
+
+def combine(basis: Basis, alpha: Values, x: Values) -> Values:
+    """The features at x, times each treatment's row of `alpha`."""
+    return map_blocks(_combine, (basis, alpha), x)
 
 
 @compiled()
-def _predict(basis: Basis, alpha: Array, limit: Array | None, status: ArrayLike, x: Array) -> Array:
-    alpha = jnp.where(status == Status.OK, alpha, jnp.nan)
-    width = max(basis_size(basis, x.shape[1]), x.shape[1], 64)
-    uplift = map_rows(lambda rows: dot(basis(rows), alpha), x, width)
-    return uplift if limit is None else jnp.clip(uplift, -limit, limit)
+def _combine(shared: tuple[Basis, Array], x: Array) -> Array:
+    basis, alpha = shared
+
+    def block(rows: Array) -> Array:
+        features = basis(rows)
+        if features.ndim == 3:
+            return jnp.sum(features * alpha[None], axis=2)
+        return dot(features, alpha[0])[:, None] if len(alpha) == 1 else dot(features, alpha.T)
+
+    return map_rows(block, x, max(alpha.shape[1], x.shape[1], _NARROWEST))

@@ -10,36 +10,41 @@ import numpy as np
 from jax import Array, lax
 
 from jaxuplift.core.bases import Basis, as_pytree, basis_size
-from jaxuplift.core.blocks import add_exactly, sum_groups
+from jaxuplift.core.blocks import sum_groups, unsharded
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import (
-    TABLES,
-    SeparateLabels,
-    Table,
-    check_data,
-    minimax_label,
-    population_scale,
-)
-from jaxuplift.core.encoding import Encoding, check_agree
-from jaxuplift.core.linalg import dot, gram
-from jaxuplift.core.status import is_traced
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.encoding import Encoding
+from jaxuplift.core.linalg import dot, gram, ratio
+from jaxuplift.core.sampling import pad, round_size
+from jaxuplift.core.signals import Layout, Source, population_scale, residualized, signals, sources
+from jaxuplift.core.tracing import is_eager
+
+MAX_SUMS = 2**27  # numbers in the sums of all populations
+_PADDED_ROWS = 2**17  # a longer table takes longer to copy than it is worth to share its program
 
 
 class Sums(NamedTuple):
-    """Weighted sums over one table, with a leading axis for the population. l is z or w."""
+    """Weighted sums over one table, with a leading axis for the population. l is z or w.
+
+    Any axes that l has for treatments and critics come next.
+    """
 
     weight: Array
     gram: Array  # Σ ψψᵀ
     signal: Array  # Σ l·ψ
     noise: Array  # Σ l², with the weights squared
     cross: Array | None = None  # Σ w·φψᵀ, in the treatment table
-    loss: Array | None = None  # Σ eeᵀ for e = (s̃·δ̂·φ, ỹ), in a summary's outcomes; no such axis
+    loss: Array | None = None  # Σ eeᵀ for e = (d·φ, ỹ), in a summary's outcomes; no such axis
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Moments:
-    """Raw sums per table and population. `.A`, `.b` and `.C` normalise them when asked."""
+    """Raw sums per table and population. `.A`, `.b` and `.C` normalise them when asked.
+
+    Several treatments stack their blocks of A. With more than two populations, each has a critic
+    of its own, or on the lever each treatment has, and A and b have a leading axis for the critic.
+    """
 
     sums: dict[str, Sums]
     errors: dict[str, Sums]  # what rounding has dropped from the sums in merges
@@ -56,28 +61,57 @@ class Moments:
     @property
     def A(self) -> Array:
         """The mean over treatment rows of r·w·φψᵀ."""
-        return self.mean("treatments", "cross")
+        cross = self._contrast("treatments", "cross")
+        treatments = len(self.encoding.treatments)
+        if treatments == 1:
+            return cross
+        if self.groups == 1:
+            cross = cross.swapaxes(-4, -3)  # the critics go before the treatments
+        return cross.reshape(*cross.shape[:-3], -1, cross.shape[-1])
 
     @property
     def b(self) -> Array:
         """The mean over outcome rows of r·z·ψ."""
-        return self.mean("outcomes", "signal")
+        return self._contrast("outcomes", "signal")
 
     @property
     def C(self) -> Array:
         """The mean of r·ψψᵀ, with each table counting half."""
         return (self.mean("outcomes", "gram") + self.mean("treatments", "gram")) / 2
 
-    def total(self, table: str, field: str) -> Array:
+    @property
+    def groups(self) -> int:
+        return next(iter(self.sums.values())).weight.shape[-1]
+
+    def of(self, table: str) -> Sums:
         if table not in self.sums:
             raise ValueError(f"These moments hold no {table}. Merge them with that table's.")
-        return getattr(self.sums[table], field) + getattr(self.errors[table], field)
+        return self.sums[table]
+
+    def total(self, table: str, field: str) -> Array:
+        return getattr(self.of(table), field) + getattr(self.errors[table], field)
 
     def mean(self, table: str, field: str, power: int = 1) -> Array:
         scale = population_scale(self.total(table, "weight"), table in self.residualized) ** power
         total = self.total(table, field)
-        scale = scale.reshape(scale.shape + (1,) * (total.ndim - scale.ndim))
-        return jnp.sum(scale * total, axis=self.sums[table].weight.ndim - 1)
+        return jnp.sum(_along(scale, total) * total, axis=scale.ndim - 1)
+
+    def _contrast(self, table: str, field: str) -> Array:
+        """The paper's mean, or each population's own less that of all, times √ω."""
+        if self.groups <= 2:
+            return self.mean(table, field)
+        total, weight = self.total(table, field), self.total("outcomes", "weight")
+        share = ratio(weight, weight.sum(axis=-1, keepdims=True))
+        omega = share / (2 * (1 - jnp.sum(share**2, axis=-1, keepdims=True)))
+        own = ratio(total, _along(self.total(table, "weight"), total))
+        overall = jnp.sum(_along(share, own) * own, axis=share.ndim - 1, keepdims=True)
+        root = jnp.where(omega > 0, jnp.sqrt(jnp.where(omega > 0, omega, 1)), 0)
+        return _along(root, own) * (own - overall)
+
+
+def _along(leading: Array, array: Array) -> Array:
+    """Line an array up with the leading axes of another."""
+    return leading.reshape(leading.shape + (1,) * (array.ndim - leading.ndim))
 
 
 def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> Moments:
@@ -93,69 +127,105 @@ def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> 
     >>> m.A.shape, m.b.shape, m.C.shape
     ((20, 5), (5,), (5, 5))
     """
-    check_data(data)
-    basis, critic = as_pytree(basis), None if critic is None else as_pytree(critic)
-    sums = {name: table_sums(name, table, basis, critic) for name, table in data.tables().items()}
-    return from_sums(sums, data, basis, critic)
+    rows, layout = sources(data)
+    if is_eager():
+        sizes = {name: len(source.table.x) for name, source in rows.items()}
+        rows = {
+            n: pad(s, round_size(sizes[n])) if sizes[n] < _PADDED_ROWS else s
+            for n, s in rows.items()
+        }
+    return moments_of(data, rows, layout, basis, critic)
 
 
-def from_sums(
-    sums: dict[str, Sums], data: SeparateLabels, basis: Basis, critic: Basis | None
+def moments_of(
+    data: SeparateLabels,
+    rows: dict[str, Source],
+    layout: Layout,
+    basis: Basis,
+    critic: Basis | None,
 ) -> Moments:
-    residualized = tuple(name for name, table in data.tables().items() if table.residualized)
-    return Moments(sums, _zeros(sums), basis, critic, data.encoding, residualized)
+    """`moments`, of the data's rows after any padding."""
+    basis, critic = as_bases(basis, critic)
+    if is_eager():
+        rows = jax.tree.map(_gathered, rows)
+    sums, zeros = _all_sums(rows, layout, basis, critic)
+    return Moments(sums, zeros, basis, critic, data.encoding, residualized(data))
 
 
-@compiled()
-def _zeros(tree: Any) -> Any:
-    return jax.tree.map(jnp.zeros_like, tree)
+def _gathered(array: Any) -> Any:
+    is_spread = isinstance(array, Array) and len(array.sharding.device_set) > 1
+    return np.asarray(array) if is_spread else array
 
 
-@compiled("name", "parts")
+def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:
+    return as_pytree(basis), None if critic is None else as_pytree(critic)
+
+
+@compiled("layout")
+def _all_sums(
+    rows: dict[str, Source], layout: Layout, basis: Basis, critic: Basis | None
+) -> tuple[dict[str, Sums], dict[str, Sums]]:
+    sums = {n: table_sums(n, source, layout, basis, critic) for n, source in rows.items()}
+    return sums, jax.tree.map(jnp.zeros_like, sums)
+
+
 def table_sums(
     name: str,
-    table: Table,
+    source: Source,
+    layout: Layout,
     basis: Basis,
     critic: Basis | None,
     part: Array | None = None,
     parts: int = 1,
 ) -> Sums:
     """One table's sums. With `part`, such as each row's fold, they gain a leading axis for it."""
-    columns = table.x.shape[1]
-    width = basis_size(basis, columns) + (0 if critic is None else basis_size(critic, columns))
-    group = table.population if part is None else 2 * part + table.population
-    label, mass = minimax_label(name, table), table.mass
+    source = unsharded(source)
+    x, label, group, weight, mass, noise = signals(name, source, layout)
+    groups, axes, labels = layout.groups * parts, label.shape[1:], label[0].size
+    group = group if part is None else layout.groups * part + group
+    width = sum(basis_size(one, x.shape[1]) for one in (basis, critic) if one is not None)
+    if groups * labels * width**2 > MAX_SUMS:
+        raise ValueError(
+            f"{layout.groups:,} populations with {width:,} basis functions are past the limit of "
+            f"{MAX_SUMS:,} sums. Call residualize first: its labels need no sums per population."
+        )
 
     def block_sums(x: Array, values: Array, with_cross: bool) -> Sums:
-        weight, mass, signal = values
+        (weight, mass), (signal, noise) = values[:2], jnp.split(values[2:], 2)
         psi = (basis if critic is None else critic)(x).astype(x.dtype)
         phi = psi if critic is None else basis(x).astype(x.dtype)
-        cross = gram(phi, signal, psi) if with_cross else None
+        cross = jnp.stack([gram(phi, one, psi) for one in signal]) if with_cross else None
         return Sums(
-            weight.sum(), gram(psi, mass, psi), dot(signal, psi), dot(signal, signal), cross
+            weight.sum(),
+            gram(psi, mass, psi),
+            jnp.stack([dot(one, psi) for one in signal]).reshape(*axes, -1),
+            noise.sum(axis=1).reshape(axes),
+            None if cross is None else cross.reshape(*axes, *cross.shape[1:]),
         )
 
     def by_group(group: Array, groups: int, with_cross: bool) -> Sums:
-        values = jnp.stack([table.weight, mass, mass * label])
+        signal, scatter = (part.reshape(len(x), -1).T for part in (label, noise))
+        values = jnp.vstack([weight, mass, mass[None] * signal, mass[None] ** 2 * scatter])
         function = partial(block_sums, with_cross=with_cross)
-        return sum_groups(function, table.x, values, group, groups, width)
+        return sum_groups(function, x, values, group, groups, width)
 
     def general() -> Sums:
-        return by_group(group, 2 * parts, name == "treatments")
+        return by_group(group, groups, name == "treatments")
 
     def by_sign() -> Sums:
         """With ψ = φ and w = ±1, the Gram matrices of the two signs give both A and C."""
-        sums = by_group(2 * group + (label < 0), 4 * parts, False)
+        sums = by_group(2 * group + (label < 0), 2 * groups, False)
         both = jax.tree.map(lambda s: s[::2] + s[1::2], sums)
         return both._replace(cross=sums.gram[::2] - sums.gram[1::2])
 
-    if name == "treatments" and critic is None and not table.residualized:
+    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or source.table.residualized)
+    if name == "treatments" and critic is None and is_raw_flag:
         sums = lax.cond(_fixed_signs(label) > 0, by_sign, general)
     else:
         sums = general()
     if part is None:
         return sums
-    return jax.tree.map(lambda s: s.reshape(parts, 2, *s.shape[1:]), sums)
+    return jax.tree.map(lambda s: s.reshape(parts, layout.groups, *s.shape[1:]), sums)
 
 
 @jax.custom_jvp
@@ -165,62 +235,3 @@ def _fixed_signs(label: Array) -> Array:
 
 
 _fixed_signs.defjvp(lambda labels, _: (jnp.zeros((), labels[0].dtype),) * 2)
-
-
-def merge(first: Moments, *others: Moments) -> Moments:
-    """The moments of all the rows: of batches, of devices, or of two parties' tables.
-
-    The bases and encodings must agree. Rounding errors are carried along, so float32 stays
-    accurate over any number of merges.
-
-    >>> a, b = (ju.moments(part, ju.LinearBasis()) for part in ju.split(key, data))
-    >>> bool(np.allclose(ju.merge(a, b).A, ju.moments(data, ju.LinearBasis()).A, atol=1e-5))
-    True
-    """
-    for other in others:
-        _check_mergeable(first, other)
-        residualized = tuple(n for n in TABLES if n in first.residualized + other.residualized)
-        sums, errors = _add(first.sums, first.errors, other.sums, other.errors)
-        encoding = first.encoding if first.encoding.treated else other.encoding
-        first = dataclasses.replace(
-            first, sums=sums, errors=errors, encoding=encoding, residualized=residualized
-        )
-    return first
-
-
-@compiled()
-def _add(sums: Any, errors: Any, more: Any, more_errors: Any) -> tuple[Any, Any]:
-    total, error = {**sums, **more}, {**errors, **more_errors}
-    for name in sums.keys() & more.keys():
-        carried = jax.tree.map(jnp.add, errors[name], more_errors[name])
-        total[name], error[name] = add_exactly(sums[name], carried, more[name])
-    return total, error
-
-
-def _check_mergeable(first: Moments, second: Moments) -> None:
-    if not isinstance(first, Moments) or not isinstance(second, Moments):
-        raise ValueError("merge takes moments, one argument each.")
-    check_agree(first.encoding, second.encoding, labels=True)
-    if not _same((first.basis, first.critic), (second.basis, second.critic)):
-        raise ValueError("These moments come from different bases, so they cannot be merged.")
-    if not _same(first.scales, second.scales):
-        raise ValueError("These moments differ in their scales, or only one is a summary.")
-    for name in first.sums.keys() & second.sums.keys():
-        if (name in first.residualized) != (name in second.residualized):
-            raise ValueError(f"The {name} are residualized in only one of the moments to merge.")
-
-
-def _same(first: Any, second: Any) -> bool:
-    """Equal in structure, and in value as far as the less precise of the two can tell."""
-
-    def equal(a: Any, b: Any) -> bool:
-        if np.shape(a) != np.shape(b):
-            return False
-        if a is b or is_traced((a, b)):
-            return True
-        single = np.float32 in (np.asarray(a).dtype, np.asarray(b).dtype)
-        dtype = np.float32 if single else None
-        return np.array_equal(np.asarray(a, dtype), np.asarray(b, dtype))
-
-    (ours, structure), (theirs, other) = jax.tree.flatten(first), jax.tree.flatten(second)
-    return structure == other and all(map(equal, ours, theirs))  # type: ignore[operator]

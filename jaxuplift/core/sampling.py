@@ -8,43 +8,82 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.core import checks
+from jaxuplift.core.arrays import Values, group_sums, local, xp
+from jaxuplift.core.blocks import pad_rows
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import SeparateLabels, Table, check_complete
-from jaxuplift.core.status import is_traced
+from jaxuplift.core.data import TABLES, SeparateLabels, check_complete
+from jaxuplift.core.tracing import host_only, is_eager
+
+# Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
+# would have too few to compare.
+_FEWEST_TO_SPLIT = 20
 
 
-@compiled("count", "clusters")
-def folds(key: Array, side: int, table: Table, count: int, clusters: int) -> Array:
+@compiled()
+def _bits(key: Array) -> Array:
+    return jax.random.bits(key, (4,), jnp.uint32)
+
+
+def seed_of(key: Array) -> Values:
+    """Four random words, from which folds follow without a program for each length of table."""
+    return local(_bits(key))
+
+
+def host_generator(key: Array) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(_bits(key)))
+
+
+def _scrambled(seed: Values, counter: Values) -> Values:
+    """A well-mixed word for each counter, by the finaliser of MurmurHash3."""
+    word = counter.astype(np.uint32) * np.uint32(0x9E3779B9) + seed
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        word = (word ^ (word >> np.uint32(shift))) * np.uint32(factor)
+    return word
+
+
+def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
     """Each row's fold: balanced within its population, or shared by its whole cluster.
 
-    `side` is 0 for the outcomes and 1 for the treatments. A table's folds depend neither on the
-    other table nor on rows of no weight added after it.
+    They do not depend on the other table, on the order of the labels, or on rows of no weight.
     """
-    if table.cluster is None:
-        key = jax.random.fold_in(key, side)
-        counted = table.weight > 0
-        seen = jnp.cumsum(jnp.stack([counted & (table.population == k) for k in (0, 1)]), axis=1)
-        position = jnp.maximum(jnp.where(table.population == 0, seen[0], seen[1]) - 1, 0)
+    table = data.tables()[name]
+    counted = local(table.weight) > 0
+    if table.cluster is None or data.nested:
+        seed = seed[TABLES.index(name)]
+        population = xp.where(counted, local(table.population), -1)
+        order = xp.argsort(population, stable=True)
+        first_row = order[xp.searchsorted(population[order], population)]
+        order = xp.argsort(xp.where(counted, first_row, len(order)), stable=True)
+        position = xp.argsort(order, stable=True)
     else:
-        position = table.cluster
+        seed, cluster = seed[len(TABLES)], local(table.cluster)
+        position = xp.cumsum(group_sums(counted, cluster, data.clusters) > 0)[cluster]
+        position = xp.maximum(position - 1, 0)
     # Each run of `count` positions is dealt out from a random start.
-    starts = jax.random.bits(key, (max(len(position), clusters) // count + 1,), jnp.uint16)
-    return ((position + starts[position // count]) % count).astype(jnp.int32)
+    start = (_scrambled(seed, position // count) >> np.uint32(16)).astype(np.int32)
+    return ((position + start) % count).astype(np.int32)
 
 
-def sample_rows(weight: Array, size: int) -> Array:
+def sample_rows(weight: Values, size: int) -> Values:
     """Indices in proportion to weight, one from each of `size` equal strata.
 
     The place in each stratum follows the golden ratio, which no period in the rows can match.
     """
-    total = jnp.cumsum(weight / weight.max())
+    weight = xp.asarray(weight, float)
+    total = xp.cumsum(weight / xp.maximum(weight.max(), 1e-30))
     place = np.arange(1, size + 1) * (5**0.5 - 1) / 2 % 1
-    points = jnp.asarray((np.arange(size) + 0.01 + 0.98 * place) / size, float)
-    return jnp.minimum(jnp.searchsorted(total, points * total[-1]), jnp.argmax(total))
+    points = (np.arange(size) + 0.01 + 0.98 * place) / size
+    return xp.minimum(xp.searchsorted(total, points * total[-1]), xp.argmax(total))
 
 
-def take(table: Table, rows: Array | np.ndarray) -> Table:
-    return jax.tree.map(lambda field: field[rows], table)
+def thinned(weight: Values, most: int) -> Values:
+    """The indices of at most so many rows, spread evenly over those that have weight."""
+    if is_eager():
+        rows = np.flatnonzero(weight > 0) if weight.any() else np.zeros(1, int)
+        return rows if len(rows) <= most else rows[sample_rows(np.ones(len(rows)), most)]
+    return (
+        np.arange(len(weight)) if len(weight) <= most else sample_rows(np.ones(len(weight)), most)
+    )
 
 
 def round_size(rows: int) -> int:
@@ -53,48 +92,58 @@ def round_size(rows: int) -> int:
     return -(-rows // step) * step
 
 
-def pad(table: Table, rows: int) -> Table:
-    """Extend a table to so many rows, with copies of its last row that have no weight."""
+def pad(source: Any, rows: int) -> Any:
+    """Extend a table and its annex to so many rows, with copies of the last that have no weight."""
+    padded = jax.tree.map(lambda field: pad_rows(field, rows), source)
+    weight = pad_rows(source.table.weight, rows, repeat=False)
+    return padded._replace(table=padded.table._replace(weight=weight))
 
-    def extend(field: Any, mode: Any = "edge") -> Array:
-        widths = [(0, rows - len(field))] + [(0, 0)] * (field.ndim - 1)
-        # On the host, a new length costs no compilation.
-        return jax.device_put((jnp if is_traced(field) else np).pad(field, widths, mode))
 
-    if rows == len(table.x):
-        return table
-    return jax.tree.map(extend, table)._replace(weight=extend(table.weight, "constant"))
+def take(data: SeparateLabels, chosen: dict[str, np.ndarray]) -> SeparateLabels:
+    """The data with only the chosen rows of the named tables, picked on the host."""
+
+    def rows(name: str, fields: Any) -> Any:
+        if name not in chosen:
+            return fields
+        return jax.tree.map(lambda field: jax.device_put(np.asarray(field)[chosen[name]]), fields)
+
+    return data.map(rows).map_annexes(rows)
 
 
 def split(
     key: Array, data: SeparateLabels, holdout: float = 0.3
 ) -> tuple[SeparateLabels, SeparateLabels]:
-    """Split each of the four samples, or the clusters, into a training and a held-out part.
+    """Split each population's rows, or the clusters, into a training and a held-out part.
 
-    The sizes depend on the values, so this runs outside `jit`.
+    Both parts get the whole of a report's cells, or of fitted rates. The sizes depend on the
+    values, so this runs outside `jit`.
 
     >>> train, test = ju.split(key, data, holdout=0.25)
     >>> len(test.outcomes.x) / len(data.outcomes.x)
     0.25
     """
+    host_only("split", key, data, holdout)
     checks.within(holdout, 0, 1, "holdout")
     check_complete(data, fewest=2)
-    rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+    rng = host_generator(key)
 
     def choose(size: int) -> np.ndarray:
+        if size == 1:
+            return rng.random(1) < holdout
         return rng.permutation(size) < np.clip(round(holdout * size), 1, size - 1)
 
-    held_clusters = choose(data.clusters)
+    tables = {n: t for n, t in data.tables().items() if n == "outcomes" or not data.has_cells}
+    held_clusters = np.zeros(data.clusters, bool)
+    if data.clusters:
+        present = np.unique(np.concatenate([table.cluster for table in tables.values()]))
+        held_clusters[present] = choose(len(present))
     held = {}
-    for name, table in data.tables().items():
-        if table.cluster is None:
-            held[name] = np.empty(len(table.x), bool)
-            for k in (0, 1):
-                rows = np.asarray(table.population) == k
-                held[name][rows] = choose(int(rows.sum()))
+    for name, table in tables.items():
+        if table.cluster is None or (data.nested and data.clusters < _FEWEST_TO_SPLIT):
+            population = np.asarray(table.population)
+            held[name] = np.empty(len(population), bool)
+            sizes = np.bincount(population)
+            held[name][np.argsort(population, stable=True)] = np.concatenate([*map(choose, sizes)])
         else:
             held[name] = held_clusters[np.asarray(table.cluster)]
-    return (
-        data.map(lambda name, table: take(table, np.flatnonzero(~held[name]))),
-        data.map(lambda name, table: take(table, np.flatnonzero(held[name]))),
-    )
+    return take(data, {name: ~rows for name, rows in held.items()}), take(data, held)

@@ -83,6 +83,11 @@ def principal_directions(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
+def whitener(factor: Array) -> Array:
+    """The matrix that turns whitened coefficients into plain ones, for a lower Cholesky factor."""
+    return unwhiten(factor, jnp.eye(len(factor), dtype=factor.dtype))
+
+
 def solve_normal(
     design: Array, ridge: ArrayLike, right: Array, even: Array | bool
 ) -> tuple[Array, Array]:

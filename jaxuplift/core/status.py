@@ -5,14 +5,15 @@ turns into a NumericalError. A doubt about the data is an UpliftWarning.
 """
 
 import enum
+import inspect
 import warnings
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
+
+from jaxuplift.core.tracing import is_traced
 
 
 class NumericalError(ValueError):
@@ -48,16 +49,6 @@ _REMEDIES = {
 }
 
 
-def is_traced(tree: Any) -> bool:
-    """Whether any value is out of the host's reach, as under `jit`, `vmap` and `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
-
-
-def is_transformed(tree: Any) -> bool:
-    """`is_traced`, or inside a `jit` that closes over the values: there even a constant is."""
-    return is_traced(tree) or is_traced(jax.device_put(np.int32(0)))
-
-
 def status_unless(ok: Array, failure: Status) -> Array:
     return jnp.where(ok, jnp.int32(Status.OK), jnp.int32(failure))
 
@@ -68,4 +59,8 @@ def raise_on_failure(status: ArrayLike) -> None:
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, UpliftWarning, stacklevel=3)
+    """Warn at the caller's line. Python shows a text once per line, so ours would hide repeats."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxuplift."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, UpliftWarning, stacklevel=level)

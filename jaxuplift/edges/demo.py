@@ -9,8 +9,8 @@ import numpy as np
 
 from jaxuplift.answers.diagnostics import diagnose
 from jaxuplift.answers.evaluation import evaluate
-from jaxuplift.core.data import separate_labels
 from jaxuplift.core.model import predict
+from jaxuplift.edges.arrays import separate_labels
 from jaxuplift.edges.plots import plot_curve, plot_gap, pyplot
 from jaxuplift.estimators.automatic import fit
 from jaxuplift.scenarios import SCENARIOS

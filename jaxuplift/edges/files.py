@@ -1,81 +1,79 @@
-"""Models, bases and moments as one .npz file with a JSON header, and no pickle."""
+"""Models, bases, moments, rates and policies as one .npz file with a JSON header, and no pickle."""
 
+import contextlib
 import dataclasses
 import json
 import math
 import os
+import shutil
 import uuid
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxuplift.core import bases, checks
-from jaxuplift.core.encoding import Encoding
-from jaxuplift.core.model import History, Model, Report, predict_rows
-from jaxuplift.core.moments import Moments, Sums
-from jaxuplift.edges.columns import Column
-from jaxuplift.edges.frames import FrameEncoding
-from jaxuplift.estimators.networks import Linear, Network, Perceptron
-from jaxuplift.nuisances.kernel import Kernel
-from jaxuplift.nuisances.regression import Features
-from jaxuplift.nuisances.rules import Rules
-from jaxuplift.nuisances.scaling import Scaler
+from jaxuplift.answers.policies import Policy
+from jaxuplift.core import checks
+from jaxuplift.core.model import Model, predict_rows
+from jaxuplift.core.moments import Moments
+from jaxuplift.core.tracing import host_only
+from jaxuplift.edges.migrations import migrated
+from jaxuplift.edges.tags import TAGS, VERSION, version_of_meaning
+from jaxuplift.nuisances.rates import Rates
 
-VERSION = 1
 MAX_BYTES = 2**31
 _MAX_HEADER_BYTES = 2**24
+_MEMBER_BYTES = 256  # at most, of a member's own header
+_NAMES = {tag.kind: name for name, tag in TAGS.items()}
+_SAVED = "a model, a basis, moments, rates or a policy"
 
-# The tags and the field names are the file format. To change either, raise VERSION and migrate.
-_TYPES: dict[str, Any] = {
-    "model": Model,
-    "report": Report,
-    "history": History,
-    "moments": Moments,
-    "sums": Sums,
-    "encoding": Encoding,
-    "frame_encoding": FrameEncoding,
-    "column": Column,
-    "gaussian": bases.GaussianBasis,
-    "fourier": bases.FourierBasis,
-    "linear": bases.LinearBasis,
-    "constant": bases.ConstantBasis,
-    "concatenation": bases.Concatenation,
-    "features": Features,
-    "scaler": Scaler,
-    "kernel": Kernel,
-    "rules": Rules,
-    "network": Network,
-    "perceptron": Perceptron,
-    "linear_network": Linear,
-}
-_TAGS = {kind: tag for tag, kind in _TYPES.items()}
+
+def _is_savable(value: Any) -> bool:
+    return isinstance(value, Model | Moments | Rates | Policy) or callable(value)
 
 
 def save(path: str | os.PathLike, value: Any) -> None:
-    """Write a model, a basis or moments to exactly `path`. A failure leaves an old file whole.
+    """Write a model, a basis, moments, rates or a policy to exactly `path`.
 
-    A model keeps its encoding, intervals and history, but not the optimisers' state.
+    A failure leaves an old file whole, and success keeps its permissions. A model keeps its
+    encoding, intervals and history, but not the optimisers' state.
 
     >>> ju.save("basis.npz", ju.gaussian_basis(key, data, 20))
     >>> ju.load("basis.npz").centers.shape
     (20, 5)
     """
-    if not (isinstance(value, Model | Moments) or callable(value)):
-        raise ValueError(f"save takes a model, a basis or moments, not {type(value).__name__}.")
+    if not _is_savable(value):
+        raise ValueError(f"save takes {_SAVED}, not {type(value).__name__}.")
+    host_only("save", value)
     arrays: dict[str, Any] = {}
-    kept = dataclasses.replace(value, state=None) if isinstance(value, Model) else value
-    header = {"format": "jaxuplift", "version": VERSION, "value": _describe(kept, arrays)}
+    versions = {1}
+    described = _describe(value, arrays, versions)
+    header = {"format": "jaxuplift", "version": max(versions), "value": described}
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    checks.refuse_past(_MAX_HEADER_BYTES - 256, arrays["header"].nbytes, "bytes of header")
-    checks.refuse_past(MAX_BYTES, sum(a.nbytes + 256 for a in arrays.values()), "bytes")
-    target = Path(path).resolve()
+    checks.refuse_past(
+        _MAX_HEADER_BYTES - _MEMBER_BYTES, arrays["header"].nbytes, "bytes of header"
+    )
+    checks.refuse_past(MAX_BYTES, sum(a.nbytes + _MEMBER_BYTES for a in arrays.values()), "bytes")
+    try:
+        with _replacing(Path(path).resolve()) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Any]:
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as file:
-            np.savez(file, allow_pickle=False, **arrays)
+            if target.is_file():
+                shutil.copymode(target, temporary)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(target)
@@ -83,17 +81,20 @@ def save(path: str | os.PathLike, value: Any) -> None:
         temporary.unlink(missing_ok=True)
 
 
-def _describe(value: Any, arrays: dict[str, Any]) -> Any:
-    if type(value) in _TAGS:
-        fields = value._asdict() if isinstance(value, tuple) else vars(value)  # type: ignore[attr-defined]
-        return {"type": _TAGS[type(value)], "fields": _describe(fields, arrays)["dict"]}
+def _describe(value: Any, arrays: dict[str, Any], versions: set[int]) -> Any:
+    if type(value) in _NAMES:
+        name = _NAMES[type(value)]
+        kept = dataclasses.replace(value, state=None) if isinstance(value, Model) else value
+        fields, version = TAGS[name].write(kept)
+        versions.update((version, version_of_meaning(value)))
+        return {"type": name, "fields": _describe(fields, arrays, versions)["dict"]}
     if isinstance(value, jax.Array | np.ndarray | np.number):
         arrays[name := f"a{len(arrays)}"] = np.asarray(value)
         return {"array": name}
     if type(value) is dict:
-        return {"dict": {key: _describe(part, arrays) for key, part in value.items()}}
+        return {"dict": {key: _describe(part, arrays, versions) for key, part in value.items()}}
     if type(value) is tuple:
-        return [_describe(part, arrays) for part in value]
+        return [_describe(part, arrays, versions) for part in value]
     if value is None or isinstance(value, str | int | float):
         return value
     raise ValueError(
@@ -104,19 +105,24 @@ def _describe(value: Any, arrays: dict[str, Any]) -> Any:
 
 
 def load(path: str | os.PathLike) -> Any:
-    """Read what `save` wrote, at JAX's current precision. No code in the file is ever run."""
+    """Read what `save` wrote, at JAX's current precision. No code in the file is ever run.
+
+    >>> ju.save("model.npz", ju.fit_minimax(data, ju.LinearBasis()))
+    >>> ju.load("model.npz").alpha.shape
+    (5,)
+    """
     with open(path, "rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
                 checks.refuse_past(MAX_BYTES, sum(m.file_size for m in archive.filelist), "bytes")
-                value = _rebuild(_header(archive)["value"], archive, set())
-            _check_whole(value)
+                header = _header(archive)
+                value = _rebuild(migrated(header["value"], header["version"]), archive, set())
+            return _checked(value)
         except Exception as error:  # damage can surface as almost anything
             reason = error if isinstance(error, ValueError) else f"it is damaged ({error!r:.200})"
             raise ValueError(
                 f"Cannot load {os.fspath(path)} as a jaxuplift file: {reason}"
             ) from error
-    return value
 
 
 def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
@@ -129,11 +135,14 @@ def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
     if not isinstance(header, dict) or header.get("format") != "jaxuplift":
         raise ValueError("it has no jaxuplift header, so another program wrote it.")
     if header["version"] > VERSION:
-        raise ValueError(
-            f"its format version is {header['version']}, which is newer than {VERSION}. "
-            "Upgrade jaxuplift."
+        raise _newer(
+            f"its format version is {header['version']}, and this one reads up to {VERSION}"
         )
     return header
+
+
+def _newer(sign: str) -> ValueError:
+    return ValueError(f"a newer release wrote it: {sign}. Upgrade jaxuplift.")
 
 
 def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
@@ -156,16 +165,21 @@ def _rebuild(node: Any, archive: zipfile.ZipFile, seen: set[str]) -> Any:
         if node["array"] in seen:
             raise ValueError("it is damaged: an array is used twice.")
         seen.add(node["array"])
-        array = _array(archive, node["array"])
-        return checks.on_device(array, float if array.dtype.kind == "f" else array.dtype)
-    parts = node["dict"] if "dict" in node else node["fields"]
-    parts = {key: _rebuild(part, archive, seen) for key, part in parts.items()}
-    return parts if "dict" in node else _TYPES[node["type"]](**parts)
+        return _array(archive, node["array"])
+    if "dict" in node:
+        return {key: _rebuild(part, archive, seen) for key, part in node["dict"].items()}
+    if node["type"] not in TAGS:
+        raise _newer(f"it holds a {node['type']!r:.40}, which this one does not know")
+    return TAGS[node["type"]].read(_rebuild({"dict": node["fields"]}, archive, seen))
 
 
-def _check_whole(value: Any) -> None:
-    """The parts must fit together now, and not fail at the first prediction."""
+def _checked(value: Any) -> Any:
+    """On the device. The parts must fit together now, and not fail at the first prediction."""
+    if not _is_savable(value):
+        raise ValueError(f"it does not hold {_SAVED}.")
+    if isinstance(value, Policy):
+        return value._replace(model=_checked(value.model))
+    value = checks.tree_on_device(value)
     if isinstance(value, Model) and np.ndim(value.alpha) == 1:
         jax.eval_shape(predict_rows, value, np.zeros((2, len(value.encoding.names))))
-    elif not (isinstance(value, Model | Moments) or callable(value)):
-        raise ValueError("it holds no model, basis or moments.")
+    return value

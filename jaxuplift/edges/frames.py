@@ -1,82 +1,75 @@
 """pandas, Polars and Arrow tables as data, through narwhals."""
 
 import dataclasses
-import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
 from jaxuplift.core import checks
-from jaxuplift.core.data import TABLES, SeparateLabels, build
-from jaxuplift.core.encoding import Encoding, fold_case, require_columns
-from jaxuplift.core.status import is_traced
-from jaxuplift.edges.columns import Column, learn, read
+from jaxuplift.core.data import TABLES, SeparateLabels
+from jaxuplift.core.encoding import Encoding, require_columns
+from jaxuplift.core.labels import Label, distinct, fold, name_key, positions, unique
+from jaxuplift.core.status import warn
+from jaxuplift.core.treatments import check_same_treatments, declared
+from jaxuplift.edges.building import RawTable, build
+from jaxuplift.edges.cells import Cells, refuse_totals, summed
+from jaxuplift.edges.columns import FrameEncoding, encode_on_device
+from jaxuplift.edges.matching import matched
+from jaxuplift.edges.populations import Given
+from jaxuplift.edges.reading import read, read_labels, read_numbers, required_frame
+from jaxuplift.edges.roles import Roles, check_roles, extend_encoding, learn_encoding, listed
+from jaxuplift.nuisances.rates import CROWD, Rates
 
-_BINARY = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+# A level that the rates do not list was not merely rare there, if it should have had so many rows.
+_NOT_RARE = 3 * CROWD
 
 
-@dataclasses.dataclass(frozen=True)
-class FrameEncoding(Encoding):
-    """An encoding that also knows each column's type, levels and fill value."""
-
-    columns: tuple[Column, ...] = ()
-
-    def matrix(self, x: Any, name: str) -> Any:
-        frame = nw.from_native(x, eager_only=True, pass_through=True)
-        if not isinstance(frame, nw.DataFrame):
-            return self._encoded_already(super().matrix(x, name), name)
-        require_columns([column.name for column in self.columns], frame.columns, name)
-        encoded, start = np.empty((len(frame), len(self.names)), jnp.result_type(float)), 0
-        for column in self.columns:
-            values = column.encode(read(frame.get_column(column.name)), name)
-            encoded[:, start : start + values.shape[1]] = checks.numbers(values, column.name)
-            start += values.shape[1]
-        return encoded
-
-    def _encoded_already(self, array: Any, name: str) -> Any:
-        for column in self.columns:
-            if column.origin and not is_traced(array):
-                values = array[:, self.names.index(column.name)]
-                if np.any(np.abs(values - column.origin) < np.abs(values)):
-                    raise ValueError(
-                        f"{name} has raw values of {column.name!r}. Pass a data frame."
-                    )
-        return array
-
-    def layout(self) -> Any:
-        # Fill values that no cell needed do not change what a column means.
-        plain = all(c.kind == "number" and not c.flagged and not c.origin for c in self.columns)
-        return self.names if plain else self.columns
+class _Names(NamedTuple):
+    labels: list[str]
+    population: str
+    weight: str | None
+    cluster: str | None
 
 
 def from_frames(
     outcomes: Any,
     treatments: Any,
     outcome: str | None = None,
-    treatment: str | None = None,
+    treatment: str | Sequence[str] | None = None,
     population: str | None = None,
     features: Sequence[str] | None = None,
     weight: str | None = None,
     encoding: Encoding | None = None,
     *,
     treated: Any = None,
+    untreated: Any = None,
+    dose: bool = False,
     cluster: str | None = None,
+    extra_features: Sequence[str] | None = None,
+    controls: Sequence[str] | None = None,
 ) -> SeparateLabels:
     """Check and encode two data frames. Either may be None, for a batch or one party's side.
 
     Args:
-        outcome, treatment: the label's column, each in its own table.
-        population: the column, in both tables, with the two populations' labels.
+        treatments: a frame, the result of `cells`, or the result of `fit_rates`.
+        outcome, treatment: the label's column, each in its own table. A list of treatments are
+            flags that may be given together. Cells and rates know their treatments already.
+        population: the column, in both tables, with each row's region, wave or the like.
         features: by default, every other column that the tables share. Leave out any that the
             treatment can change.
         weight: a column of sampling weights. A table without it is unweighted.
         encoding: the first data's or the model's `.encoding`, for a holdout, a batch or the other
-            party. It fixes the features, their levels and fill values, and the populations.
+            party. It fixes the features, their levels and fill values, and the labels.
         treated: the treated label, unless the labels are 0/1, ±1, booleans or yes/no.
+        untreated: the label of no treatment. Every other label is then an arm.
+        dose: the treatment is an amount, and the uplift is per unit of it.
         cluster: a column in both tables, such as the store, for standard errors by cluster.
+        extra_features: columns of the outcomes alone, with which the uplift may vary. The
+            differences between the populations' rates must not depend on them.
+        controls: columns that are only adjusted for, so `predict` does not ask for them. One that
+            the treatment side lacks is safe if the populations do not differ in it.
 
     >>> import pandas as pd
     >>> people = {"age": [31, None, 45, 52], "city": ["Oslo", "Rome"] * 2, "wave": list("aabb")}
@@ -85,117 +78,148 @@ def from_frames(
     >>> ju.from_frames(sales, mailings, "spend", "mailed", "wave").encoding.names
     ('age', 'age is empty', 'city=Oslo', 'city=Rome')
     """
-    given = zip(TABLES, (outcomes, treatments), strict=True)
-    frames = {name: _frame(table, name) for name, table in given if table is not None}
-    labels = {"outcomes": outcome, "treatments": treatment}
-    if not frames or population is None or any(labels[name] is None for name in frames):
+    rates = treatments if isinstance(treatments, Rates) else None
+    report = treatments if isinstance(treatments, Cells) else None
+    given = zip(TABLES, (outcomes, None if rates or report else treatments), strict=True)
+    frames = {name: required_frame(table, name) for name, table in given if table is not None}
+    labels = {"outcomes": _listed_label(outcome), "treatments": _listed_label(treatment)}
+    if not (frames or report) or population is None or not all(labels[name] for name in frames):
         raise ValueError("Give each table with the name of its label's column, and population=.")
     for name, frame in frames.items():
-        require_columns([labels[name], population] + [cluster] * bool(cluster), frame.columns, name)
-    if weight is not None:
-        require_columns([weight], [c for f in frames.values() for c in f.columns], "Each table")
+        require_columns(
+            [*labels[name], population] + [cluster] * bool(cluster), frame.columns, name
+        )
+    _check_weight(weight, frames)
+    if report:
+        require_columns([population], report.keys.columns, "The report")
+        refuse_totals(report, frames.get("outcomes"))
 
-    wanted = [features] if isinstance(features, str) else features
-    if encoding is None:
-        layout = _learn(frames, wanted, {outcome, treatment, population, weight, cluster})
-    elif not isinstance(encoding, FrameEncoding):
+    reserved = {*labels["outcomes"], *labels["treatments"], population, weight, cluster}
+    shared = None if features is None else listed(features)
+    roles = Roles(shared, listed(extra_features), listed(controls), reserved)
+    if isinstance(encoding, FrameEncoding):
+        check_roles(layout := encoding, roles)
+    elif encoding is not None:
         raise ValueError("encoding must be the .encoding of data or a model made from frames.")
-    elif wanted is not None and set(wanted) != {column.name for column in encoding.columns}:
-        raise ValueError("features= differs from the encoding's columns. Leave it out.")
+    elif rates:
+        layout = extend_encoding(rates.encoding, frames["outcomes"], roles)
     else:
-        layout = encoding
-
-    def arguments(name: str, frame: nw.DataFrame) -> dict[str, Any]:
-        def named(column: str | None) -> str:
-            return f"Column {column!r} of the {name}"
-
-        label = _numbers if name == "outcomes" else _labels
-        return {
-            name: frame,
-            named(labels[name]): label(frame, labels[name], named(labels[name])),
-            f"{named(population)} (the population)": _labels(frame, population, named(population)),
-            f"{named(weight)} (the weight)": (
-                _numbers(frame, weight, named(weight)) if weight in frame.columns else None
-            ),
-        }
-
-    clusters = [_labels(f, cluster, f"Column {cluster!r}") for f in frames.values() if cluster]
-    tables = {name: arguments(name, frame) for name, frame in frames.items()}
-    return build(tables, layout, treated, clusters or None)
-
-
-def _frame(table: Any, name: str) -> nw.DataFrame:
-    frame = nw.from_native(table, eager_only=True, pass_through=True)
-    if not isinstance(frame, nw.DataFrame):
-        raise ValueError(
-            f"The {name} must be a pandas, Polars or Arrow table in memory, "
-            f"not {type(table).__name__}."
+        layout = learn_encoding(
+            frames | ({"treatments": report.keys} if report else {}), roles, bool(report)
         )
-    if not len(frame):
-        raise ValueError(f"{name} is empty: it has 0 rows.")
-    return frame
+    if not rates:
+        layout = declared(layout, treated, untreated, dose)
+
+    raw = {
+        name: _raw_table(name, frame, layout, _Names(labels[name], population, weight, cluster))
+        for name, frame in frames.items()
+    }
+    if report:
+        return _with_cells(raw, frames.get("outcomes"), report, layout, population)
+    data = matched(build(raw, layout, rates))
+    if rates and rates.support:
+        return _without_unknown_levels(data, frames["outcomes"], layout)
+    return data
 
 
-def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:
-    """The default features. A name that only nearly matches would silently lose one."""
-
-    def stray(frame: nw.DataFrame, name: Any) -> bool:
-        """What a separator at the end of each line leaves."""
-        return bool(
-            re.fullmatch(r"(Unnamed: \d+)?", str(name)) and frame.get_column(name).is_null().all()
-        )
-
-    def bare(name: Any) -> str:
-        return re.sub(r"[\s_.-]", "", fold_case(name))
-
-    names = [
-        [c for c in f.columns if c not in reserved and not stray(f, c)] for f in frames.values()
-    ]
-    first, last = names[0], set(names[-1])
-    unmatched = {bare(name): name for name in last.difference(first)}
-    for name in first:
-        if name not in last and bare(name) in unmatched:
-            raise ValueError(
-                f"Column {name!r} of the outcomes is spelled {unmatched[bare(name)]!r} in the "
-                "treatments. Rename one, or if they are different things, pass features=."
-            )
-    return [name for name in first if name in last]
+def _listed_label(names: Any) -> list[str]:
+    return listed(names) if names is None or isinstance(names, list | tuple) else [names]
 
 
-def _learn(
-    frames: dict[str, nw.DataFrame], features: Sequence[str] | None, reserved: set[Any]
-) -> FrameEncoding:
-    names = _shared(frames, reserved) if features is None else list(dict.fromkeys(features))
-    if not names:
-        raise ValueError("There are no features: the tables share no column besides the labels.")
-    if leaking := [name for name in names if name in reserved]:
-        raise ValueError(f"{checks.show(leaking)} cannot be both a feature and a label or weight.")
-    if unnamed := [name for name in names if not isinstance(name, str)]:
-        raise ValueError(f"Column names must be text, unlike {checks.show(unnamed)}.")
-    checks.refuse_past(checks.MAX_COLUMNS, len(names), "columns")
-    for table, frame in frames.items():
-        require_columns(names, frame.columns, table)
-    columns = tuple(
-        learn(name, {t: read(f.get_column(name)) for t, f in frames.items()}, features is not None)
-        for name in names
+def _check_weight(weight: str | None, frames: dict[str, nw.DataFrame]) -> None:
+    """A table may lack the weights, but not because it spells their name differently."""
+    if weight is None:
+        return
+    for name, frame in frames.items():
+        if name_key(weight) in map(name_key, frame.columns):
+            require_columns([weight], frame.columns, name)
+    require_columns([weight], [c for frame in frames.values() for c in frame.columns], "Each table")
+
+
+def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _Names) -> RawTable:
+    def given(reader: Any, column: str | None, role: str = "") -> Given:
+        called = f"Column {column!r} of the {name}{role}"
+        return Given(reader(frame, column, called) if column in frame.columns else None, called)
+
+    columns, controls = (
+        part if name == "outcomes" else encoding.shared(part)
+        for part in (encoding.columns, encoding.controls)
     )
-    encoded = tuple(name for column in columns for name in column.names())
-    checks.refuse_past(checks.MAX_COLUMNS, len(encoded), "columns, counting one per level,")
-    return FrameEncoding(encoded, (), columns=columns)
+    reader = read_numbers if name == "outcomes" or encoding.kind == "doses" else read_labels
+    labels: dict[Label, Given] = {column: given(reader, column) for column in names.labels}
+    return RawTable(
+        Given(encode_on_device(columns, frame, name), name),
+        labels,
+        given(read_labels, names.population, " (the population)"),
+        given(read_numbers, names.weight, " (the weight)"),
+        given(read_labels, names.cluster, " (the cluster)") if names.cluster else None,
+        encode_on_device(controls, frame, name) if controls else None,
+    )
 
 
-def _labels(frame: nw.DataFrame, column: Any, name: str) -> np.ndarray:
-    series = frame.get_column(column)
-    checks.refuse_rows(series.is_null().to_numpy(), name, "an empty label")
-    return series.to_numpy()
+def _with_cells(
+    raw: dict[str, RawTable],
+    outcomes: nw.DataFrame | None,
+    report: Cells,
+    encoding: FrameEncoding,
+    population: str,
+) -> SeparateLabels:
+    kind = "doses" if report.noise is None else encoding.kind
+    described = dataclasses.replace(encoding, treatments=report.treatments, kind=kind)
+    if encoding.populations:
+        check_same_treatments(encoding, described)
+    table = _raw_table("treatments", report.keys, described, _Names([], population, None, None))
+    labels, codes = distinct(*table.population)
+    spelled = positions(labels, labels if len(labels) == 2 else unique(labels))
+    parts = [np.asarray(part) for part in (table.x.values, table.controls) if part is not None]
+    finer = [
+        np.unique(read(report.keys.get_column(column)).values, return_inverse=True)[1]
+        for column in report.keys.columns
+        if outcomes is not None
+        and column in outcomes.columns
+        and column not in {population, *described.sources()}
+    ]
+    used = np.column_stack([*parts, spelled[codes]])
+    rows, rate, variance, people = summed(
+        report, used, np.reshape(finer, (-1, len(used))).T, kind == "doses"
+    )
+    if not encoding.populations and not np.ptp(rate, axis=0).any():
+        raise ValueError(
+            f"The uplift is not identified: every cell has the rate {rate[0].tolist()}."
+        )
+    table = RawTable(
+        Given(parts[0][rows], "the report"),
+        {name: Given(column, name) for name, column in zip(report.treatments, rate.T, strict=True)},
+        table.population._replace(values=table.population.values[rows]),
+        Given(people, "the report's people"),
+        controls=checks.on_device(parts[1][rows]) if len(parts) > 1 else None,
+    )
+    data = build(raw | {"treatments": table}, described, counted=True)
+    noise = checks.on_device(variance)
+    return matched(
+        data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
+    )
 
 
-def _numbers(frame: nw.DataFrame, column: Any, name: str) -> np.ndarray:
-    cells = read(frame.get_column(column))
-    values = cells.values
-    if cells.texts and all(not text or fold_case(text) in _BINARY for text in cells.texts):
-        values = np.array([_BINARY.get(fold_case(text), np.nan) for text in cells.texts])[values]
-    elif cells.kind not in ("number", "empty"):
-        raise ValueError(f"{name} must hold numbers, but is {cells.kind}: {cells.examples()}.")
-    checks.refuse_rows(np.isnan(values), name, "an empty cell")
-    return values
+def _without_unknown_levels(
+    data: SeparateLabels, frame: nw.DataFrame, encoding: FrameEncoding
+) -> SeparateLabels:
+    """Mark the outcome rows whose level the rates have never met as having no treatment data."""
+    unknown, rows = np.zeros(len(frame), bool), float(np.sum(data.rates.first_stage.rows))
+    for column in encoding.shared(encoding.columns + encoding.controls):
+        if column.kind != "category":
+            continue
+        contents = read(frame.get_column(column.name)).as_text()
+        listed_levels = {*map(fold, column.levels)}
+        shares = contents.level_shares()
+        lacking = [
+            text
+            for text in contents.texts
+            if fold(text) not in listed_levels
+            and (not column.flagged or shares[fold(text)] * rows >= _NOT_RARE)
+        ]
+        if lacking and column.flagged:  # or else the encoding has warned
+            warn(f"The rates lack the level(s) {checks.show(lacking)} of column {column.name!r}.")
+        unknown |= np.isin(contents.texts, lacking)[contents.values]
+    cell = checks.on_device(-unknown.astype(int), np.int32)
+    return data.map_annexes(lambda _, annex: annex._replace(cell=cell)) if unknown.any() else data

@@ -1,23 +1,30 @@
 """Plots. Each draws on the matplotlib axes `ax`, or on new ones, and returns them."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxuplift.answers.diagnostics import Diagnosis
-from jaxuplift.answers.estimate import critical_value
 from jaxuplift.answers.evaluation import Evaluation
+from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, variance_of
 from jaxuplift.answers.joint import Curve
-from jaxuplift.core import checks
-from jaxuplift.core.linalg import dot
-from jaxuplift.core.model import Model, check_model, predict_rows
+from jaxuplift.answers.sensitivity import Sensitivity
+from jaxuplift.core.arrays import as_columns
+from jaxuplift.core.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.core.printing import number
+from jaxuplift.core.tracing import host_only
+from jaxuplift.edges.columns import SECONDS_PER_DAY
 from jaxuplift.estimators.sweep import Sweep
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1}
+_BAND: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
+_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
+_AVERAGED_ROWS = 500
+_POPULATIONS_WITH_BARS, _NAMED_POPULATIONS = 100, 8
 
 
 def pyplot() -> Any:
@@ -30,85 +37,225 @@ def pyplot() -> Any:
 
 def _axes(ax: "Axes | None", x_label: str, y_label: str) -> "Axes":
     ax = ax or pyplot().subplots(figsize=(5, 3.6), layout="constrained")[1]
-    ax.set_xlabel(x_label, parse_math=False, usetex=False)
+    ax.set_xlabel(x_label, **_PLAIN_TEXT)
     ax.set_ylabel(y_label)
     return ax
 
 
-def plot_curve(curve: Curve | Evaluation, ax: "Axes | None" = None, label: str = "model") -> "Axes":
-    """An uplift or Qini curve, with its band if it has one, against a random ranking."""
-    share, value, lower, upper = curve.curve if isinstance(curve, Evaluation) else curve
+def _legend(ax: "Axes", artists: list[Any]) -> None:
+    """Matplotlib would drop a label that starts with _, and set one with $ as a formula."""
+    for text in ax.legend(artists, [str(artist.get_label()) for artist in artists]).get_texts():
+        text.set(**_PLAIN_TEXT)
+
+
+def _by_name(result: Any, label: str = "") -> Mapping[Any, Any]:
+    return result if isinstance(result, Mapping) else {label: result}
+
+
+def _points(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
+    """An unbounded interval has a hollow point and no bar."""
+    value, lower, upper = ends
+    bounded = np.isfinite(upper - lower)
+    errors = np.where(bounded, np.maximum([value - lower, upper - value], 0), np.nan)
+    bars = ax.errorbar(along, value, errors, fmt="o", capsize=3)
+    bars.set_label(str(label))
+    if not bounded.all():
+        ax.scatter(along[~bounded], value[~bounded], 16, "white", zorder=3)
+    return bars
+
+
+def plot_curve(curve: Any, ax: "Axes | None" = None, label: str = "model") -> "Axes":
+    """An uplift or Qini curve, with its band if it has one, against a random ranking.
+
+    It takes a `Curve`, an `Evaluation`, or a dict of them by treatment.
+
+    >>> ju.plot_curve(ju.uplift_curve([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0])).get_ylabel()
+    'outcome gained per row'
+    """
     ax = _axes(ax, "share treated, best first", "outcome gained per row")
-    if not ax.lines:
-        ax.plot([0, 1], [0, value[-1]], label="random", **_GUIDE)
-    (line,) = ax.plot(share, value, label=label)
-    if lower is not None:
-        ax.fill_between(share, lower, upper, color=line.get_color(), alpha=0.2, linewidth=0)
-    for text in ax.legend(ax.lines, [str(line.get_label()) for line in ax.lines]).get_texts():
-        text.set_parse_math(False)
+    named: list[Any] = [line for line in ax.lines if line.get_gid() != "guide"]
+    for name, one in _by_name(curve, label).items():
+        share, value, lower, upper = one.curve if isinstance(one, Evaluation) else Curve(*one)
+        if not named:
+            named += ax.plot([0, 1], [0, value[-1]], label="random", **_GUIDE)
+        elif isinstance(curve, Mapping):
+            ax.plot([0, 1], [0, value[-1]], gid="guide", **_GUIDE)
+        named += ax.plot(share, value, label=str(name))
+        if lower is not None:
+            ax.fill_between(share, lower, upper, color=named[-1].get_color(), **_BAND)
+    _legend(ax, named)
     return ax
 
 
-def plot_calibration(evaluation: Evaluation, ax: "Axes | None" = None) -> "Axes":
-    """The measured uplift against the predicted, by quantile, with intervals."""
-    predicted, measured, lower, upper = evaluation.calibration
+def plot_calibration(evaluation: Any, ax: "Axes | None" = None) -> "Axes":
+    """The measured uplift against the predicted, by quantile, with intervals.
+
+    >>> ju.plot_calibration(ju.evaluate(key, SCENARIOS["linear"].uplift, data)).get_xlabel()
+    'predicted uplift'
+    """
+    found = {name: one.calibration for name, one in _by_name(evaluation).items()}
     ax = _axes(ax, "predicted uplift", "measured uplift")
-    ends = [predicted.min(), predicted.max()]
-    ax.plot(ends, ends, **_GUIDE)
-    ax.errorbar(predicted, measured, [measured - lower, upper - measured], fmt="o", capsize=3)
+    predicted = np.concatenate([one.predicted for one in found.values()])
+    ax.plot(*2 * [[predicted.min(), predicted.max()]], **_GUIDE)
+    drawn = [_points(ax, one.predicted, one[1:], name) for name, one in found.items()]
+    if len(drawn) > 1:
+        _legend(ax, drawn)
     return ax
 
 
 def plot_feature(
     model: Model, x: Any, feature: str | int, ax: "Axes | None" = None, level: float = 0.95
 ) -> "Axes":
-    """The mean uplift over the rows x as one feature is varied, with a band for `fit`'s models."""
-    check_model(model)
-    rows, names = np.asarray(model.encoding.features(x)), model.encoding.names
-    name = names[feature] if isinstance(feature, int) and 0 <= feature < len(names) else feature
-    column = next((c for c in getattr(model.encoding, "columns", ()) if c.name == name), None)
-    if column and column.levels:
-        varied, settings = [names.index(n) for n in column.names()], np.eye(len(column.levels))
-    elif name in names:
-        varied = [names.index(name)]
-        values = np.quantile(rows[:, varied[0]], np.linspace(0.01, 0.99, 50), method="nearest")
-        settings = np.unique(values)[:, None]
-    else:
-        raise ValueError(f"There is no feature {feature!r} among {checks.show(names, 30)}.")
-    sample = jnp.asarray(rows[:: len(rows) // 500 + 1])
-    stacked = jnp.concatenate([sample.at[:, varied].set(setting[None]) for setting in settings])
-    uplift = np.asarray(predict_rows(model, stacked)).reshape(len(settings), -1).mean(axis=1)
-    half = np.zeros_like(uplift)
-    if model.covariance is not None:
-        means = model.basis(stacked).reshape(len(settings), len(sample), -1).mean(axis=1)
-        half = critical_value(level) * np.sqrt(np.sum(dot(means, model.covariance) * means, axis=1))
+    """The mean uplift over the rows x as one feature is varied, with a band for `fit`'s models.
 
-    ax = _axes(ax, str(name), "uplift")
-    if column and column.levels:
-        ax.errorbar(range(len(uplift)), uplift, half, fmt="o", capsize=3)
-        ticks = [level or "(empty)" for level in column.levels]
-        ax.set_xticks(range(len(uplift)), ticks, parse_math=False, usetex=False)
-        return ax
-    along = settings[:, 0].astype(float) + (column.origin if column else 0)
-    along = (along * 86_400).astype("datetime64[s]") if column and column.kind == "date" else along
-    (line,) = ax.plot(along, uplift)
-    ax.fill_between(
-        along, uplift - half, uplift + half, color=line.get_color(), alpha=0.2, linewidth=0
-    )
+    A category or a column of two values is drawn as points. Where the uplift is mostly not
+    identified, the band fills the axes.
+
+    >>> ju.plot_feature(ju.fit_minimax(data, ju.LinearBasis()), draw.x_test, "x0").get_xlabel()
+    'x0'
+    """
+    host_only("plot_feature", model, x)
+    check_model(model)
+    encoding, rows = model.encoding, np.asarray(encoded_rows(model, x))
+    varied, levels = encoding.columns_of(feature), encoding.levels()
+    name, ticks = feature if isinstance(feature, str) else encoding.names[varied[0]], None
+    if varied[0] in levels and encoding.sources()[varied[0]] == name:
+        settings, ticks = np.eye(len(varied)), [levels[i] or "(empty)" for i in varied]
+    else:
+        varied, values = varied[:1], np.unique(rows[:, varied[0]])
+        if len(values) <= 2:
+            ticks = [str(encoding.label_at(varied[0], value)) for value in values]
+        else:
+            values = np.unique(
+                np.quantile(rows[:, varied[0]], np.linspace(0.01, 0.99, 50), method="nearest")
+            )
+        settings = values[:, None]
+    uplift, lower, upper = _partial_dependence(model, rows, varied, settings, level)
+    curves = zip(encoding.treatments, uplift.T, lower.T, upper.T, strict=True)
+
+    ax = _axes(ax, name, "uplift")
+    if ticks is not None:
+        drawn = [_points(ax, np.arange(len(ticks)), ends, treatment) for treatment, *ends in curves]
+        ax.set_xticks(range(len(ticks)), ticks, **_PLAIN_TEXT)
+    else:
+        along = settings[:, 0].astype(float) + encoding.origins()[varied[0]]
+        if isinstance(encoding.label_at(varied[0], settings[0, 0]), str):
+            along = (along * SECONDS_PER_DAY).astype("datetime64[s]")
+        drawn = [_line(ax, along, ends, treatment) for treatment, *ends in curves]
+    if len(drawn) > 1:
+        _legend(ax, drawn)
     return ax
 
 
+def _partial_dependence(
+    model: Model, rows: np.ndarray, varied: list[int], settings: np.ndarray, level: float
+) -> tuple[np.ndarray, ...]:
+    """The mean uplift and its interval, as settings by treatments."""
+    sample = rows[:: len(rows) // _AVERAGED_ROWS + 1]
+    stacked = np.tile(sample, (len(settings), 1))
+    stacked[:, varied] = np.repeat(settings, len(sample), axis=0)
+
+    def means(values: Any) -> np.ndarray:
+        return (
+            np.asarray(values).reshape(len(settings), len(sample), *values.shape[1:]).mean(axis=1)
+        )
+
+    uplift = means(predict_rows(model, stacked))
+    if not has_intervals(model):
+        return uplift, uplift, uplift
+    variance = np.asarray(variance_of(means(model.basis(stacked)), np.asarray(model.covariance)))
+    unknown = (
+        means(np.broadcast_to(is_unknown(model, stacked), (len(stacked), uplift.shape[1]))) > 0.5
+    )
+    return uplift, *interval(model, uplift, variance, unknown, level)
+
+
+def _line(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
+    value, lower, upper = ends
+    (line,) = ax.plot(along, value, label=str(label))
+    unbounded = np.isinf(upper - lower)
+    style: dict[str, Any] = _BAND | {"color": line.get_color()}
+    ax.fill_between(along, lower, upper, ~unbounded, **style)
+    if unbounded.any():
+        ax.fill_between(along, 0, 1, unbounded, transform=ax.get_xaxis_transform(), **style)
+    return line
+
+
 def plot_gap(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
-    """The estimated policy gap over the outcome rows, with the zone where it is too small."""
-    ax = _axes(ax, "policy gap", "outcome rows")
-    ax.hist(diagnosis.gap, bins=np.linspace(-1, 1, 81).tolist())
-    ax.axvspan(-diagnosis.small_gap, diagnosis.small_gap, color="C3", alpha=0.2, label="too small")
-    ax.legend()
+    """The estimated policy gap over the outcome rows, with the zone where it is too small.
+
+    >>> ju.plot_gap(ju.diagnose(key, data)).get_xlabel()
+    'policy gap'
+    """
+    ax, gap = _axes(ax, "policy gap", "outcome rows"), as_columns(diagnosis.gap)
+    bins = (np.linspace(-1, 1, 81) * max(np.abs(gap).max(), 1)).tolist()
+    names = diagnosis.populations.treatments if diagnosis.populations else ("",)
+    drawn: list[Any] = []
+    for name, column in zip(names, gap.T, strict=True):
+        ax.hist(column, bins=bins, alpha=1 if len(names) == 1 else 0.5, label=str(name))
+        drawn += ax.patches[-len(bins) + 1 :][: len(names) > 1]
+    zone = ax.axvspan(
+        -diagnosis.small_gap, diagnosis.small_gap, color="C3", label="too small", **_BAND
+    )
+    _legend(ax, [*drawn, zone])
+    return ax
+
+
+def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
+    """Each population's mean residual outcome against its mean lever, with the fitted line.
+
+    Populations that tell one story lie on the line, within their bars of two standard errors.
+    Those that stand out are named. With several treatments, the others' parts are taken out.
+
+    >>> ju.plot_populations(ju.diagnose(key, data)).get_ylabel()
+    'mean residual outcome'
+    """
+    found = diagnosis.populations
+    if found is None:
+        raise ValueError("plot_populations takes the result of diagnose.")
+    ax, drawn = _axes(ax, "mean lever", "mean residual outcome"), []
+    left = found.outcome - found.lever @ found.slope
+    few = len(found.labels) <= _POPULATIONS_WITH_BARS
+    for name, lever, slope in zip(found.treatments, found.lever.T, found.slope, strict=True):
+        outcome = left + slope * lever
+        errors, size = (2 * found.std_error, 4) if few else (None, 1.5)
+        bars = ax.errorbar(lever, outcome, errors, fmt="o", markersize=size, elinewidth=0.7)
+        ends, color = np.array([lever.min(), lever.max()]), bars.lines[0].get_color()
+        drawn += ax.plot(ends, slope * ends, color=color, label=f"{name}: slope {number(slope, 3)}")
+        for label in diagnosis.standouts[:_NAMED_POPULATIONS]:
+            k = found.labels.index(label)
+            point = lever[k], outcome[k]
+            ax.annotate(str(label), point, (4, 2), textcoords="offset points", **_PLAIN_TEXT)
+    _legend(ax, drawn)
+    return ax
+
+
+def plot_sensitivity(bounds: Any, ax: "Axes | None" = None) -> "Axes":
+    """The bounds on the average as the populations' own effects grow, and where they reach zero.
+
+    >>> ju.plot_sensitivity(ju.sensitivity(key, data, direct=0.1)).get_ylabel()
+    'average uplift'
+    """
+    found: Mapping[Any, Sensitivity] = _by_name(bounds, "average")
+    ax = _axes(ax, "largest difference between the populations' own effects", "average uplift")
+    direct = np.linspace(0, 1.3 * max(max(b.direct, b.breakdown) for b in found.values()) or 1, 50)
+    drawn = []
+    for name, one in found.items():
+        value, _, lower, upper = one.average[:4]
+        ends = value + 0 * direct, lower - one.reach * direct, upper + one.reach * direct
+        drawn.append(_line(ax, direct, ends, name))
+        drawn += ax.plot(one.breakdown, 0, "o", color=drawn[-1].get_color(), label="breakdown")
+    ax.axhline(0, **_GUIDE)
+    _legend(ax, drawn)
     return ax
 
 
 def plot_sweep(result: Sweep, ax: "Axes | None" = None) -> "Axes":
-    """The held-out loss over bandwidth and `ridge_f`, at the best `ridge_g`. Failures are blank."""
+    """The held-out loss over bandwidth and `ridge_f`, at the best `ridge_g`. Failures are blank.
+
+    >>> ju.plot_sweep(ju.sweep(key, data, ju.LinearBasis())).get_xlabel()
+    'ridge_f'
+    """
     row, column, depth = np.asarray(result.best)
     loss = np.ma.masked_invalid(np.asarray(result.loss)[:, :, depth])
     ax = _axes(ax, "ridge_f", "bandwidth scale")
@@ -124,7 +271,11 @@ def plot_sweep(result: Sweep, ax: "Axes | None" = None) -> "Axes":
 
 
 def plot_history(model: Model, ax: "Axes | None" = None) -> "Axes":
-    """The held-out loss of `fit_saddle` and the step that it kept, or for linear models Ĵ."""
+    """The held-out loss of `fit_saddle` and the step that it kept, or for linear models Ĵ.
+
+    >>> ju.plot_history(ju.fit_saddle(key, data, ju.LinearBasis())).get_xlabel()
+    'step'
+    """
     if model.history is None:
         raise ValueError("Only a model from fit_saddle has a history.")
     step, objective, loss = model.history

@@ -7,14 +7,18 @@ from typing import Any
 
 import jax
 import numpy as np
+import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxuplift.core.bases import Basis, as_pytree
-from jaxuplift.core.data import SeparateLabels, check_data
-from jaxuplift.core.moments import Moments, from_sums, merge, moments, table_sums
+from jaxuplift.core.bases import Basis
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.merging import merge
+from jaxuplift.core.moments import Moments, as_bases, moments_of, table_sums
 from jaxuplift.core.progress import progress_bar
 from jaxuplift.core.sampling import pad, round_size
+from jaxuplift.core.signals import Layout, residualized, sources
+from jaxuplift.core.tracing import host_only, is_traced
 
 
 def stream_moments(
@@ -35,11 +39,12 @@ def stream_moments(
     total, capacity = start, {"outcomes": 0, "treatments": 0}
     with progress_bar(progress, "moments", unit=" rows", unit_scale=True) as bar:
         for batch in batches:
-            check_data(batch)
-            for name, table in batch.tables().items():
-                capacity[name] = max(capacity[name], round_size(len(table.x)))
-                bar.update(len(table.x))
-            more = moments(batch.map(lambda name, t: pad(t, capacity[name])), basis, critic)
+            rows, layout = sources(batch)
+            for name, source in rows.items():
+                capacity[name] = max(capacity[name], round_size(len(source.table.x)))
+                bar.update(len(source.table.x))
+                rows[name] = source if is_traced(source) else pad(source, capacity[name])
+            more = moments_of(batch, rows, layout, basis, critic)
             # Waiting for the last batch, and no longer, lets the reader work beside the kernel.
             total = more if total is None else merge(jax.block_until_ready(total), more)
     if total is None:
@@ -56,30 +61,33 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
     >>> ju.sharded_moments(data, ju.LinearBasis()).b.shape
     (5,)
     """
-    check_data(data)
-    basis, critic = as_pytree(basis), None if critic is None else as_pytree(critic)
+    host_only("sharded_moments", data, basis, critic)
+    (found, layout), (basis, critic) = sources(data), as_bases(basis, critic)
     mesh, local = Mesh(np.array(jax.devices()), ("rows",)), jax.local_device_count()
     on_host = jax.device_get((basis, critic))
     if jax.process_count() > 1:
         _check_processes_agree(data, on_host)
     sharding, sums = NamedSharding(mesh, PartitionSpec("rows")), {}
-    for name, table in data.tables().items():
-        each = int(np.max(multihost_utils.process_allgather(np.int32(-(-len(table.x) // local)))))
+    for name, source in found.items():
+        own = np.int32(-(-len(source.table.x) // local))
+        each = int(np.max(multihost_utils.process_allgather(own)))
         rows = jax.tree.map(
             lambda field: jax.make_array_from_process_local_data(sharding, np.asarray(field)),
-            pad(table._replace(cluster=None), each * local),
+            pad(source._replace(table=source.table._replace(cluster=None)), each * local),
         )
-        summed = _summer(mesh, name)(rows, *on_host)
+        summed = _summer(mesh, name, layout)(rows, *on_host)
         sums[name] = jax.tree.map(
             lambda s: jax.device_put(np.asarray(s.addressable_data(0))), summed
         )
-    return from_sums(sums, data, basis, critic)
+    return Moments(
+        sums, optax.tree.zeros_like(sums), basis, critic, data.encoding, residualized(data)
+    )
 
 
 @cache
-def _summer(mesh: Mesh, name: str) -> Any:
-    def summed(*arguments: Any) -> Any:
-        return jax.lax.psum(table_sums(name, *arguments), "rows")
+def _summer(mesh: Mesh, name: str, layout: Layout) -> Any:
+    def summed(source: Any, *bases: Any) -> Any:
+        return jax.lax.psum(table_sums(name, source, layout, *bases), "rows")
 
     whole = PartitionSpec()
     specs = PartitionSpec("rows"), whole, whole
@@ -90,7 +98,9 @@ def _summer(mesh: Mesh, name: str) -> Any:
 
 def _check_processes_agree(data: SeparateLabels, bases: Any) -> None:
     layout = {name: (t.residualized, t.density_ratio is None) for name, t in data.tables().items()}
-    described = repr((layout, data.encoding.layout(), data.encoding.populations)).encode()
+    described = repr(
+        (layout, data.encoding.layout(), data.encoding.populations, data.encoding.treatments)
+    ).encode()
     content = described + b"".join(np.asarray(leaf).tobytes() for leaf in jax.tree.leaves(bases))
     if len(set(multihost_utils.process_allgather(np.uint32(zlib.crc32(content))).flat)) > 1:
         raise ValueError(

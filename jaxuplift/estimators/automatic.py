@@ -1,36 +1,46 @@
 """`fit`: the estimator with nothing to tune."""
 
-from typing import NamedTuple
-
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.core.blocks import sum_groups
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import SeparateLabels, Table
-from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, mean, ratio
-from jaxuplift.core.minimax import solve_unchecked
-from jaxuplift.core.model import Model, Report
+from jaxuplift.core import checks
+from jaxuplift.core.arrays import Values, each, local, pick, xp
+from jaxuplift.core.bases import Basis, ConstantBasis
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.learned import Features, PerTreatment, Scaler, Terms
+from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.model import Model, Report, Scope
 from jaxuplift.core.progress import progress_bar
 from jaxuplift.core.sampling import sample_rows
-from jaxuplift.core.solvers import cholesky, whiten
-from jaxuplift.core.status import is_transformed, raise_on_failure
-from jaxuplift.core.uncertainty import cluster_covariance
-from jaxuplift.nuisances.regression import FOLDS, Features, Regression
-from jaxuplift.nuisances.residuals import STAGES, CrossFit, cross_fit, regression
-from jaxuplift.nuisances.strength import gap_scores, warn_if_weak
+from jaxuplift.core.status import Status, raise_on_failure
+from jaxuplift.core.tracing import is_eager, is_transformed
+from jaxuplift.estimators.covariance import pointwise_covariance
+from jaxuplift.learner.regression import Effort, Regression, evaluate, regress
+from jaxuplift.learner.scaling import Columns
+from jaxuplift.nuisances.crossfit import (
+    STAGES,
+    CrossFit,
+    feature_columns,
+    fit_nuisances,
+    outcome_range,
+    policy_gap,
+)
+from jaxuplift.nuisances.doubts import warn_of_doubts
 
 _REPORT_ROWS = 512
+_SHUFFLED_AT_ONCE = 4  # columns, which then fill one block of rows
+_VARIES = 2.5  # standard errors by which held-out rows must favour the fitted shape over a constant
+# Whether a row is identified is a label with no noise, so a small sample shows where. Fewer rows
+# than these mark no place: they are the tail of the lever's own error.
+_SCOPE_EFFORT, _FEWEST_UNKNOWN = Effort(3, 6, 2**13, tamed=False), 10
 
 
 def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
     """Estimate the uplift, choosing everything from the data.
 
-    It takes residual labels, estimates the policy gap, stacks several models of the uplift by
-    their held-out loss, and ends with a minimax step that removes the first-order effect of an
-    error in the gap. It warns if the uplift is not identified.
+    It turns the treatment side into rates, and those into a lever on the outcome rows. It then
+    stacks several models of the uplift by their held-out loss, and ends with a minimax step that
+    undoes an error in the lever's size. It warns where the uplift is not identified.
 
     It is pure, so it runs under `jit` and `vmap`. There nothing is printed or raised: read
     `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified.
@@ -40,152 +50,104 @@ def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
     >>> bool(np.sqrt(np.mean(error**2)) < 0.3)
     True
     """
-    shown = progress and not is_transformed((key, data))
-    with progress_bar(shown, "fit", total=STAGES + 1) as bar:
-        rows = cross_fit(key, data, bar.update)
-        pilot = regression("uplift", rows.outcomes, rows.outcome_folds)
-        model = corrected(pilot, rows, data)
+    with progress_bar(progress and is_eager(), "fit", total=STAGES + 1) as bar:
+        fitted = fit_nuisances(key, data, bar.update)
+        model = model_of(fitted, data)
         raise_on_failure(model.status)
-    assert model.report is not None
-    warn_if_weak(model.report.gap_z)
+    if not is_transformed((key, data)):
+        warn_of_doubts(fitted.rows, data)
     return model
 
 
-def corrected(pilot: Regression, rows: CrossFit, data: SeparateLabels) -> Model:
-    """The pilot after the minimax step, with the covariance that both tables give it."""
-    directions, lines = _linearise(pilot, rows)
-    sums = [
-        _score_sums(pilot, directions, table.x, table.cluster, line, data.clusters)
-        for table, line in zip(rows[:2], lines, strict=True)
-    ]
-    alpha, status, covariance = _step(pilot, directions, sums[0], sums[1], data.clusters)
-    report, limit = _describe(rows, pilot.features, alpha, data.clusters)
-    return Model(pilot.features, alpha, status, data.encoding, limit, covariance, report)
-
-
-class _ScoreSums(NamedTuple):
-    """Over a table whose rows have the score `(offset - slope·f)·φ`."""
-
-    derivative: Array
-    total: Array
-    spread: Array  # the sum of the scores' outer products, or with clusters each cluster's total
-
-
-class _Moments(NamedTuple):
-    A: Array
-    b: Array
-    C: Array
-
-
-@compiled()
-def _linearise(pilot: Regression, rows: CrossFit) -> tuple[Array, tuple[Array, Array]]:
-    """The directions φ in which the step may move, and each table's (slope, offset).
-
-    The directions are the kernel's features, as far as the stack believes in them, and the pilot
-    itself. They are scaled for a unit prior, and the scores to set their information against it.
-    """
-    size, columns = pilot.coefficients.shape[1], len(pilot.features.kernel.slopes)
-    flat, linear, process, _, both = pilot.stack
-    position = np.arange(size - FOLDS)
-    belief = ((position <= columns) * linear + process + both / 2) * (1 - flat) ** 3
-    scale = jnp.sqrt(jnp.where(position == 0, 1, belief))
-    own = ratio(pilot.coefficients.mean(axis=0), pilot.unit).at[0].set(0)
-    directions = jnp.column_stack([jnp.eye(size, size - FOLDS) * scale[None], 0.3 * own])
-
-    def parts(table: Table) -> tuple[Array, ...]:
-        label, _, variance = table.residuals()
-        share = ratio(table.mass, table.mass.sum())
-        return label, table.lever(), share, dot(share, variance)
-
-    (y, lever_y, share_y, variance_y), (t, lever_t, share_t, variance_t) = map(parts, rows[:2])
-    information = ratio(effective_size(rows.outcomes.mass), dot(share_y, lever_y**2))
-    outcome = (information * share_y * lever_y)[None] * jnp.stack([lever_y, ratio(y, pilot.unit)])
-    # This term has mean zero when the gap is right, so a rough transport does little harm.
-    balance = information * share_t * rows.transport * variance_y / variance_t
-    slope = balance * lever_t * (t - lever_t)
-    return directions, (outcome, jnp.stack([slope, jnp.zeros_like(slope)]))
-
-
-@compiled("clusters")
-def _score_sums(
-    pilot: Regression,
-    directions: Array,
-    x: Array,
-    cluster: Array | None,
-    line: Array,
-    clusters: int,
-) -> _ScoreSums:
-    alpha = ratio(pilot.coefficients.mean(axis=0), pilot.unit)
-
-    def block(rows: tuple[Array, Array | None], line: Array) -> _ScoreSums:
-        features = pilot.features(rows[0])
-        phi, score = dot(features, directions), line[1] - line[0] * dot(features, alpha)
-        if clusters:
-            spread = jnp.zeros((clusters, phi.shape[1])).at[rows[1]].add(phi * score[:, None])
-        else:
-            spread = gram(phi, score**2, phi)
-        return _ScoreSums(gram(phi, line[0], phi), dot(score, phi), spread)
-
-    # Blocks grow with the number of clusters, since each block adds into all their totals.
-    width = max(1, len(alpha) // (1 + clusters // 4096))
-    sums = sum_groups(block, (x, cluster), line, jnp.zeros(len(x), jnp.int32), 1, width)
-    return jax.tree.map(lambda part: part[0], sums)
-
-
-@compiled("clusters")
-def _step(
-    pilot: Regression, directions: Array, outcome: _ScoreSums, treatment: _ScoreSums, clusters: int
-) -> tuple[Array, Array, Array]:
-    """Solve the minimax problem with the critic ψ = δ̂·φ for a change to the pilot."""
-    C = add_ridge(outcome.derivative, 1 + 1e-5 * jnp.diag(outcome.derivative))
-    A = 2 * (C + treatment.derivative)
-    # The pilot has used the outcomes already, so only its intercept hears from them again.
-    b = treatment.total.at[0].add(outcome.total[0])
-    saddle = solve_unchecked(_Moments(A, b, C), 1e-3, 0.0)  # type: ignore[arg-type]
-    alpha = pilot.coefficients.mean(axis=0)
-
-    spread = outcome.spread + treatment.spread
-    spread = cluster_covariance(spread) if clusters else spread
-    root = whiten(cholesky(C), jnp.eye(len(C)))
-    bread = pilot.unit * dot(directions, dot(root.T, root))
-    # The rules are not among the directions; their error shows in how the folds disagree.
-    folds = (pilot.coefficients - alpha[None]).at[:, :-FOLDS].set(0)
-    covariance = dot(dot(bread, add_ridge(spread, 1)), bread.T)
-    covariance += dot(folds.T, folds) / FOLDS
-    # The choice among candidates is uncertain too. Half of that is noise that is counted already.
-    covariance += gram(pilot.dissent, pilot.stack / 2, pilot.dissent)
-    return (
-        alpha + pilot.unit * dot(directions, saddle.alpha),
-        jnp.asarray(saddle.status),
+def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
+    regressions = fitted.pilot.regressions
+    scaler, columns = feature_columns(fitted.rows, data)
+    alpha = regressions.coefficients.mean(axis=1)
+    covariance, freedom = pointwise_covariance(fitted, columns, data)
+    sound = xp.isfinite(alpha).all() & xp.isfinite(fitted.rows.weight).all()
+    report = _report(fitted, columns, alpha, data)
+    if len(alpha) == 1:
+        covariance, report = covariance[0], Report(report.rows, *pick(report[1:], 0))
+    model = Model(
+        _basis(scaler, regressions.terms),
+        alpha.ravel(),
+        xp.where(sound, Status.OK, Status.SINGULAR),
+        data.encoding,
+        uplift_limit(data),
         covariance,
+        report,
+        scope=_scope(fitted, scaler, columns, freedom, data),
     )
+    return checks.tree_on_device(model)
 
 
-@compiled("clusters")
-def _describe(
-    rows: CrossFit, features: Features, alpha: Array, clusters: int
-) -> tuple[Report, Array]:
-    """The report, and the largest uplift that the outcome allows."""
-    outcomes, treatments = rows[:2]
-    assert treatments.gap is not None
-    sample = outcomes.x[sample_rows(outcomes.mass, _REPORT_ROWS)]
+def _basis(scaler: Scaler, terms: Terms) -> Basis:
+    """Of terms that have a leading axis for the treatment."""
+    count = len(terms.kernel.slopes)
+    if count == 1:
+        return Features(scaler, pick(terms, 0))
+    scalers = Scaler(*(xp.broadcast_to(part[None], (count, *part.shape)) for part in scaler))
+    return PerTreatment(Features(scalers, terms))
+
+
+def uplift_limit(data: SeparateLabels) -> Values:
+    """A flag cannot move an outcome of two values by more than the distance between them."""
+    return xp.asarray(np.inf) if data.encoding.kind == "doses" else outcome_range(data)
+
+
+def _scope(
+    fitted: CrossFit, scaler: Scaler, columns: Columns, freedom: Values, data: SeparateLabels
+) -> Scope:
+    """Carry what the outcome rows show about identification over to any x."""
+    x, weight = local((data.outcome_table().x, data.outcome_table().mass))
+    x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
+    ends, unknown = (x.min(axis=0), x.max(axis=0)), 1.0 * ~fitted.rows.identified
+    unknown = unknown * (xp.sum(unknown * (weight > 0)[:, None], axis=0) >= _FEWEST_UNKNOWN)[None]
+    if is_eager() and not unknown.any():
+        return Scope(*ends, ConstantBasis(), xp.zeros((unknown.shape[1], 1)), freedom)
+    anywhere = Columns(columns.z, columns.z.max(axis=0) > columns.z.min(axis=0))
+
+    def learned(label: Values) -> Regression:
+        return regress(anywhere, label, 1.0, weight, fitted.rows.fold, _SCOPE_EFFORT).regression
+
+    found = each(learned, unknown.T)
+    return Scope(*ends, _basis(scaler, found.terms), found.coefficients.mean(axis=1), freedom)
+
+
+def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLabels) -> Report:
+    rows, size = fitted.rows, len(data.encoding.names)
+    table = local(data.outcome_table())
+    sample = columns.z[sample_rows(table.mass, _REPORT_ROWS)]
     shuffled = sample[np.random.default_rng(0).permutation(_REPORT_ROWS)]
-    columns = jnp.arange(sample.shape[1])
+    # The first of these shuffles no column.
+    shuffles = np.arange(-1, size + -(size + 1) % _SHUFFLED_AT_ONCE).reshape(-1, _SHUFFLED_AT_ONCE)
 
-    def shuffling(column: Array) -> Array:
-        return dot(features(jnp.where(columns[None] == column, shuffled, sample)), alpha)
+    def described(treatment: tuple[Terms, Values]) -> tuple[Values, ...]:
+        def shuffling(chosen: Values) -> Values:
+            mask = chosen[:, None, None] == np.arange(sample.shape[1])[None, None]
+            z = xp.where(mask, shuffled[None], sample[None]).reshape(-1, sample.shape[1])
+            return evaluate(*treatment, z)
 
-    estimates = jax.lax.map(shuffling, jnp.arange(-1, len(columns)))
-    change = jnp.mean((estimates[1:] - estimates[:1]) ** 2, axis=1)
-    report = Report(
-        rows=jnp.stack([jnp.sum(table.weight > 0) for table in (outcomes, treatments)]),
-        importance=ratio(change, change.sum()),
-        average=estimates[0].mean(),
-        spread=estimates[0].std(),
-        gap=jnp.sqrt(mean(treatments.gap**2, treatments.mass)),
-        gap_z=gap_scores(treatments, jnp.ones(()), clusters).max(),
+        estimates = each(shuffling, shuffles).reshape(-1, _REPORT_ROWS)
+        change = xp.mean((estimates[1 : size + 1] - estimates[:1]) ** 2, axis=1)
+        return ratio(change, change.sum()), estimates[0].mean(), estimates[0].std()
+
+    importance, average, spread = each(described, (fitted.pilot.regressions.terms, alpha))
+    return Report(
+        rows=xp.stack([xp.sum(table.weight > 0), rows.rates.first_stage.rows.sum()]),
+        importance=importance * (_variation(fitted) > _VARIES)[:, None],
+        average=average,
+        spread=spread,
+        gap=xp.sqrt(mean(policy_gap(rows, data) ** 2, rows.weight)),
+        gap_z=rows.strength,
     )
-    # An outcome of two values cannot be moved by more than the distance between them.
-    y = jnp.where(outcomes.weight > 0, outcomes.label, outcomes.label[jnp.argmax(outcomes.weight)])
-    binary = jnp.all((y == y.min()) | (y == y.max()))
-    return report, jnp.where(binary, jnp.ptp(y), jnp.inf)
+
+
+def _variation(fitted: CrossFit) -> Values:
+    """By how many standard errors each held-out uplift's shape predicts what a constant leaves."""
+    pilot, lever = fitted.pilot, fitted.rows.lever.value
+    weight = (fitted.rows.weight / pilot.noise**2)[:, None] * lever
+    level = ratio(xp.sum(weight * lever * pilot.uplift, axis=0), xp.sum(weight * lever, axis=0))
+    shape = pilot.uplift - level[None]
+    scores = weight * shape * (pilot.residual[:, None] + lever * shape)
+    return ratio(scores.sum(axis=0), xp.sqrt(xp.sum(scores**2, axis=0)))

@@ -8,12 +8,14 @@ from jax.typing import ArrayLike
 
 from jaxuplift.core.bases import Basis
 from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.minimax import Saddle, check_solvable, solve_unchecked
 from jaxuplift.core.model import Model
 from jaxuplift.core.moments import Moments, moments
-from jaxuplift.core.status import is_traced, is_transformed, raise_on_failure
+from jaxuplift.core.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
+from jaxuplift.core.signals import sources
+from jaxuplift.core.status import raise_on_failure
+from jaxuplift.core.tracing import is_traced, is_transformed
 from jaxuplift.estimators.constrained import solve_within
-from jaxuplift.nuisances.strength import moment_strength, warn_if_weak
+from jaxuplift.estimators.moment_checks import warn_if_tables_differ, warn_of_moments
 
 
 def fit_minimax(
@@ -48,19 +50,22 @@ def fit_minimax(
     else:
         reduced = moments(data, basis, critic)
     check_solvable(reduced, ridge_f, ridge_g)
+    if isinstance(data, Moments) and not is_transformed(reduced):
+        warn_if_tables_differ(reduced)
     if bounds is None or isinstance(data, Moments):
-        saddle = solve_unchecked(reduced, ridge_f, ridge_g)
-    else:
-        x = jnp.concatenate([table.x for table in data.both()])
-        saddle = solve_within(reduced, x, ridge_f, ridge_g, *_checked(bounds))
+        return linear_model(reduced, *solve_with_shrinkage(reduced, ridge_f, ridge_g))
+    if len(data.encoding.treatments) > 1:
+        raise ValueError("bounds takes one treatment.")
+    x = jnp.concatenate([source.table.x for source in sources(data)[0].values()])
+    saddle = solve_within(bare(reduced), reduced.basis, x, ridge_f, ridge_g, *_checked(bounds))
     return linear_model(reduced, saddle)
 
 
-def linear_model(reduced: Moments, saddle: Saddle) -> Model:
-    """The model of a solution. Outside `jit`, a failure raises and a weak gap warns."""
+def linear_model(reduced: Moments, saddle: Saddle, shrinkage: ArrayLike = 0.0) -> Model:
+    """The model of a solution. Outside `jit`, a failure raises and a doubt warns."""
     raise_on_failure(saddle.status)
     if not is_transformed(reduced):
-        warn_if_weak(moment_strength(reduced))
+        warn_of_moments(reduced, 0.0 if is_traced(shrinkage) else shrinkage)
     return Model(reduced.basis, saddle.alpha, saddle.status, reduced.encoding)
 
 

@@ -11,15 +11,22 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxuplift.core.bases import Basis
 from jaxuplift.core.blocks import map_rows, sum_groups
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.linalg import add_ridge, dot, gram
-from jaxuplift.core.minimax import Saddle, eliminate_critic
 from jaxuplift.core.moments import Moments
-from jaxuplift.core.solvers import cholesky, unwhiten, whiten
+from jaxuplift.core.saddle import Saddle, eliminate_critic
+from jaxuplift.core.solvers import cholesky, unwhiten, whiten, whitener
 from jaxuplift.core.status import Status, status_unless
 
 _MOST_STEPS = 400
+_ROUNDINGS = 500  # the tolerance on f, in roundings of its size: what a pass over the rows reaches
+_BISECTIONS = 20  # of a step's length: about float32's digits
+_SETTLED = 0.3  # of the constraints' violation: f moves less before the multipliers are updated
+# The penalty starts at a hundred times the objective's own curvature and grows, until a Newton
+# matrix would have too few digits left.
+_FIRST_PENALTY, _GROWTH, _LAST_PENALTY = 100, 4, 1e-3
 
 
 class _Iterate(NamedTuple):
@@ -33,20 +40,26 @@ class _Iterate(NamedTuple):
 
 @compiled()
 def solve_within(
-    moments: Moments, x: Array, ridge_f: ArrayLike, ridge_g: ArrayLike, lower: Array, upper: Array
+    moments: Moments,
+    basis: Basis,
+    x: Array,
+    ridge_f: ArrayLike,
+    ridge_g: ArrayLike,
+    lower: Array,
+    upper: Array,
 ) -> Saddle:
     problem = eliminate_critic(moments, ridge_g)
     size, eps = problem.design.shape[1], jnp.finfo(x.dtype).eps
     factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridge_f))
     free = whiten(factor, dot(problem.target, problem.design))
-    whitener = unwhiten(factor, jnp.eye(size))
+    to_plain = whitener(factor)
 
     def features(rows: Array) -> Array:
-        return dot(moments.basis(rows), whitener)
+        return dot(basis(rows), to_plain)
 
     def values(point: Array) -> Array:
-        alpha = dot(whitener, point)
-        return map_rows(lambda rows: dot(moments.basis(rows), alpha), x, size)
+        alpha = dot(to_plain, point)
+        return map_rows(lambda rows: dot(basis(rows), alpha), x, size)
 
     def excess(shifted: Array) -> Array:
         return shifted - jnp.clip(shifted, lower, upper)
@@ -58,7 +71,7 @@ def solve_within(
     start = values(free)
     reach = map_rows(lambda rows: jnp.sum(features(rows) ** 2, axis=1), x, size).mean()
     scale = jnp.abs(jnp.clip(start, lower, upper)).max() + 1e-2 * jnp.abs(start).max()
-    tolerance = jnp.maximum(500 * eps, 1e-7) * scale
+    tolerance = jnp.maximum(_ROUNDINGS * eps, 1e-7) * scale
 
     def step(state: _Iterate) -> _Iterate:
         point, fitted, multipliers, penalty = state[:4]
@@ -78,27 +91,23 @@ def solve_within(
             slope += penalty * dot(excess(shifted + length * change), change)
             return length - jnp.sign(slope) * 0.5 ** (i + 1)
 
-        length = lax.fori_loop(0, 20, halve, jnp.ones(()))
+        length = lax.fori_loop(0, _BISECTIONS, halve, jnp.ones(()))
         point, fitted = point + length * direction, fitted + length * change
         updated = penalty * excess(fitted + multipliers / penalty)
         error, moved = jnp.abs(updated - multipliers).max() / penalty, jnp.abs(change).max()
-        settled = moved <= jnp.maximum(tolerance, 0.3 * error)
-        return _Iterate(
-            point,
-            fitted,
-            jnp.where(settled, updated, multipliers),
-            jnp.where(settled, jnp.minimum(4 * penalty, 1e-3 / (eps**0.75 * reach)), penalty),
-            (error <= tolerance) & (moved <= tolerance),
-            state.steps + 1,
-        )
+        settled = moved <= jnp.maximum(tolerance, _SETTLED * error)
+        grown = jnp.minimum(_GROWTH * penalty, _LAST_PENALTY / (eps**0.75 * reach))
+        multipliers = jnp.where(settled, updated, multipliers)
+        penalty = jnp.where(settled, grown, penalty)
+        converged = (error <= tolerance) & (moved <= tolerance)
+        return _Iterate(point, fitted, multipliers, penalty, converged, state.steps + 1)
 
     def going(state: _Iterate) -> Array:
         return ~state.converged & (state.steps < _MOST_STEPS) & jnp.isfinite(state.point).all()
 
-    first = _Iterate(
-        free, start, 0 * start, 100 / (len(x) * reach), ~jnp.any(excess(start)), jnp.int32(0)
-    )
+    penalty = _FIRST_PENALTY / (len(x) * reach)
+    first = _Iterate(free, start, 0 * start, penalty, ~jnp.any(excess(start)), jnp.int32(0))
     last = lax.while_loop(going, step, first)
     return problem.saddle(
-        dot(whitener, last.point), status_unless(last.converged, Status.NOT_CONVERGED)
+        dot(to_plain, last.point), status_unless(last.converged, Status.NOT_CONVERGED)
     )

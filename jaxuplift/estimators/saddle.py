@@ -1,140 +1,226 @@
-"""The minimax objective for any pair of functions, and the updates that seek its saddle point."""
+"""`fit_saddle`: the training loop around the saddle updates."""
 
-from collections.abc import Callable
+import dataclasses
+from functools import cache
 from typing import Any, NamedTuple
 
-import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax import Array
+from jax import Array, lax
 
-from jaxuplift.core.data import (
-    TABLES,
-    SeparateLabels,
-    Table,
-    check_data,
-    minimax_label,
-    population_scale,
+from jaxuplift.core import checks
+from jaxuplift.core.arrays import local, pick
+from jaxuplift.core.bases import as_pytree
+from jaxuplift.core.blocks import map_rows
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.data import SeparateLabels, check_complete
+from jaxuplift.core.encoding import check_agree
+from jaxuplift.core.learned import Scaler
+from jaxuplift.core.linalg import add_ridge, mean, ratio
+from jaxuplift.core.model import History, Model
+from jaxuplift.core.moments import moments
+from jaxuplift.core.progress import progress_bar
+from jaxuplift.core.sampling import folds, seed_of, take
+from jaxuplift.core.signals import residualized
+from jaxuplift.core.solvers import cholesky, whitener
+from jaxuplift.core.status import Status, raise_on_failure, status_unless
+from jaxuplift.core.tracing import is_transformed
+from jaxuplift.estimators.linear_saddle import train_linear
+from jaxuplift.estimators.networks import Linear, Network, as_network, own_network, perceptron
+from jaxuplift.estimators.updates import (
+    Batch,
+    SaddleState,
+    batch,
+    batch_objective,
+    check_one_critic,
+    output,
+    saddle_updates,
 )
-from jaxuplift.core.linalg import dot
+from jaxuplift.learner.scaling import fit_scaler
+from jaxuplift.nuisances.crossfit import levered
+from jaxuplift.nuisances.doubts import warn_of_doubts
+from jaxuplift.nuisances.loss import LossRows, loss_rows
 
-Apply = Any  # a callable pytree from parameters and rows to one value per row
-
-
-class Rows(NamedTuple):
-    x: Array
-    label: Array  # z or w
-    r: Array  # the weight of Appendix I, whose mean is 1
-
-
-class Batch(NamedTuple):
-    """Rows of both tables, as the objective sees them."""
-
-    outcomes: Rows
-    treatments: Rows
-
-    def sample(self, key: Array, size: int) -> "Batch":
-        """A minibatch of `size` rows from each table, drawn with replacement."""
-
-        def draw(key: Array, rows: Rows) -> Rows:
-            index = jax.random.randint(key, (size,), 0, len(rows.x))
-            return jax.tree.map(lambda field: field[index], rows)
-
-        return Batch(*map(draw, jax.random.split(key), self))
+_RATE_F, _RATE_G = 1e-3, 5e-3  # the critic must keep ahead of f
+_BASIS_RIDGE = 1e-3  # that of `fit_minimax`
+_CHECK_EVERY = 100
+_HELD_OUT = 6  # one outcome row in this many
+_AVERAGING = 0.005  # the weight of the newest iterate
+_RUNAWAY = 100  # times the loss of predicting zero
 
 
-def batch(data: SeparateLabels) -> Batch:
-    """Every row, with its label z or w and its weight r. `.sample(key, size)` draws a minibatch.
+class _Run(NamedTuple):
+    """What a run carries, and `resume` picks up."""
 
-    >>> ju.batch(data).sample(key, 256).outcomes.x.shape
-    (256, 5)
-    """
-    check_data(data)
-
-    def rows(name: str, table: Table) -> Rows:
-        scale = population_scale(table.population_weights(), table.residualized)
-        r = len(table.x) * scale[table.population] * table.mass
-        return Rows(table.x, minimax_label(name, table), r)
-
-    return Batch(*map(rows, TABLES, data.both()))
+    saddle: SaddleState
+    average: Any
+    best: Any
+    steps: Array
 
 
-def output(apply: Apply, params: Any, x: Array) -> Array:
-    """A function's value per row, whether it returns shape (rows,) or (rows, 1)."""
-    values = apply(params, x)
-    if values.shape not in ((len(x),), (len(x), 1)):
-        raise ValueError(f"A network must return one value per row, not shape {values.shape}.")
-    return values.reshape(len(x))
-
-
-def batch_objective(f: Apply, g: Apply, params_f: Any, params_g: Any, batch: Batch) -> Array:
-    """Ĵ(f, g) = 2·mean(r·w·f·g) - 4·mean(r·z·g) - mean(r·g²), the last over both tables.
-
-    `f(params_f, x)` and `g(params_g, x)` return one value per row. There is no penalty.
-
-    >>> def line(params, x):
-    ...     return x @ params
-    >>> float(ju.batch_objective(line, line, jnp.ones(5), jnp.zeros(5), ju.batch(data)))
-    0.0
-    """
-    (x_y, z, r_y), (x_t, w, r_t) = batch
-    chex.assert_shape([z, r_y, w, r_t], [(len(x_y),)] * 2 + [(len(x_t),)] * 2)
-    g_y, g_t, f_t = output(g, params_g, x_y), output(g, params_g, x_t), output(f, params_f, x_t)
-    outcome = dot(r_y, g_y * (-4 * z - g_y / 2)) / len(z)
-    return outcome + dot(r_t, g_t * (2 * w * f_t - g_t / 2)) / len(w)
-
-
-class SaddleState(NamedTuple):
-    """Both players' parameters and their optimisers' states."""
-
-    f: Any
-    g: Any
-    optimizer_f: optax.OptState
-    optimizer_g: optax.OptState
-
-
-class SaddleUpdates(NamedTuple):
-    """`init(params_f, params_g)` makes a state; `step(state, *args)` gives the next, and Ĵ."""
-
-    init: Callable[[Any, Any], SaddleState]
-    step: Callable[..., tuple[SaddleState, Array]]
-
-
-def saddle_updates(
-    objective: Callable[..., Array],
-    optimizer_f: optax.GradientTransformation,
-    optimizer_g: optax.GradientTransformation,
+def fit_saddle(
+    key: Array,
+    data: SeparateLabels,
+    f: Any = None,
+    g: Any = None,
     *,
+    optimizer_f: optax.GradientTransformation | None = None,
+    optimizer_g: optax.GradientTransformation | None = None,
+    ridge_f: float | None = None,
+    ridge_g: float | None = None,
     alternating: bool = False,
-) -> SaddleUpdates:
-    """Descend on f and ascend on g in `objective(params_f, params_g, *args)`.
+    steps: int = 8000,
+    batch_size: int = 256,
+    patience: int | None = 2000,
+    resume: Model | None = None,
+    progress: bool = True,
+) -> Model:
+    """Train f against a critic g by saddle updates, for one treatment. Use `residualize` first.
 
-    The players move at once, or if `alternating` the critic moves first and f answers it. Both
-    functions are pure. To sweep learning rates, build the updates inside the function that you
-    `vmap`.
+    Args:
+        f, g: each is None for a 64-64 MLP, `(apply, params)` for your own `apply(params, x)`, a
+            module of one value per row, as in Equinox, or a basis for a linear model.
+            If f is a basis, g defaults to it.
+        optimizer_f, optimizer_g: optax optimisers. Networks default to optimistic Adam.
+        ridge_f, ridge_g: penalties on the squared parameters: 1e-3 for a basis, 0 for a network.
+        alternating: move the critic first, and not both players at once.
+        steps: the most updates of this call. Networks take them in hundreds.
+        patience: stop after this many steps without a better held-out loss; None never does.
+        resume: a result to go on from. Pass the same key, data and players.
 
-    >>> import optax
-    >>> def penalised(alpha, beta, moments):
-    ...     return ju.objective(ju.Saddle(alpha, beta), moments, 0.1, 0.1)
-    >>> updates = ju.saddle_updates(penalised, optax.sgd(0.1), optax.sgd(0.1))
-    >>> state = updates.init(jnp.zeros(5), jnp.zeros(5))
-    >>> state, value = updates.step(state, ju.moments(data, ju.LinearBasis()))
+    Networks train on minibatches, and the result is the moving average of f with the best
+    held-out loss (`held_out_loss`). Two linear models run on their moments to a tolerance instead.
+    `.history` records the run. Divergence raises `NumericalError`.
+
+    >>> model = ju.fit_saddle(key, ju.residualize(key, data), steps=300)
+    >>> model.history.step.tolist()
+    [100, 200, 300]
     """
-
-    def init(params_f: Any, params_g: Any) -> SaddleState:
-        return SaddleState(
-            params_f, params_g, optimizer_f.init(params_f), optimizer_g.init(params_g)
+    check_complete(data)
+    if is_transformed((key, data)):
+        raise ValueError(
+            "fit_saddle runs on the host, outside jit and vmap. There, use saddle_updates."
         )
+    check_one_critic(data)
+    f, g = (as_network(player, len(data.encoding.names)) for player in (f, g))
+    checks.within(
+        min(steps, batch_size, patience or 1), 0, np.inf, "steps, batch_size and patience"
+    )
+    g = f if g is None and callable(f) else g
+    ridges = [
+        _BASIS_RIDGE * callable(p) if r is None else r for p, r in ((f, ridge_f), (g, ridge_g))
+    ]
+    checks.within(np.array(ridges), 0, np.inf, "ridge_f and ridge_g", closed=True)
+    linear = callable(f) and callable(g)
+    if resume is not None:
+        check_agree(resume.encoding, data.encoding)
+        if not isinstance(resume.state, SaddleState if linear else _Run):
+            raise ValueError("resume needs an unsaved result of fit_saddle with the same players.")
+    if linear:
+        given = optimizer_f, optimizer_g
+        return train_linear(moments(data, f, g), ridges, given, alternating, steps, resume)
 
-    def step(state: SaddleState, *args: Any) -> tuple[SaddleState, Array]:
-        value, (slope_f, slope_g) = jax.value_and_grad(objective, (0, 1))(state.f, state.g, *args)
-        ascent = jax.tree.map(jnp.negative, slope_g)
-        change_g, state_g = optimizer_g.update(ascent, state.optimizer_g, state.g)
-        g = optax.apply_updates(state.g, change_g)
-        if alternating:
-            slope_f = jax.grad(objective)(state.f, g, *args)
-        change_f, state_f = optimizer_f.update(slope_f, state.optimizer_f, state.f)
-        return SaddleState(optax.apply_updates(state.f, change_f), g, state_f, state_g), value
+    key_f, key_g, key_batches = jax.random.split(key, 3)
+    training, held = _hold_out(key, data)
+    rows = batch(training)
+    unit = jnp.sqrt(mean(rows.outcomes.label**2, rows.outcomes.r))
+    players = _player(key_f, f, data, unit, ridges[0]), _player(key_g, g, data, unit, ridges[1])
+    optimizers = optimizer_f or _adam(_RATE_F), optimizer_g or _adam(_RATE_G)
+    applies = tuple(player.apply for player in players)
+    first = saddle_updates(batch_objective, *optimizers).init(*(p.params for p in players))
+    run = resume.state if resume else _Run(first, first.f, first.f, jnp.int32(0))
+    log = list(zip(*map(np.asarray, resume.history), strict=True)) if resume else []  # type: ignore[arg-type]
+    ceiling = _RUNAWAY * mean(held.label**2, held.weight)
 
-    return SaddleUpdates(init, step)
+    with progress_bar(progress, "fit_saddle", total=steps) as bar:
+        for _ in range(-(-steps // _CHECK_EVERY)):
+            run, value, (loss, latest) = _advance(
+                key_batches, run, rows, held, applies, ridges, optimizers, alternating, batch_size
+            )
+            sound = (latest <= ceiling) & (jnp.abs(value) <= _RUNAWAY**2 * unit**2)
+            raise_on_failure(status_unless(sound, Status.DIVERGED))
+            log.append((int(run.steps), float(value), float(loss)))
+            best_step = min(log, key=lambda entry: entry[2])[0]
+            if best_step == run.steps:
+                run = run._replace(best=run.average)
+            bar.update(_CHECK_EVERY)
+            if patience and run.steps - best_step >= patience:
+                break
+    history = History(*(jnp.array(column) for column in zip(*log, strict=True)))
+    basis = Network(applies[0], run.best)
+    return Model(basis, jnp.ones(1), jnp.int32(0), data.encoding, history=history, state=run)
+
+
+@cache
+def _adam(rate: float) -> optax.GradientTransformation:
+    """Cached, because a new optimiser object would compile the loop again."""
+    return optax.optimistic_adam_v2(rate, b1=0.5)
+
+
+def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, LossRows]:
+    """The rows to train on, and outcome rows with what the held-out loss needs."""
+    rows, outcomes = levered(key, data), data.outcome_table()
+    warn_of_doubts(rows, data)
+    held = folds(seed_of(key), data, "outcomes", _HELD_OUT) == 0
+    scored = checks.tree_on_device(pick(local(loss_rows(rows, data)), held))
+    if "outcomes" not in residualized(data):
+        centred = outcomes._replace(label=outcomes.label - mean(outcomes.label, outcomes.mass))
+        data = dataclasses.replace(data, outcomes=centred)
+    return take(data, {"outcomes": ~held}), scored
+
+
+def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: float) -> Network:
+    if given is None:
+        table = local(data.outcome_table())
+        scaler = Scaler(*(part[:, : table.x.shape[1]] for part in fit_scaler(table.x, table.mass)))
+        return perceptron(key, checks.tree_on_device(scaler), unit)
+    if callable(given):
+        factor = cholesky(add_ridge(moments(data, given).C, ridge))
+        return Network(Linear(as_pytree(given), unit * whitener(factor)), jnp.zeros(len(factor)))
+    if not isinstance(given, tuple | list) or len(given) != 2:
+        raise ValueError("f and g must each be None, a basis, a module or a pair (apply, params).")
+    return own_network(*given)
+
+
+def _size(apply: Any, params: Any) -> Array:
+    """What the ridge multiplies: for a linear model, the squares of the plain coefficients."""
+    plain = apply.coefficients(params) if isinstance(apply, Linear) else params
+    return optax.tree.norm(plain, squared=True)
+
+
+@compiled("optimizers", "alternating", "size")
+def _advance(
+    key: Array,
+    run: _Run,
+    rows: Batch,
+    held: LossRows,
+    applies: Any,
+    ridges: Any,
+    optimizers: Any,
+    alternating: bool,
+    size: int,
+) -> tuple[_Run, Array, tuple[Array, Array]]:
+    """Train to the next check. Returns the mean Ĵ, and the loss of the average and the latest f."""
+    f, g = applies
+
+    def objective(params_f: Any, params_g: Any, minibatch: Batch) -> Array:
+        penalty = ridges[0] * _size(f, params_f) - ridges[1] * _size(g, params_g)
+        return batch_objective(f, g, params_f, params_g, minibatch) + penalty
+
+    updates = saddle_updates(objective, *optimizers, alternating=alternating)
+
+    def step(run: _Run, _: None) -> tuple[_Run, Array]:
+        saddle, value = updates.step(
+            run.saddle, rows.sample(jax.random.fold_in(key, run.steps), size)
+        )
+        rate = jnp.maximum(_AVERAGING, ratio(jnp.ones(()), run.steps + 1.0))
+        average = optax.incremental_update(saddle.f, run.average, rate)
+        return _Run(saddle, average, run.best, run.steps + 1), value
+
+    def loss(params: Any) -> Array:
+        return held.loss(map_rows(lambda x: output(f, params, x), held.x, 64))
+
+    run, values = lax.scan(step, run, length=_CHECK_EVERY)
+    return run, values.mean(), (loss(run.average), loss(run.saddle.f))

@@ -6,22 +6,27 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jaxuplift.core import checks
-from jaxuplift.core.bases import Basis, as_pytree, basis_size, has_bandwidth, widened
-from jaxuplift.core.blocks import sum_groups
+from jaxuplift.core.arrays import local
+from jaxuplift.core.bases import Basis, has_bandwidth, widened
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import TABLES, SeparateLabels, Table, check_complete
+from jaxuplift.core.data import SeparateLabels, check_complete
 from jaxuplift.core.encoding import check_agree
-from jaxuplift.core.linalg import dot, gram
-from jaxuplift.core.minimax import Saddle, solve_unchecked
+from jaxuplift.core.linalg import dot
 from jaxuplift.core.model import Model, check_model, predict_rows
-from jaxuplift.core.moments import Moments, Sums, from_sums, table_sums
-from jaxuplift.core.sampling import folds
+from jaxuplift.core.moments import Moments, Sums, as_bases, table_sums
+from jaxuplift.core.saddle import Saddle, solve_unchecked
+from jaxuplift.core.sampling import folds, seed_of
+from jaxuplift.core.signals import Layout, Source, on_lever, residualized, sources
 from jaxuplift.core.status import Status
+from jaxuplift.core.tracing import is_transformed
 from jaxuplift.estimators.closed_form import linear_model
-from jaxuplift.nuisances.regression import FOLDS
+from jaxuplift.estimators.moment_checks import warn_if_tables_differ
+from jaxuplift.learner.problem import FOLDS
+from jaxuplift.nuisances.loss import LossRows
 from jaxuplift.nuisances.residuals import fit_gap, residualize
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
@@ -57,19 +62,17 @@ def sweep(
 
     `scales` multiply every bandwidth in the basis and the critic. Each grid has a default. The
     candidates are fitted to the labels as given, so `residualize` first. They are scored on
-    held-out outcome rows, with δ̂ half the policy gap, by
-
-        L(f) = mean (ỹ - s̃·δ̂(x)·f(x))².
+    held-out outcome rows by the loss of `held_out_loss`. It takes one treatment.
 
     >>> result = ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data))
     >>> result.loss.shape
     (7, 13, 3)
     """
     check_complete(data)
-    outcomes, _ = data.both()
+    outcomes = data.outcome_table()
     grids = _grid(ridge_f, _RIDGE_F, "ridge_f"), _grid(ridge_g, _RIDGE_G, "ridge_g")
-    gap = fit_gap(key, data) if outcomes.gap is None else None
-    return select(summarize(key, data, basis, gap=gap, critic=critic, scales=scales), *grids)
+    gap = fit_gap(key, data) if outcomes.gap is None and data.is_papers_case else None
+    return _selected(summarize(key, data, basis, gap=gap, critic=critic, scales=scales), *grids)
 
 
 def _grid(values: Any, default: tuple[float, ...], name: str) -> Array:
@@ -92,45 +95,57 @@ def summarize(
 ) -> Moments:
     """The first half of `sweep`: moments for each scale and fold, of one table or both.
 
-    The outcome table needs `gap`, the treatment table's `fit_gap`. Summaries can be saved and
-    merged like any moments, and `select` finishes the sweep.
+    With two populations, the outcome table needs `gap`, the treatment table's `fit_gap`. With
+    more, it needs a treatment side, such as fitted rates. Summaries can be saved and merged like
+    any moments, and `select` finishes the sweep.
 
     >>> summary = ju.summarize(key, data, ju.LinearBasis(), gap=ju.fit_gap(key, data))
     >>> ju.select(summary).model.alpha.shape
     (5,)
     """
     check_complete(data, FOLDS)
-    basis, critic = as_pytree(basis), None if critic is None else as_pytree(critic)
+    if len(data.encoding.treatments) > 1:
+        raise ValueError(
+            "sweep takes one treatment. For several, use fit, or vmap over fit_minimax."
+        )
+    if data.has_cells and not on_lever(data):
+        raise ValueError("Cells cannot be cut into folds. Call residualize first.")
+    basis, critic = as_bases(basis, critic)
     tunable = any(map(has_bandwidth, jax.tree.leaves((basis, critic), is_leaf=has_bandwidth)))
     if scales is not None and not tunable:
         raise ValueError("scales needs a Gaussian or Fourier basis, which has a bandwidth.")
     scales = _grid(scales, _SCALES if tunable else (1.0,), "scales")
     checks.within(scales, 0, np.inf, "scales")
-    sums = {}
-    for name, table in data.tables().items():
-        scored = _scored(key, data, gap) if name == "outcomes" else None
-        fold = folds(key, TABLES.index(name), table, FOLDS, data.clusters)
-        sums[name] = _fold_sums(name, table, scored, fold, basis, critic, scales)
-    return dataclasses.replace(from_sums(sums, data, basis, critic), scales=scales)
+    (rows, layout), sums = sources(data), {}
+    for name, source in rows.items():
+        scored = _loss_rows(key, data, gap) if name == "outcomes" else None
+        fold = folds(seed_of(key), data, "outcomes" if on_lever(data) else name, FOLDS)
+        sums[name] = _fold_sums(name, source, layout, scored, fold, basis, critic, scales)
+    zeros = optax.tree.zeros_like(sums)
+    return Moments(sums, zeros, basis, critic, data.encoding, residualized(data), scales)
 
 
-def _scored(key: Array, data: SeparateLabels, gap: Model | None) -> Table:
-    """The outcome table with the residuals and the gap that the loss needs."""
-    table = residualize(key, dataclasses.replace(data, treatments=None)).tables()["outcomes"]
+def _loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
+    if not data.is_papers_case:
+        found = data if on_lever(data) else residualize(key, data)
+        table, annex = local((found.outcome_table(), found.annex("outcomes")))
+        return LossRows(table.x, table.label - table.mean, annex.lever, table.mass)
+    table = local(residualize(key, dataclasses.replace(data, treatments=None)).outcomes)
     if gap is not None:
         check_model(gap)
         check_agree(gap.encoding, data.encoding, labels=True)
-        return table._replace(gap=predict_rows(gap, table.x))
+        table = table._replace(gap=predict_rows(gap, table.x)[:, 0])
     if table.gap is None:
         raise ValueError("A summary of the outcomes needs gap=, the treatment table's fit_gap.")
-    return table
+    return LossRows(table.x, table.residuals()[0], table.lever()[:, None], table.mass)
 
 
-@compiled("name")
+@compiled("name", "layout")
 def _fold_sums(
     name: str,
-    table: Table,
-    scored: Table | None,
+    source: Source,
+    layout: Layout,
+    scored: LossRows | None,
     fold: Array,
     basis: Basis,
     critic: Basis | None,
@@ -138,29 +153,36 @@ def _fold_sums(
 ) -> Sums:
     def at_scale(scale: Array) -> Sums:
         phi = widened(basis, scale)
-        sums = table_sums(name, table, phi, critic and widened(critic, scale), fold, FOLDS)
-        return sums if scored is None else sums._replace(loss=_loss_sums(scored, phi, fold))
+        sums = table_sums(name, source, layout, phi, critic and widened(critic, scale), fold, FOLDS)
+        return sums if scored is None else sums._replace(loss=scored.sums(phi, fold, FOLDS))
 
     return lax.map(at_scale, scales)
 
 
-def _loss_sums(table: Table, basis: Basis, fold: Array) -> Array:
-    def block(x: Array, values: Array) -> Array:
-        mass, lever, label = values
-        columns = jnp.column_stack([basis(x) * lever[:, None], label])
-        return gram(columns, mass, columns)
-
-    values = jnp.stack([table.mass, table.lever(), table.residuals()[0]])
-    return sum_groups(block, table.x, values, fold, FOLDS, basis_size(basis, table.x.shape[1]))
-
-
 def select(summary: Moments, ridge_f: Any = None, ridge_g: Any = None) -> Sweep:
-    """The second half of `sweep`: score every candidate of a `summarize` of both tables."""
+    """The second half of `sweep`: score every candidate of a `summarize` of both tables.
+
+    It warns if the tables differ in x, which biases any fit from moments.
+
+    >>> summary = ju.summarize(key, data, ju.LinearBasis(), gap=ju.fit_gap(key, data))
+    >>> ju.select(summary, ridge_f=[1e-3, 1e-1]).loss.shape
+    (1, 2, 3)
+    """
     if not isinstance(summary, Moments) or summary.scales is None:
         raise ValueError("select takes the result of summarize, or a merge of several.")
     grids = _grid(ridge_f, _RIDGE_F, "ridge_f"), _grid(ridge_g, _RIDGE_G, "ridge_g")
-    loss, best, pooled, saddle = _select(summary, *grids)
-    return Sweep(linear_model(pooled, saddle), loss, best, summary.scales, *grids)
+    return _selected(summary, *grids, compare_tables=True)
+
+
+def _selected(
+    summary: Moments, ridge_f: Array, ridge_g: Array, compare_tables: bool = False
+) -> Sweep:
+    assert summary.scales is not None
+    loss, best, pooled, saddle = _select(summary, ridge_f, ridge_g)
+    model = linear_model(pooled, saddle)
+    if compare_tables and not is_transformed(pooled):
+        warn_if_tables_differ(pooled)
+    return Sweep(model, loss, best, summary.scales, ridge_f, ridge_g)
 
 
 @compiled()

@@ -1,35 +1,74 @@
-"""Data with more known about its rows: density ratios, and nuisances that the user supplies."""
+"""What the user knows about the rows: policies, predictions, scores and costs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels, Table, check_complete, check_data
-from jaxuplift.core.encoding import label_of
-from jaxuplift.core.linalg import effective_size
-from jaxuplift.core.status import is_traced, warn
-from jaxuplift.nuisances.ratios import density_ratio
-from jaxuplift.nuisances.residuals import residualize
+from jaxuplift.core.arrays import Values, group_sums, local, xp
+from jaxuplift.core.data import Annex, RowRates, SeparateLabels, Table, check_data
+from jaxuplift.core.encoding import Encoding
+from jaxuplift.core.labels import positions
+from jaxuplift.core.linalg import normalised
+from jaxuplift.core.tracing import is_traced
 
-POOR_OVERLAP = 0.2  # the share of a sample's effective size that survives its density ratios
+_MEAN_RANGE = (-0.25, 1.25)  # a linear model of a flag may stray this far; one of ±1 goes further
+
+
+def _for_each_table(values: Any, data: SeparateLabels, name: str) -> list[Any]:
+    """What holds in each table, from a function of x, one array for each, or what holds in all."""
+    tables = data.tables().values()
+    if callable(values):
+        return [values(t.x if is_traced(t.x) else np.asarray(t.x)) for t in tables]
+    if _is_per_table(values, data):
+        return list(values)
+    if isinstance(values, Mapping) or np.shape(values) in ((), (len(data.encoding.treatments),)):
+        return [values] * len(tables)
+    raise ValueError(f"{name} must be a number, a function of x, or one array for each table.")
+
+
+def _is_per_table(values: Any, data: SeparateLabels) -> bool:
+    if not isinstance(values, Sequence) or len(values) != len(data.tables()):
+        return False
+    return len(data.encoding.treatments) == 1 or bool(np.ndim(values[0]))
 
 
 def per_table(values: Any, data: SeparateLabels, name: str) -> list[Array]:
-    """A value at every row, from a number, a function of x, or one array for each table."""
-    tables = data.tables().values()
+    """One number at every row of each table."""
+    found = zip(_for_each_table(values, data, name), data.tables().values(), strict=True)
+    return [checks.per_row(v, len(table.x), name) for v, table in found]
+
+
+def per_treatment(values: Any, rows: int, encoding: Encoding, name: str) -> Values:
+    """Rows by treatments, from that, a number, one per treatment or per row, or a dict."""
+    names = encoding.treatments
+    if isinstance(values, Mapping):
+        if sorted(found := positions(values, names)) != [*range(len(names))]:
+            raise ValueError(f"{name} must have the keys {list(names)}, not {checks.show(values)}.")
+        columns = [[*values.values()][i] for i in np.argsort(found)]
+    elif len(names) > 1 and np.shape(values) in ((len(names),), (rows, len(names))):
+        labels = getattr(values, "columns", getattr(values, "index", None))
+        array = checks.numbers(values, name)
+        columns = [array[..., j] for j in range(len(names))]
+        if labels is not None and not callable(labels) and set(labels) == set(names):
+            columns = [columns[list(labels).index(treatment)] for treatment in names]
+    else:
+        columns = [values] * len(names)
+    return xp.stack([local(checks.per_row(column, rows, name)) for column in columns], axis=1)
+
+
+def at_outcome_rows(values: Any, data: SeparateLabels, name: str) -> np.ndarray:
+    """`per_treatment`, also from a function of x. Of one array for each table, the first counts."""
+    x = np.asarray(data.outcome_table().x)
     if callable(values):
-        values = [
-            values(table.x if is_traced(table.x) else np.asarray(table.x)) for table in tables
-        ]
-    elif not isinstance(values, Sequence) and np.ndim(values) == 0:
-        values = [values] * len(tables)
-    if not isinstance(values, Sequence) or len(values) != len(tables):
-        raise ValueError(f"{name} must be a number, a function of x, or one array for each table.")
-    return [checks.per_row(v, len(t.x), name) for v, t in zip(values, tables, strict=True)]
+        values = values(x)
+    elif _is_per_table(values, data) or (
+        isinstance(values, Sequence) and len(values) == 2 and np.ndim(values[0])
+    ):
+        values = values[0]
+    return np.asarray(per_treatment(values, len(x), data.encoding, name), float)
 
 
 def with_nuisances(
@@ -42,8 +81,9 @@ def with_nuisances(
     """Attach what you know, so that `fit`, `sweep` and the answers do not estimate it.
 
     Args:
-        policies: for each population's label, its chance of treatment: a number, a function of
-            the encoded x, or a pair of arrays for the outcome rows and the treatment rows.
+        policies: for each population's label, its chance of treatment or its mean dose: a number,
+            a function of the encoded x, or a pair of arrays for the outcome rows and the treatment
+            rows. For several treatments, each of those has one more axis, or is a dict by name.
         outcome_mean, treatment_mean: your own out-of-fold predictions of E[y | x] and E[t | x],
             from x alone (not the population), one per row of that table.
 
@@ -54,104 +94,55 @@ def with_nuisances(
     means = {"outcomes": outcome_mean, "treatments": treatment_mean}
     if absent := [name for name, m in means.items() if m is not None and name not in data.tables()]:
         raise ValueError(f"A mean was given for the {absent[0]}, which the data lack.")
-    gaps = {} if policies is None else _gaps(data, policies)
+    has_rates = data.has_cells or data.rates is not None
+    if has_rates and (policies is not None or treatment_mean is not None):
+        raise ValueError(
+            "Cells and fitted rates bring their own rates. For known ones, use cells(rate=)."
+        )
+    if treatment_mean is not None and data.encoding.kind != "doses":
+        checks.within(treatment_mean, *_MEAN_RANGE, "treatment_mean (for t as 0/1)")
+    known = {} if policies is None else _known_rates(data, policies)
 
     def attach(name: str, table: Table) -> Table:
-        if means[name] is not None:
-            argument = f"{name.removesuffix('s')}_mean"
-            table = table._replace(mean=checks.per_row(means[name], len(table.x), argument))
-        return table._replace(gap=gaps.get(name, table.gap))
-
-    if treatment_mean is not None:
-        checks.within(treatment_mean, -0.25, 1.25, "treatment_mean (for t as 0/1)")
-    return data.map(attach)
-
-
-def _gaps(data: SeparateLabels, policies: Any) -> dict[str, Array]:
-    labels = data.encoding.populations
-    if not isinstance(policies, Mapping) or {label_of(k) for k in policies} != set(labels):
-        raise ValueError(f"policies must be a dict with the keys {list(labels)}.")
-    chance = {label_of(k): per_table(v, data, f"The policy of {k!r}") for k, v in policies.items()}
-    for label, columns in chance.items():
-        for column in columns:
-            checks.within(column, 0, 1, f"The policy of {label!r}", closed=True)
-    first, second = (chance[label] for label in labels)
-    return {name: a - b for name, a, b in zip(data.tables(), first, second, strict=True)}
-
-
-def reweight(
-    key: Array, data: SeparateLabels, *, target: Any = None, ratios: Any = None
-) -> SeparateLabels:
-    """Weight all four samples to one distribution of x, by density ratios (Appendix I and J).
-
-    The target is the pooled rows, or the sample `target`. Or pass your own `ratios`: for each
-    table, p(x) / p_k(x) at each row, where k is the row's own sample. It warns when overlap is
-    poor. `fit` needs none of this; raw labels do, whenever the samples differ in x.
-
-    >>> shifted = ju.separate_labels(*SCENARIOS["shifted"].draw(0)[:2])
-    >>> sizes = ju.effective_sizes(ju.reweight(key, shifted))
-    >>> 6000 < sizes["outcomes", 0] < 8000
-    True
-    """
-    check_complete(data)
-    if target is not None and ratios is not None:
-        raise ValueError("Give a target to estimate the ratios for, or the ratios, not both.")
-    weighted = with_ratios(data, target, ratios)
-    if not is_traced(weighted):
-        kept = overlap(weighted)
-        name, label = min(kept, key=kept.__getitem__)
-        if kept[name, label] < POOR_OVERLAP:
-            warn(
-                f"Poor overlap: weighting leaves population {label!r} in the {name} "
-                f"{kept[name, label]:.0%} of its effective sample size. Restrict the tables to "
-                "the range of x that all four samples cover."
+        argument, rows = f"{name.removesuffix('s')}_mean", len(table.x)
+        if means[name] is not None and table.label.ndim == 1:
+            table = table._replace(mean=checks.per_row(means[name], rows, argument))
+        elif means[name] is not None:
+            table = table._replace(
+                mean=checks.on_device(per_treatment(means[name], rows, data.encoding, argument))
             )
-    was_residualized = any(table.residualized for table in data.tables().values())
-    return residualize(key, weighted) if was_residualized else weighted
+        return table._replace(gap=known[name][1]) if known else table
+
+    def annexed(name: str, annex: Annex) -> Annex:
+        return annex._replace(known=known[name][0]) if known else annex
+
+    return data.map(attach).map_annexes(annexed)
 
 
-def with_ratios(data: SeparateLabels, target: Any = None, ratios: Any = None) -> SeparateLabels:
-    if ratios is None:
-        found = _sample_ratios(data, target)
-    else:
-        found = [checks.non_negative(r, "ratios") for r in per_table(ratios, data, "ratios")]
-    by_name = dict(zip(data.tables(), found, strict=True))
-    # The population's share given x changes with the weights, so it must be fitted again.
-    return data.map(lambda name, table: table._replace(density_ratio=by_name[name], share=None))
-
-
-def _sample_ratios(data: SeparateLabels, target: Any) -> list[Array]:
-    """For each table, the target's density over that of each row's own sample."""
-    tables = data.tables().values()
-    if target is None:
-        goal = jnp.concatenate([table.x for table in tables])
-        share = [t.weight * (jnp.sum(t.weight > 0) / t.weight.sum()) for t in tables]
-        goal_weight = jnp.concatenate(share)
-    else:
-        goal = data.encoding.features(target)
-        goal_weight = jnp.ones(len(goal))
-
-    def ratios(table: Table) -> Array:
-        first = table.population == 0
-        within, without = (
-            density_ratio(table.x, table.weight * own, goal, goal_weight) for own in (first, ~first)
-        )
-        return jnp.where(first, within, without)
-
-    return [ratios(table) for table in tables]
-
-
-def effective_sizes(data: SeparateLabels) -> dict[tuple[str, Any], float]:
-    """Kish's effective size of each sample, by (table, population), with weights and ratios."""
-    check_data(data)
-    return {
-        (name, label): float(effective_size(table.mass * (table.population == k)))
-        for name, table in data.tables().items()
-        for k, label in enumerate(data.encoding.populations)
+def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRates, Array | None]]:
+    """For each table, the rates at its rows, and in the paper's case the gap."""
+    labels, encoding = data.encoding.populations, data.encoding
+    order: Any = positions(policies, labels) if isinstance(policies, Mapping) else []
+    if sorted(order) != [*range(len(labels))]:
+        raise ValueError(f"policies must be a dict with the keys {checks.show(labels, 20)}.")
+    tables = {name: local(table) for name, table in data.tables().items()}
+    shares = {
+        n: normalised(group_sums(t.mass, t.population, len(labels))) for n, t in tables.items()
     }
-
-
-def overlap(data: SeparateLabels) -> dict[tuple[str, Any], float]:
-    """The share of each sample's effective size that its density ratios leave."""
-    before = effective_sizes(data.map(lambda _, table: table._replace(density_ratio=None)))
-    return {sample: size / before[sample] for sample, size in effective_sizes(data).items()}
+    sums: dict[str, list[Any]] = {name: [0, 0, 0, 0] for name in tables}
+    for k, (label, policy) in zip(order, policies.items(), strict=True):
+        called = f"The policy of {label!r}"
+        given = _for_each_table(policy, data, called)
+        for (name, table), values in zip(tables.items(), given, strict=True):
+            rate = xp.asarray(per_treatment(values, len(table.x), encoding, called), float)
+            if encoding.kind != "doses":
+                checks.within(rate, 0, 1, called, closed=True)
+            part = shares[name][k] * rate
+            own = (table.population == k)[:, None] * rate
+            terms = own, part, part[:, :, None] * rate[:, None], (1 - 2 * k) * rate
+            sums[name] = [total + term for total, term in zip(sums[name], terms, strict=True)]
+    known = {}
+    for name, (own, centre, second, gap) in sums.items():
+        rates = RowRates(own, centre, second - centre[:, :, None] * centre[:, None])
+        known[name] = checks.tree_on_device((rates, gap[:, 0] if data.is_papers_case else None))
+    return known

@@ -2,86 +2,70 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
 
-from jaxuplift.core.bases import expanded_gaussian
-from jaxuplift.core.blocks import map_rows
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot, effective_size, gram, mean
-from jaxuplift.core.sampling import sample_rows
-from jaxuplift.core.solvers import cholesky, whiten
-from jaxuplift.nuisances.scaling import SAMPLE, Scaler, fit_scaler
+from jaxuplift.core.arrays import Values, inverse, iterate, map_chunks, sigmoid, xp
+from jaxuplift.core.linalg import add_ridge, as_counts, dot, gram, mean
+from jaxuplift.core.sampling import sample_rows, thinned
 
-_ROWS = 2**13
+_ROWS = 2**13  # of each sample: the ratio is smooth, and more would hardly change it
 _BUMPS = 24
-_LARGEST_LOG = 4.0
+_BUMP_HEIGHT = 4.0  # gives a bump about the variance of a column
+_LOG_RANGE = (-12.0, 4.0)  # no row may stand for more than some fifty
+_NEWTON_STEPS = 8
+_LEAST_CURVATURE = 0.02  # of the logistic loss, which keeps a step short where samples are apart
+_ROUNDING = 1e-5  # of the diagonal: keeps the Hessian definite in float32
+# The prior precision of the intercept, and at first of the columns, their squares and the bumps.
+_PRECISIONS = np.array([0.1, 10.0, 100.0, 1000.0])
+_PRECISION_RANGE = (0.5, 1e6)
+_PRIOR_FREEDOM = 0.1  # added to what each block uses, so that an idle one is shut off quickly
 
 
 class _Features(NamedTuple):
     """Columns, their squares and bumps: the first two are exact for a shift of mean or spread."""
 
-    scaler: Scaler
-    centers: Array
+    centers: Values
 
-    def __call__(self, x: Array) -> Array:
-        z, rate = self.scaler(x), x.shape[1] ** -0.5
-        bumps = expanded_gaussian(z * rate, self.centers * rate)
-        return jnp.concatenate([jnp.ones((len(z), 1)), z, (z**2 - 1) / 2, 4 * bumps], axis=1)
+    def __call__(self, z: Values) -> Values:
+        distances = (
+            xp.sum(z**2, axis=1)[:, None]
+            + xp.sum(self.centers**2, axis=1)[None]
+            - 2 * dot(z, self.centers.T)
+        )
+        bumps = _BUMP_HEIGHT * xp.exp(-distances / max(z.shape[1], 1))
+        return xp.concatenate([xp.ones((len(z), 1), z.dtype), z, (z**2 - 1) / 2, bumps], axis=1)
 
 
-@compiled()
-def _thinned(x: Array, weight: Array) -> tuple[Array, Array, Array]:
-    """A fixed number of rows, weighted to be worth no more than the rows they came from.
+def density_ratio(z: Values, weight: Values, target: Values, target_weight: Values) -> Values:
+    """The target's density over the sample's, at each scaled row, with a weighted mean of 1.
 
-    Also returns the smaller sample that a scaler needs.
+    It is a logistic regression of one against the other. Each block of features has its prior set
+    by the evidence, so that samples which do not differ get a flat ratio.
     """
-    worth = jnp.minimum(effective_size(weight) / _ROWS, 1)
-    rows = x[sample_rows(weight, _ROWS)]
-    return rows, worth, rows[:: _ROWS // SAMPLE]
+    ours, theirs = thinned(weight, _ROWS), thinned(target_weight, _ROWS)
+    rows = xp.concatenate([z[ours], target[theirs]])
+    counts = [as_counts(weight[ours]), as_counts(target_weight[theirs])]
+    count, label = xp.concatenate(counts), np.repeat([0.0, 1.0], [len(ours), len(theirs)])
+    features = _Features(rows[sample_rows(count, _BUMPS)])
+    design, offset = features(rows), xp.log(counts[1].sum() / xp.maximum(counts[0].sum(), 1))
+    block = np.repeat(np.eye(len(_PRECISIONS)), [1, z.shape[1], z.shape[1], _BUMPS], axis=0)
 
+    def newton(state: tuple[Values, Values]) -> tuple[Values, Values]:
+        coefficients, precision = state
+        chance = sigmoid(offset + dot(design, coefficients.astype(z.dtype)))
+        curvature = count * xp.maximum(chance * (1 - chance), _LEAST_CURVATURE)
+        hessian = gram(design, curvature.astype(z.dtype), design)
+        covariance = inverse(add_ridge(hessian, precision + _ROUNDING * xp.diag(hessian)))
+        gradient = (
+            dot((count * (label - chance)).astype(z.dtype), design) - precision * coefficients
+        )
+        coefficients = coefficients + dot(covariance, gradient)
+        used = dot(1 - precision * xp.diag(covariance), block) + _PRIOR_FREEDOM
+        learned = xp.clip(used / (dot(coefficients**2, block) + 1e-9), *_PRECISION_RANGE)
+        return coefficients, dot(block, xp.where(np.arange(len(learned)) > 0, learned, _PRECISIONS))
 
-@compiled()
-def _classify(
-    samples: tuple[Array, Array], worths: tuple[Array, Array], scaler: Scaler
-) -> tuple[_Features, Array]:
-    """Logistic regression of the second sample against the first.
-
-    Each of the three blocks of features has its prior variance set by the evidence, so that
-    samples which do not differ get a flat ratio.
-    """
-    rows, worth, columns = jnp.concatenate(samples), jnp.stack(worths), samples[0].shape[1]
-    features = _Features(scaler, scaler(rows[:: len(rows) // _BUMPS + 1]))
-    design, label, weight = features(rows), jnp.repeat(jnp.arange(2.0), _ROWS), worth.repeat(_ROWS)
-    block = jnp.asarray(np.repeat(np.eye(4), [1, columns, columns, _BUMPS], axis=0), float)
-    offset = jnp.log(worth[1] / worth[0])
-
-    def newton(_: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        coefficients, precision = carry
-        chance = jax.nn.sigmoid(offset + dot(design, coefficients))
-        hessian = gram(design, weight * jnp.maximum(chance * (1 - chance), 0.02), design)
-        factor = cholesky(add_ridge(hessian, precision + 1e-5 * jnp.diag(hessian)))
-        root = whiten(factor, jnp.eye(len(factor)))
-        gradient = dot(weight * (label - chance), design) - precision * coefficients
-        coefficients += dot(dot(root, gradient), root)
-        used = dot(1 - precision * jnp.sum(root**2, axis=0), block)
-        update = jnp.clip((used + 0.1) / (dot(coefficients**2, block) + 1e-9), 0.5, 1e6)
-        return coefficients, dot(block, update.at[0].set(0.1))
-
-    start = jnp.zeros(len(block)), dot(block, jnp.array([0.1, 10, 100, 1000]))
-    return features, lax.fori_loop(0, 8, newton, start)[0]
-
-
-@compiled()
-def _evaluate(features: _Features, coefficients: Array, x: Array, weight: Array) -> Array:
-    log = map_rows(lambda rows: dot(features(rows), coefficients), x, len(coefficients))
-    values = jnp.exp(jnp.clip(log, -3 * _LARGEST_LOG, _LARGEST_LOG))
-    return values / mean(values, weight)
-
-
-def density_ratio(x: Array, weight: Array, target: Array, target_weight: Array) -> Array:
-    """The target's density over the sample's, at each row of x, with a weighted mean of 1."""
-    samples, worths, small = zip(_thinned(x, weight), _thinned(target, target_weight), strict=True)
-    return _evaluate(*_classify(samples, worths, fit_scaler(small[0])), x, weight)
+    coefficients, _ = iterate(newton, (np.zeros(len(block)), block @ _PRECISIONS), _NEWTON_STEPS)
+    values = xp.exp(
+        xp.clip(map_chunks(lambda rows: dot(features(rows), coefficients), z), *_LOG_RANGE)
+    )
+    return values / xp.maximum(mean(values, weight), 1e-30)

@@ -1,102 +1,55 @@
-"""Residual labels and the policy gap, each fitted without the fold of the row that uses it."""
+"""Residual labels for the paper's estimators, and the paper's policy gap."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import TABLES, SeparateLabels, Table, check_complete
-from jaxuplift.core.linalg import mean
+from jaxuplift.core import checks
+from jaxuplift.core.arrays import Values, eigenpairs, local, xp
+from jaxuplift.core.data import Annex, SeparateLabels, Table, check_complete
+from jaxuplift.core.learned import Features, Scaler
+from jaxuplift.core.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.core.model import Model
-from jaxuplift.core.sampling import folds, pad, round_size
-from jaxuplift.core.status import Status, status_unless
-from jaxuplift.nuisances.ratios import density_ratio
-from jaxuplift.nuisances.regression import (
-    FOLDS,
-    KERNEL_ROWS,
-    Effort,
-    Regression,
-    out_of_fold,
-    regress,
-)
-from jaxuplift.nuisances.rules import RULES
+from jaxuplift.core.sampling import folds, seed_of
+from jaxuplift.core.status import Status
+from jaxuplift.core.tracing import is_transformed
+from jaxuplift.learner.problem import FOLDS
+from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
+from jaxuplift.nuisances.baseline import fit_baseline
+from jaxuplift.nuisances.crossfit import FEWEST_ROWS, Levered, levered
+from jaxuplift.nuisances.doubts import warn_of_doubts
+from jaxuplift.nuisances.inputs import inputs
+from jaxuplift.nuisances.rates import CROWD
 
-FEWEST_ROWS = FOLDS  # in each of the four samples
-STAGES = 6  # how often `cross_fit` reports progress
-
-# The uplift gets the most, because an error in a mean or a share only adds a little noise.
-EFFORT = {
-    "share": Effort(2, 3),
-    "mean": Effort(5, 5),
-    "gap": Effort(6, 6),
-    "uplift": Effort(8, RULES),
-}
-MORE_CENTERS = 160  # for the uplift on a long table, whose error would otherwise stop falling
+_SHARE_EFFORT, _GAP_EFFORT = Effort(2, 3, tamed=False), Effort(6, 6, tamed=False)
+_LEAST_SHARE = 0.1  # of a population's overall share: keeps v(x) away from zero
+_LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 
 
-class CrossFit(NamedTuple):
-    """Both tables with `mean`, `share` and `gap` filled in. They may end in rows of no weight."""
-
-    outcomes: Table
-    treatments: Table
-    outcome_folds: Array
-    treatment_folds: Array
-    transport: Array  # ρ: the outcome table's density over the treatment table's, at its rows
+class _Prepared(NamedTuple):
+    table: Table  # with its mean and its share
+    scaler: Scaler
+    columns: Columns
+    fold: Values
 
 
-def padded(data: SeparateLabels) -> SeparateLabels:
-    """Pad the tables to round sizes, and to the same one if that wastes little."""
-    sizes = {name: round_size(len(table.x)) for name, table in data.tables().items()}
-    largest = max(sizes.values())
-    shared = largest <= min(KERNEL_ROWS, 2 * min(sizes.values()) + 4096)
-    return data.map(lambda name, table: pad(table, largest if shared else sizes[name]))
-
-
-def _folds(key: Array, name: str, table: Table, clusters: int) -> Array:
-    return folds(
-        key, TABLES.index(name), table._replace(mean=None, share=None, gap=None), FOLDS, clusters
-    )
-
-
-@compiled()
-def _problem(table: Table) -> dict[str, tuple[Array, Array]]:
-    """The label and multiplier of each regression that the table is ready for."""
-    ones = jnp.ones_like(table.label)
-    problems = {"share": ((table.sign + 1) / 2, ones), "mean": (table.label, ones)}
-    if table.residualized:
-        label, sign, _ = table.residuals()
-        problems["gap"] = label, sign / 2
-        if table.gap is not None:
-            problems["uplift"] = label, table.lever()
-    return problems
-
-
-def regression(what: str, table: Table, fold: Array) -> Regression:
-    """Fit the table's "share" or "mean", or from their residuals the "gap", then the "uplift"."""
-    effort = EFFORT[what]
-    if what == "uplift" and len(table.x) > KERNEL_ROWS:
-        effort = effort._replace(centers=MORE_CENTERS)
-    return regress(table.x, *_problem(table)[what], table.mass, fold, effort)
-
-
-@compiled()
-def _bounded_share(share: Array, table: Table) -> Array:
-    """Keep v(x) away from zero, at ten times less than the overall share on either side."""
-    overall = mean((table.sign + 1) / 2, table.mass)
-    return jnp.clip(share, overall / 10, 1 - (1 - overall) / 10)
-
-
-def _residualized(table: Table, fold: Array, tick: Callable[[], Any] = lambda: None) -> Table:
-    fitted = {}
-    for what in ("share", "mean"):
-        if getattr(table, what) is None:
-            fitted[what] = out_of_fold(regression(what, table, fold), table.x, fold)
-        tick()
-    if "share" in fitted:
-        fitted["share"] = _bounded_share(fitted["share"], table)
-    return table._replace(**fitted)
+def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
+    table, rows = local(data.tables()[name]), inputs(data, name)
+    scaler = fit_scaler(rows.x, rows.count, 1 if name == "outcomes" else CROWD)
+    columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
+    if table.share is None:
+        first = 1.0 * (rows.population == 0)
+        share = regress(columns, first, 1.0, rows.count, fold, _SHARE_EFFORT).held_out
+        overall = mean(first, rows.count)
+        table = table._replace(
+            share=xp.clip(share, _LEAST_SHARE * overall, 1 - _LEAST_SHARE * (1 - overall))
+        )
+    if table.mean is None:
+        table = table._replace(mean=fit_baseline(columns, table.label, rows.count, fold))
+    return _Prepared(table, scaler, columns, fold)
 
 
 def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
@@ -107,20 +60,42 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
 
         z = s̃·ỹ / v(x),    w = 2·s̃·t̃ / v(x).
 
-    The result is accepted wherever data is. It may hold just one table.
+    The result is accepted wherever data is, and with two populations it may hold just one table.
+    With more populations or treatments, cells or fitted rates, the lever takes the place of s̃/v.
 
     >>> ju.residualize(key, data).outcomes.residualized
     True
     """
     check_complete(data, FEWEST_ROWS)
+    if not data.is_papers_case:
+        rows = levered(key, data)
+        if not is_transformed((key, data)):
+            warn_of_doubts(rows, data)
+        return dataclasses.replace(_on_lever(rows, data), fitted=data.fitted)
 
     def complete(name: str, table: Table) -> Table:
-        done = _residualized(table, _folds(key, name, table, data.clusters))
-        original = data.tables()[name]
-        mean, share = (field[: len(original.x)] for field in (done.mean, done.share))  # type: ignore[index]
-        return original._replace(mean=mean, share=share)
+        if table.residualized:
+            return table
+        done = _with_residuals(key, data, name).table
+        return table._replace(mean=checks.on_device(done.mean), share=checks.on_device(done.share))
 
-    return padded(data).map(complete)
+    return dataclasses.replace(data.map(complete), fitted=data.fitted)
+
+
+def _on_lever(rows: Levered, data: SeparateLabels) -> SeparateLabels:
+    lever, covered = rows.lever.value, rows.reach.covered[:, None]
+    values, vectors = eigenpairs(gram(lever, normalised(rows.weight), lever))
+    sizes = xp.sqrt(xp.where(values > _LEAST_LEVER * values[-1], values, 0))
+    contrast = dot(lever, dot(ratio(vectors, sizes[None]), vectors.T))
+    lever, contrast, expected = map(checks.on_device, (lever, contrast, covered * rows.expected))
+
+    def annexed(name: str, annex: Annex) -> Annex:
+        levers = annex._replace(lever=lever, contrast=contrast, expected=expected)
+        return levers if name == "outcomes" else annex
+
+    baseline = checks.on_device(rows.baseline)
+    data = data.map(lambda name, t: t._replace(mean=baseline) if name == "outcomes" else t)
+    return data.map_annexes(annexed)
 
 
 def fit_gap(key: Array, data: SeparateLabels) -> Model:
@@ -133,34 +108,15 @@ def fit_gap(key: Array, data: SeparateLabels) -> Model:
     True
     """
     check_complete(data, FEWEST_ROWS)
-    table = padded(data).treatments
-    if table is None:
+    if data.treatments is None:
         raise ValueError("The policy gap needs the treatment table, which the data lack.")
-    fold = _folds(key, "treatments", table, data.clusters)
-    fitted = regression("gap", _residualized(table, fold), fold)
-    alpha = fitted.coefficients.mean(axis=0)
-    status = status_unless(jnp.isfinite(alpha).all(), Status.SINGULAR)
-    return Model(fitted.features, alpha, status, data.encoding, limit=jnp.ones(()))
-
-
-def cross_fit(key: Array, data: SeparateLabels, tick: Callable[[], Any] = lambda: None) -> CrossFit:
-    """Estimate every nuisance that the data do not carry yet, calling `tick` after each."""
-    check_complete(data, FEWEST_ROWS)
-    tables = padded(data).both()
-    fold = [_folds(key, n, table, data.clusters) for n, table in zip(TABLES, tables, strict=True)]
-    outcomes, treatments = (_residualized(*job, tick) for job in zip(tables, fold, strict=True))
-    if outcomes.gap is None or treatments.gap is None:
-        gap = regression("gap", treatments, fold[1])
-        outcomes, treatments = (
-            table._replace(gap=_gap_at(gap, table, rows, table is outcomes and not data.clusters))
-            for table, rows in zip((outcomes, treatments), fold, strict=True)
-        )
-    tick()
-    transport = density_ratio(treatments.x, treatments.mass, outcomes.x, outcomes.mass)
-    tick()
-    return CrossFit(outcomes, treatments, fold[0], fold[1], transport)
-
-
-def _gap_at(gap: Regression, table: Table, fold: Array, independent: bool) -> Array:
-    """Rows that had no part in the fit can use the mean of every fold's."""
-    return jnp.clip(out_of_fold(gap.averaged() if independent else gap, table.x, fold), -1, 1)
+    if not data.is_papers_case:
+        raise ValueError("fit_gap takes rows of two populations and one treatment. Use fit_rates.")
+    table, scaler, columns, fold = _with_residuals(key, data, "treatments")
+    label, sign, _ = table.residuals()
+    fitted = regress(columns, label, sign / 2, table.mass, fold, _GAP_EFFORT).regression
+    status = xp.where(xp.isfinite(fitted.alpha()).all(), Status.OK, Status.SINGULAR)
+    limit = xp.asarray(np.inf if data.encoding.kind == "doses" else 1.0)
+    return checks.tree_on_device(
+        Model(Features(scaler, fitted.terms), fitted.alpha(), status, data.encoding, limit)
+    )

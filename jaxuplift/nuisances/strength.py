@@ -1,65 +1,72 @@
-"""Can the two policies be told apart? If not, the uplift is not identified."""
+"""Can the populations' rates be told apart? If not, the uplift is not identified."""
 
-import jax.numpy as jnp
+from typing import Any, NamedTuple
+
 import numpy as np
-from jax import Array
 
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import Table, minimax_label
-from jaxuplift.core.linalg import dot, mean
-from jaxuplift.core.moments import Moments
-from jaxuplift.core.solvers import principal_directions
-from jaxuplift.core.status import is_traced, warn
-from jaxuplift.core.uncertainty import covariance
+from jaxuplift.core.arrays import Values, eigenpairs, xp
+from jaxuplift.core.linalg import dot, gram, ratio
 
-IDENTIFIED = 3.0  # standard errors that the gap must stand from zero
+IDENTIFIED = 3.0  # standard errors that the rates' differences must stand from zero
 NOT_IDENTIFIED = (
-    "The uplift is not identified: the two populations' treatment policies cannot be told apart, "
+    "The uplift is not identified: the populations' treatment policies cannot be told apart, "
     "so the estimate is noise. Use populations whose policies differ more, or more treatment rows."
 )
+_STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
+# A treatment is mixed up with others if this much of it lies along a direction that the rates do
+# not move in: a small part, plus what three standard errors of that direction would explain.
+_MIXED, _MIXED_AT_MOST = 0.002, 0.3
 
 
-@compiled("clusters")
-def gap_scores(treatments: Table, within: Array | np.ndarray, clusters: int) -> Array:
-    """Two z-scores for a gap in the rows `within`: on average, and along the fitted gap.
-
-    The second finds policies that cross, whose average gap is zero.
-    """
-    assert treatments.gap is not None
-    signal = within * minimax_label("treatments", treatments)
-    values = jnp.stack([signal, signal * treatments.gap], axis=1)
-    variance = covariance([treatments], [values], clusters)
-    plain, fitted = mean(values, treatments.mass) / jnp.sqrt(jnp.diag(variance) + 1e-30)
-    return jnp.stack([jnp.abs(plain), jnp.maximum(fitted, 0)])
+def is_identified(strength: Any) -> Any:
+    return strength >= IDENTIFIED
 
 
-def warn_if_weak(strength: Array | float) -> None:
-    if not is_traced(strength) and strength < IDENTIFIED:
-        warn(NOT_IDENTIFIED)
+class Noise(NamedTuple):
+    """The noise of the treatment labels. A row's covariance is `outer(root, root) * tie`."""
+
+    root: Values  # (rows, treatments)
+    tie: np.ndarray
+    clustering: Values  # the factor by which clusters raise a variance
+
+    def along(self, directions: Values) -> Values:
+        """Each row's variance along each column of `directions`."""
+        if self.tie.all():
+            return self.clustering * dot(self.root, directions) ** 2
+        return self.clustering * dot(self.root**2, directions**2)
 
 
-def moment_strength(moments: Moments) -> float:
-    """How many standard errors mean(r·w·ψ) stands from zero, for moments on the host.
+class Contrast(NamedTuple):
+    """An estimate of how each row's rates depart from the mean of all populations'."""
 
-    It is the best of chi-squared tests along the leading 1, 4, 16, ... directions of ψ.
-    """
-    signal, spread, noise = (np.asarray(part, float) for part in _by_direction(moments))
-    kept = np.flatnonzero(spread > 1e-5 * spread[-1])[::-1]
-    if not len(kept) or noise <= 0:
-        return 0.0
-    squares = np.cumsum(signal[kept] ** 2 / (noise * spread[kept]))
-    freedom = np.unique(np.minimum(4 ** np.arange(7), len(kept)))
-    # Wilson and Hilferty's cube root makes a chi-squared variable nearly normal.
-    variance = 2 / (9 * freedom)
-    return float(np.max((np.cbrt(squares[freedom - 1] / freedom) - 1 + variance) / variance**0.5))
+    lever: Values  # (rows, treatments)
+    leverage: Values  # how far it follows the row's own label
+    freedom: Values  # (treatments,)
+
+    def luck(self, weight: Values, noise: Noise) -> Values:
+        """What the sum of lever·t gains because the lever has seen t's own noise."""
+        return noise.clustering * noise.tie * gram(self.leverage * noise.root, weight, noise.root)
+
+    def variance(self, weight: Values, noise: Noise, directions: Values) -> Values:
+        """Of that sum along each direction: a part linear in the noise, and one in its square."""
+        linear = dot(weight**2, dot(self.lever, directions) ** 2 * noise.along(directions))
+        luck = xp.sum(dot(self.luck(weight, noise), directions) * directions, axis=0)
+        roughness = len(self.freedom) * ratio(self.freedom.sum(), self.leverage.sum() ** 2)
+        return linear + roughness * luck**2
 
 
-@compiled()
-def _by_direction(moments: Moments) -> tuple[Array, Array, Array]:
-    """The signal and the mean square of ψ along its principal directions, and the noise."""
-    signal, gram = moments.mean("treatments", "signal"), moments.mean("treatments", "gram")
-    noise = moments.mean("treatments", "noise", power=2)
-    scale = jnp.sqrt(jnp.where(jnp.diag(gram) > 0, jnp.diag(gram), 1))
-    # NumPy's eigh would wake a second pool of BLAS threads, and wait 0.1 s for JAX's to sleep.
-    spread, directions = principal_directions(gram / jnp.outer(scale, scale))
-    return dot(signal / scale, directions), spread, noise
+def strength(contrast: Contrast, residual: Values, weight: Values, noise: Noise) -> Values:
+    """By how many standard errors each treatment's own part of its lever stands from 0."""
+    products = gram(contrast.lever, weight, residual) - contrast.luck(weight, noise)
+    unit = ratio(1.0, xp.sqrt(dot(weight, residual**2)))
+    values, vectors = eigenpairs((products + products.T) / 2 * xp.outer(unit, unit))
+    variance = contrast.variance(weight, noise, unit[:, None] * vectors)
+    z = xp.maximum(values, 0) / xp.sqrt(variance + (values.max() / _STRONGEST) ** 2 + 1e-30)
+
+    moves, loading = is_identified(z), vectors**2
+    unmoved = dot(loading, 1.0 * ~moves)
+    explained = dot(loading, ratio(moves * IDENTIFIED**2, z**2))
+    part = loading * ratio(1.0 * moves, values)[None]
+    clear = xp.sqrt(ratio(part.sum(axis=1), dot(part, ratio(1.0, z**2))))
+    mixed = unmoved > xp.minimum(_MIXED + explained, _MIXED_AT_MOST)
+    return xp.where(mixed, ratio(dot(loading, z * ~moves), unmoved), clear)

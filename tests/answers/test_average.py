@@ -4,23 +4,23 @@ from scipy import stats
 
 import jaxuplift as ju
 from benchmarks.calibration import CASES, one_draw
-from jaxuplift.answers.estimate import critical_value, ratio_estimate
+from jaxuplift.answers.estimate import ratio_estimate
 from jaxuplift.scenarios import SCENARIOS, normal
-from tests.helpers import identical_policies, labels, variant
+from tests.helpers import identical_policies, labels, variant, warns
 
 
 def covers(estimate, truth):
     return estimate.lower < truth < estimate.upper
 
 
-def test_groups_get_their_own_average(key, draw, data):
+def test_groups_get_their_own_average(key, draw, fitted):
     high = [x[:, 0] > 0 for x, *_ in draw[:2]]
-    groups = ju.average_uplift(key, data, by=high, level=0.999)
+    groups = ju.average_uplift(key, fitted, by=high, level=0.999)
     for label, sign in ((0, -1), (1, 1)):
         assert covers(groups[label], 0.5 + sign * 0.6 * np.sqrt(2 / np.pi))
         assert not covers(groups[label], 0.5)
     with pytest.raises(ValueError, match="both tables"):
-        ju.average_uplift(key, data, by=(high[0], np.zeros(10_000)))
+        ju.average_uplift(key, fitted, by=(high[0], np.zeros(10_000)))
 
 
 def test_scaling_the_weights_changes_nothing(key, draw):
@@ -51,10 +51,11 @@ def test_clusters_undo_the_false_precision_of_repeated_rows(key, draw):
 
 def test_rows_with_no_gap_are_trimmed_and_the_target_says_so(key):
     data = labels(variant("logistic", covariates=normal(5, 3.0)).draw(0))
-    average, diagnosis = ju.average_uplift(key, data, level=0.999), ju.diagnose(key, data)
+    with warns(r"barely differ.*'x1'"):
+        average, diagnosis = ju.average_uplift(key, data, level=0.999), ju.diagnose(key, data)
     uplift = SCENARIOS["logistic"].uplift(np.asarray(data.outcomes.x))
     assert average.target == "trimmed rows"
-    assert covers(average, uplift[np.abs(diagnosis.gap) >= diagnosis.small_gap].mean())
+    assert covers(average, uplift[diagnosis.identified_rows].mean())
     assert not covers(average, uplift.mean())
     assert "barely differ" in str(diagnosis)
 
@@ -69,30 +70,29 @@ def test_fiellers_interval_is_the_set_that_the_test_accepts():
     covariance, theta = np.array([[0.04, 0.01], [0.01, 0.02]]), np.linspace(-20, 20, 400_001)
     variance = 0.04 - 0.02 * theta + 0.02 * theta**2
     accepted = theta[(1 - 0.5 * theta) ** 2 <= stats.chi2.ppf(0.95, 1) * variance]
-    found = ratio_estimate(1, 0.5, covariance, "", 0.95, 0)
+    found = ratio_estimate(1, 0.5, covariance, "", 0.95, np.inf)
     np.testing.assert_allclose(found[2:4], accepted[[0, -1]], atol=1e-3)
 
 
-@pytest.mark.parametrize("clusters", [2, 3, 6, 12, 100])
-def test_clusters_use_students_quantile(clusters):
-    assert critical_value(0.95, clusters) == pytest.approx(
-        stats.t.ppf(0.975, clusters - 1), rel=1e-3
-    )
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("case", ["linear", "linear 90/10", "shifted", "small", "almost no gap"])
+@pytest.mark.parametrize(
+    "case",
+    [
+        "linear, by file",
+        "shifted, by file",
+        "few treatment rows, by file",
+        "small",
+        "shocked",
+        "noised counts",
+        "almost no gap, in counts",
+    ],
+)
 def test_intervals_cover(case):
-    draws = [one_draw(CASES[case], seed) for seed in range(1000, 1030)]
+    draws = [one_draw(CASES[case], seed)[0] for seed in range(3000, 3030)]
     for name in draws[0]:
-        estimates, truths = zip(*(draw[name] for draw in draws), strict=True)
-        assert sum(map(covers, estimates, truths)) >= stats.binom.ppf(0.002, 30, 0.95)
-        if case != "almost no gap":
-            z = [
-                (e.value - truth) / e.std_error for e, truth in zip(estimates, truths, strict=True)
-            ]
-            assert stats.chi2.ppf(0.001, 30) < np.sum(np.square(z)) < stats.chi2.ppf(0.999, 30)
-            assert (
-                sum(covers(e, t + 4 * e.std_error) for e, t in zip(estimates, truths, strict=True))
-                < 10
-            )
+        pairs = [draw[name] for draw in draws]
+        assert sum(covers(*pair) for pair in pairs) >= stats.binom.ppf(0.002, 30, 0.95)
+        if not case.startswith("almost no gap"):
+            squares = sum(((e.value - truth) / e.std_error) ** 2 for e, truth in pairs)
+            assert stats.chi2.ppf(0.001, 30) < squares < stats.chi2.ppf(0.999, 30)
+            assert sum(covers(e, truth + 4 * e.std_error) for e, truth in pairs) < 10

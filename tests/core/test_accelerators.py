@@ -3,10 +3,19 @@
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import jaxuplift as ju
 from tests.helpers import tables
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """The library picks its branch while tracing, and JAX keeps what it has traced."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    with jax.default_matmul_precision("tensorfloat32"):  # which also sets these traces apart
+        yield
 
 
 def closed_form(key, data):
@@ -28,10 +37,19 @@ def swept(key, data):
 @pytest.mark.parametrize(
     "kernel", [closed_form, bounded, automatic, pytest.param(swept, marks=pytest.mark.slow)]
 )
-def test_kernels_lower_for_cuda_and_tpu(key, kernel):
+def test_kernels_lower_for_cuda_and_tpu(key, kernel, as_on_a_gpu):
     function = jax.jit(lambda *both: kernel(key, ju.separate_labels(*both)))
     text = jax.export.export(function, platforms=["cuda", "tpu"])(*tables(columns=20)).mlir_module()
     products = [line for line in text.splitlines() if "stablehlo.dot_general" in line]
     assert products
     assert all("precision = [HIGHEST, HIGHEST]" in line for line in products)
     assert not re.search(r"[<x]f64>", text)
+
+
+def test_an_accelerator_factorises_a_grid_as_one_batch(as_on_a_gpu):
+    def grid(both, ridges):
+        moments = ju.moments(ju.separate_labels(*both), ju.LinearBasis())
+        return jax.vmap(ju.solve, (None, 0, 0))(moments, ridges, ridges).alpha
+
+    text = jax.export.export(jax.jit(grid), platforms=["tpu"])(tables(), np.ones(7)).mlir_module()
+    assert re.search(r"stablehlo.cholesky.*tensor<7x3x3xf32>", text)

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
+from benchmarks.timing import compilations
 from jaxuplift import reference
-from tests.helpers import compilations, relative, tables
+from tests.helpers import relative, tables
 
 OUTCOMES, TREATMENTS = tables()
 CENTERS = OUTCOMES[0][:20]
@@ -116,7 +117,9 @@ def test_no_matrix_of_rows_by_features_is_whole():
 def test_new_values_compile_nothing():
     def run(seed):
         basis = ju.GaussianBasis(CENTERS + seed / 10, 2.0 + seed)
-        ju.predict(ju.fit_minimax(ju.separate_labels(*tables(seed)), basis, 0.1 + seed), CENTERS)
+        ju.predict(
+            ju.fit_minimax(ju.separate_labels(*tables(seed)), basis, 0.01 + seed / 100), CENTERS
+        )
 
     run(0)
     with compilations() as seen:

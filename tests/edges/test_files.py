@@ -1,6 +1,8 @@
+import importlib
 import io
 import json
 import os
+import pkgutil
 import zipfile
 from pathlib import Path
 
@@ -10,10 +12,12 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.edges import files
-from tests.helpers import finish, labels, relative, start_python
+from jaxuplift import learner
+from jaxuplift.edges import files, tags
+from tests.helpers import ROOT, finish, labels, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
+SECOND = Path(__file__).parent / "format_2"
 
 
 def test_a_model_predicts_the_same_bits_in_a_new_process(tmp_path, draw, model):
@@ -55,9 +59,62 @@ def test_files_of_format_1_still_open(name):
         assert relative(ju.predict_interval(model, x), np.array(wanted["interval"])) < 1e-3
 
 
-def test_the_kept_files_hold_every_tag():
-    headers = "".join(np.load(p)["header"].tobytes().decode() for p in RELEASED.glob("*.npz"))
-    assert [tag for tag in files._TYPES if f'"type": "{tag}"' not in headers] == []
+def test_no_constant_of_the_learner_reaches_a_saved_model(monkeypatch):
+    changed = set()
+    for found in pkgutil.iter_modules(learner.__path__, "jaxuplift.learner."):
+        for name, value in vars(module := importlib.import_module(found.name)).items():
+            if name.isupper() and isinstance(value, int | float | np.ndarray):
+                monkeypatch.setattr(module, name, 2 * value)
+                changed.add(name)
+    assert {"BINS", "WARP", "_INTERCEPT"} <= changed
+    wanted, model = (
+        json.loads((RELEASED / "expected.json").read_text()),
+        ju.load(RELEASED / "fit.npz"),
+    )
+    found = jax.jit(lambda x: model.basis(x) @ model.alpha)(np.array(wanted["encoded"]))
+    assert relative(found, np.array(wanted["fit"])) < 1e-3
+
+
+def test_files_of_format_2_still_open(key):
+    wanted = json.loads((SECOND / "expected.json").read_text())
+    sales = pd.read_csv(SECOND / "sales.csv")
+    policy, top, rates, cells, moments = (
+        ju.load(SECOND / f"{name}.npz") for name in ("policy", "top", "rates", "cells", "moments")
+    )
+    found = {
+        "policy": policy.apply(sales[:20]),
+        "interval": ju.predict_interval(policy.model, sales[:20]),
+        "top": top.apply(sales[:20]),
+        "moments": ju.predict(ju.fit_minimax(moments), sales[:20]),
+    }
+    for name, side in (("rates", rates), ("cells", cells)):
+        data = ju.cross_fit(key, ju.from_frames(sales, side, "spend", population="region"))
+        found[name] = (data.fitted.rows.reach.rates.own + data.fitted.rows.reach.step)[:20]
+    for name, values in found.items():
+        assert relative(values, np.array(wanted[name])) < 1e-3, name
+
+
+def test_the_kept_files_hold_every_tag_and_the_manual_lists_it():
+    paths = [*RELEASED.glob("*.npz"), *SECOND.glob("*.npz")]
+    headers = "".join(np.load(path)["header"].tobytes().decode() for path in paths)
+    manual = (ROOT / "docs" / "files.md").read_text(encoding="utf-8")
+    assert [t for t in tags.TAGS if f'"type": "{t}"' not in headers or f"`{t}`" not in manual] == []
+
+
+def test_a_file_gets_the_oldest_format_that_can_hold_it(tmp_path, data, model):
+    def version(value):
+        ju.save(tmp_path / "value.npz", value)
+        return json.loads(np.load(tmp_path / "value.npz")["header"].tobytes())["version"]
+
+    assert (version(ju.fit_minimax(data, ju.ConstantBasis())), version(model)) == (1, 2)
+
+
+def test_saving_keeps_the_permissions_and_names_the_real_path(tmp_path):
+    (path := tmp_path / "basis.npz").touch(0o600)
+    ju.save(path, ju.LinearBasis())
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(FileNotFoundError, match=r"nowhere.basis\.npz"):
+        ju.save(tmp_path / "nowhere" / "basis.npz", ju.LinearBasis())
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
@@ -96,7 +153,7 @@ def lying(content):
     return buffer.getvalue()
 
 
-NEWER = np.frombuffer(b'{"format": "jaxuplift", "version": 2}', np.uint8)
+NEWER = np.frombuffer(b'{"format": "jaxuplift", "version": 3}', np.uint8)
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_a_large_offset_is_taken_out():
         data.encoding.features(seconds)
 
 
-@pytest.mark.filterwarnings("ignore:The uplift is not identified")
+@pytest.mark.filterwarnings("ignore:The penalty")
 def test_predict_matches_columns_by_name():
     data = build()
     model = ju.fit_minimax(data, ju.LinearBasis(), 0.1, 0.1)
@@ -122,7 +122,7 @@ COMMAS = [f"{i},5" for i in range(ROWS)]
         ((SALES, MAILINGS.assign(mailed=MAILINGS.city)), "'mailed'.*empty label"),
         ((SALES, MAILINGS.assign(mailed=["yes", " "] * 100)), "'mailed'.*empty label.*row 1"),
         ((SALES, MAILINGS.assign(mailed=MAILINGS.wave)), "'mailed'.*'autumn', 'spring'.*treated="),
-        ((SALES, MAILINGS.assign(wave=MAILINGS.wave.str.title())), "'wave'.*'autumn'.*'Autumn'"),
+        ((SALES, MAILINGS.replace("autumn", "fall")), "'wave'.*'autumn'.*'fall'"),
         ((SALES, MAILINGS.assign(age=COMMAS)), "'age' is number in outcomes.*text.*'0,5'"),
         ((SALES, MAILINGS.assign(age=np.nan)), "'age' is wholly empty in treatments"),
         ((SALES, MAILINGS.assign(age=np.inf)), "'age' has infinity"),

@@ -1,3 +1,5 @@
+from functools import partial
+
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -5,6 +7,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.edges import demo
+from tests.helpers import build, campaign, warns
 
 
 @pytest.fixture
@@ -16,8 +19,8 @@ def ax():
 
 
 @pytest.fixture(scope="module")
-def evaluation(key, model, data):
-    return ju.evaluate(key, model, data)
+def evaluation(key, model, holdout):
+    return ju.evaluate(key, model, holdout)
 
 
 def test_the_curve_is_drawn_with_its_band(ax, evaluation):
@@ -47,9 +50,47 @@ def test_names_and_levels_are_plain_text(ax, draw):
     assert [ax.get_xlabel(), *(t.get_text() for t in ax.get_xticklabels())] == [name, *levels]
 
 
-def test_the_gap_counts_every_row(ax, key, data):
-    bars = ju.plot_gap(ju.diagnose(key, data), ax).containers[0]
+def test_the_gap_counts_every_row(ax, key, fitted):
+    bars = ju.plot_gap(ju.diagnose(key, fitted), ax).containers[0]
     assert sum(bar.get_height() for bar in bars) == 10_000
+
+
+def test_a_flag_is_drawn_as_points_and_an_unknown_place_fills_the_axes(ax, key):
+    sales, ads = campaign(change=lambda d, _: d.assign(c=d.c > 0, k=d.k * (d.a < 0.5)))
+    with warns("do not overlap"):
+        model = ju.fit(key, build(sales, ads))
+    assert ju.plot_feature(model, sales, "c", ax).lines[0].get_linestyle() == "None"
+    ax.clear()
+    _, unbounded = ju.plot_feature(model, sales, "a", ax).collections
+    assert unbounded.get_paths()[0].vertices[:, 0].min() == pytest.approx(0.5, abs=0.15)
+
+
+def test_the_populations_lie_along_the_uplift(ax, key, regions):
+    draw, data = regions
+    points, line = ju.plot_populations(ju.diagnose(key, data), ax).lines
+    assert len(points.get_xdata()) == 30
+    assert np.polyfit(*line.get_data(), 1)[0] == pytest.approx(draw.average, abs=0.2)
+
+
+def test_sensitivity_marks_the_breakdown(ax, key, fitted):
+    bounds = ju.sensitivity(key, fitted, 0.1)
+    assert ju.plot_sensitivity(bounds, ax).lines[1].get_xydata().tolist() == [[bounds.breakdown, 0]]
+
+
+def test_every_plot_names_several_treatments(ax, key, arms):
+    draw, data = arms
+    model, diagnosis = ju.fit(key, data), ju.diagnose(key, data)
+    evaluation = ju.evaluate(key, model, data)
+    for plot in (
+        partial(ju.plot_curve, evaluation),
+        partial(ju.plot_calibration, evaluation),
+        partial(ju.plot_feature, model, draw.x_test, "x0"),
+        partial(ju.plot_gap, diagnosis),
+        partial(ju.plot_populations, diagnosis),
+        partial(ju.plot_sensitivity, ju.sensitivity(key, data)),
+    ):
+        ax.clear()
+        assert {"call", "card"} <= {text.get_text()[:4] for text in plot(ax).get_legend().texts}
 
 
 def test_the_sweep_marks_its_winner(ax, key, residual):

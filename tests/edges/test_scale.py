@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import compilations, finish, relative, start_python, tables
+from benchmarks.timing import compilations
+from tests.helpers import finish, relative, start_python, tables
 
 OUTCOMES, TREATMENTS = tables()
 

@@ -4,9 +4,16 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.problems import TABLES
-from jaxuplift.nuisances import residuals
-from jaxuplift.scenarios import SCENARIOS, constant, expit, normal
-from tests.helpers import compilations, identical_policies, labels, relative, rmse, variant
+from jaxuplift.scenarios import ROUGH, SCENARIOS, constant, expit, normal
+from tests.helpers import (
+    identical_policies,
+    labels,
+    relative,
+    rmse,
+    standard_errors_from,
+    variant,
+    warns,
+)
 
 
 def test_fit_is_accurate_and_says_what_it_learned(draw, model):
@@ -64,7 +71,8 @@ def test_uneven_populations_give_no_bias(key, sizes):
 
 def test_binary_outcomes_stay_in_range(key):
     draw = variant("logistic", covariates=normal(5, 3.0)).draw(0)
-    model = ju.fit(key, labels(draw))
+    with warns("barely differ"):
+        model = ju.fit(key, labels(draw))
     assert np.abs(ju.predict_interval(model, draw.x_test)).max() == 1
     assert np.abs(ju.predict(model, draw.x_test)).max() <= 1
 
@@ -80,7 +88,8 @@ def test_constant_and_duplicate_columns_work(key, draw):
 def test_a_constant_outcome_has_no_uplift(key, draw):
     x, _, k = draw.outcomes
     data = ju.separate_labels((x, np.full(len(x), 3.0), k), draw.treatments)
-    assert np.abs(ju.predict(ju.fit(key, data), draw.x_test)).max() < 1e-5
+    with warns("0 event"):
+        assert np.abs(ju.predict(ju.fit(key, data), draw.x_test)).max() < 1e-5
 
 
 def test_identical_policies_warn_and_give_unbounded_intervals(key):
@@ -90,11 +99,28 @@ def test_identical_policies_warn_and_give_unbounded_intervals(key):
     assert np.isinf(ju.predict_interval(model, draw.x_test)).all()
 
 
-def test_a_slightly_different_size_compiles_nothing(key, model):
-    data = labels(SCENARIOS["linear"].draw(1, scale=0.97))
-    with compilations() as seen:
-        ju.fit(key, data)
-    assert seen == []
+@pytest.mark.parametrize(
+    ("name", "seed"), [("tails", 8), ("tails", 18), ("outliers", 100), ("uneven", 100)]
+)
+@pytest.mark.filterwarnings("ignore:.*far outside")
+def test_rough_outcomes_do_not_lose_to_a_constant(key, name, seed):
+    draw = ROUGH[name].draw(seed)
+    assert rmse(ju.fit(key, labels(draw)), draw) < draw.uplift_test.std()
+
+
+@pytest.mark.slow
+def test_an_effect_through_rare_large_purchases_is_not_clipped_away(key):
+    found = []
+    for seed in range(25):
+        (x, _, k), treatments, t, x_test, _ = SCENARIOS["constant"].draw(seed)
+        rng = np.random.default_rng([seed, 1])
+        y = rng.normal(size=len(x)) + 200 * t * (rng.random(len(x)) < 1 / 200)
+        data = ju.cross_fit(key, ju.separate_labels((x, y, k), treatments))
+        found.append(
+            [ju.predict(ju.fit(key, data), x_test).mean(), ju.average_uplift(key, data).value]
+        )
+    for values in np.transpose(found):
+        assert standard_errors_from(values, 1) < 3 < standard_errors_from(values, 0)
 
 
 @pytest.mark.slow
@@ -112,18 +138,13 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
 
 
 @pytest.mark.slow
-def test_the_error_beside_steep_steps_keeps_falling_with_more_rows(key, monkeypatch, tmp_path):
+@pytest.mark.filterwarnings("ignore:.*barely differ")
+def test_the_error_beside_steep_steps_keeps_falling_with_more_rows(key):
     def error(scale):
         draws = [SCENARIOS["logistic"].draw(seed, scale=scale) for seed in (102, 103, 104)]
-        models = [ju.fit(key, labels(draw)) for draw in draws]
-        ju.save(tmp_path / "model.npz", models[-1])
-        models[-1] = ju.load(tmp_path / "model.npz")
-        return np.mean([*map(rmse, models, draws)])
+        return np.mean([rmse(ju.fit(key, labels(draw)), draw) for draw in draws])
 
-    target = 0.85 * error(1)
-    assert error(10) < target
-    monkeypatch.setattr(residuals, "MORE_CENTERS", residuals.EFFORT["uplift"].centers)
-    assert error(10) > target
+    assert error(10) < 0.85 * error(1)
 
 
 @pytest.mark.slow

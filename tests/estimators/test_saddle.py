@@ -1,3 +1,4 @@
+import warnings
 from functools import partial
 
 import jax
@@ -99,8 +100,11 @@ def test_default_networks_learn_smooth(key):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", SCENARIOS)
-def test_default_networks_never_diverge(key, name):
+@pytest.mark.parametrize(
+    "name", ["logistic", "linear", "sparse", "segments", "crossing", "conversion"]
+)
+def test_default_networks_beat_the_best_constant(key, name):
     draw = SCENARIOS[name].draw(0)
-    model = ju.fit_saddle(key, ju.residualize(key, labels(draw)))
-    assert rmse(model, draw) < 1.2 * np.sqrt(np.mean(draw.uplift_test**2))
+    with warnings.catch_warnings(action="ignore", category=ju.UpliftWarning):
+        model = ju.fit_saddle(key, ju.residualize(key, labels(draw)))
+    assert rmse(model, draw) < 0.9 * draw.uplift_test.std()

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.core.sampling import folds
+from jaxuplift.core.sampling import folds, seed_of
 from tests.helpers import relative, rmse
 
 
@@ -37,7 +37,7 @@ def test_the_model_is_the_best_candidate_refitted(draw, residual, basis, result)
 
 
 def test_the_loss_is_that_of_refitting_on_each_fold(key, residual, basis, result):
-    fold = {n: folds(key, i, t, 4, 0) for i, (n, t) in enumerate(residual.tables().items())}
+    fold = {name: folds(seed_of(key), residual, name, 4) for name in residual.tables()}
     table, index, errors = residual.outcomes, (3, 8, 1), []
     y, sign, _ = table.residuals()
     lever = sign * ju.predict(ju.fit_gap(key, residual), table.x) / 2

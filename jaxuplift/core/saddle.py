@@ -1,5 +1,6 @@
 """The empirical minimax objective of linear models, and its exact saddle point."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,10 +11,16 @@ from jax.typing import ArrayLike
 
 from jaxuplift.core import checks
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot
+from jaxuplift.core.data import TABLES
+from jaxuplift.core.encoding import Encoding
+from jaxuplift.core.linalg import add_ridge, dot, ratio
 from jaxuplift.core.moments import Moments
 from jaxuplift.core.solvers import cholesky, solve_normal, unwhiten, whiten
-from jaxuplift.core.status import Status, is_traced, raise_on_failure, status_unless
+from jaxuplift.core.status import Status, raise_on_failure, status_unless
+from jaxuplift.core.tracing import is_traced
+
+_EVEN = 1e3  # features further apart in size lose digits in the solve that a grid shares
+_PIVOT = 16  # roundings of its diagonal entry, below which a pivot is noise
 
 
 class Saddle(NamedTuple):
@@ -28,12 +35,14 @@ class Whitened(NamedTuple):
     """With C + λ_g·I = LLᵀ, the best critic leaves `‖design @ α - target‖²`."""
 
     factor: Array  # L
-    design: Array  # L⁻¹Aᵀ
+    design: Array  # L⁻¹Aᵀ, one critic below another
     target: Array  # 2·L⁻¹b
     sound: Array
 
     def saddle(self, alpha: Array, status: Array) -> Saddle:
-        beta = unwhiten(self.factor, dot(self.design, alpha) - self.target)
+        misfit = (dot(self.design, alpha) - self.target).reshape(-1, len(self.factor))
+        beta = unwhiten(self.factor, misfit.T).T
+        beta = beta[0] if len(beta) == 1 else beta
         sound = self.sound & jnp.all(jnp.isfinite(beta)) & (status != Status.SINGULAR)
         return Saddle(alpha, beta, jnp.where(sound, status, jnp.int32(Status.SINGULAR)))
 
@@ -41,16 +50,20 @@ class Whitened(NamedTuple):
 def eliminate_critic(moments: Moments, ridge_g: ArrayLike) -> Whitened:
     matrix = add_ridge(moments.C, ridge_g)
     factor = cholesky(matrix)
-    # A pivot near the rounding error of its diagonal entry is noise.
-    pivots = jnp.diag(factor) ** 2 > 16 * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
-    solved = whiten(factor, jnp.column_stack([moments.A.T, 2 * moments.b]))
+    pivots = jnp.diag(factor) ** 2 > _PIVOT * jnp.finfo(matrix.dtype).eps * jnp.diag(matrix)
+    rows = jnp.concatenate([moments.A, 2 * moments.b[..., None, :]], axis=-2)
+    solved = whiten(factor, rows.reshape(-1, len(matrix)).T)
+    solved = solved.reshape(len(matrix), -1, rows.shape[-2]).swapaxes(0, 1)
+    solved = solved.reshape(-1, rows.shape[-2])
     return Whitened(
         factor, solved[:, :-1], solved[:, -1], jnp.all(pivots) & jnp.greater_equal(ridge_g, 0)
     )
 
 
 def objective(saddle: Saddle, moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Array:
-    """Ĵ(α, β) = 2·αᵀAβ - 4·bᵀβ - βᵀCβ + λ_f·αᵀα - λ_g·βᵀβ.
+    """Ĵ(α, β) = 2·αᵀAβ - 4·bᵀβ - βᵀCβ + λ_f·αᵀα - λ_g·βᵀβ, summed over any critics.
+
+    It is a saddle function and no measure of error: to learn a basis, use `held_out_loss`.
 
     >>> m = ju.moments(data, ju.LinearBasis())
     >>> gradient = jax.grad(ju.objective, allow_int=True)(ju.solve(m, 0.1, 0.1), m, 0.1, 0.1)
@@ -58,8 +71,8 @@ def objective(saddle: Saddle, moments: Moments, ridge_f: ArrayLike, ridge_g: Arr
     True
     """
     alpha, beta = saddle[:2]
-    game = dot(2 * dot(alpha, moments.A) - 4 * moments.b - dot(beta, moments.C), beta)
-    return game + ridge_f * dot(alpha, alpha) - ridge_g * dot(beta, beta)
+    game = jnp.sum((2 * dot(alpha, moments.A) - 4 * moments.b - dot(beta, moments.C)) * beta)
+    return game + ridge_f * dot(alpha, alpha) - ridge_g * jnp.sum(beta**2)
 
 
 def solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
@@ -86,26 +99,48 @@ def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> 
         if np.ndim(ridge):
             raise ValueError(f"{name} must be one number. For several, use jax.vmap or sweep.")
         checks.within(ridge, 0, np.inf, name, closed=True)
-    for name, sums in moments.sums.items():
-        if sums.weight.ndim > 1:
+    for table in TABLES:
+        if moments.of(table).weight.ndim > 1:
             raise ValueError("These moments are a stack. Use select for a summary, or jax.vmap.")
-        if not is_traced(sums.weight) and np.asarray(sums.weight).min() <= 0:
-            label = moments.encoding.populations[np.asarray(sums.weight).argmin()]
+    if is_traced(moments.sums):
+        return
+    present = {name: np.asarray(sums.weight) > 0 for name, sums in moments.sums.items()}
+    # Among many populations, one that has no outcome rows takes no part.
+    needed = present["outcomes"]
+    needed = needed if moments.groups > 2 and needed.sum() > 1 else np.ones_like(needed)
+    for name, found in present.items():
+        if (empty := needed & ~found).any():
+            label = moments.encoding.populations[empty.argmax()]
             raise ValueError(f"The sample of population {label!r} in {name} is empty.")
 
 
 def solve_unchecked(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
+    return solve_with_shrinkage(moments, ridge_f, ridge_g)[0]
+
+
+def solve_with_shrinkage(
+    moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike
+) -> tuple[Saddle, Array]:
+    """Also the part of the fitted signal that the penalty on f has taken."""
     # Only a traced ridge_f can be a grid, and the path for grids takes longer to compile.
-    return _solve(moments, ridge_f, ridge_g, is_traced(ridge_f))
+    return _solve(bare(moments), ridge_f, ridge_g, is_traced(ridge_f))
+
+
+def bare(moments: Moments) -> Moments:
+    """The moments without their bases and labels, so that others can share their programs."""
+    encoding = Encoding((), (), treatments=tuple(range(len(moments.encoding.treatments))))
+    return dataclasses.replace(moments, basis=None, critic=None, encoding=encoding)
 
 
 @compiled("grid")
-def _solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike, grid: bool) -> Saddle:
+def _solve(
+    moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike, grid: bool
+) -> tuple[Saddle, Array]:
     problem = eliminate_critic(moments, ridge_g)
     design = problem.design
     # Judged from A, which no vmap over penalties batches, the choice of path stays a branch.
-    sizes = jnp.abs(moments.A).max(axis=1)
-    even = grid and sizes.max() < 1e3 * sizes.min()
+    sizes = jnp.abs(moments.A).swapaxes(0, -2).reshape(design.shape[1], -1).max(axis=1)
+    even = grid and sizes.max() < _EVEN * sizes.min()
 
     def apply(alpha: Array) -> Array:
         return dot(dot(design, alpha), design) + ridge_f * alpha
@@ -118,4 +153,7 @@ def _solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike, grid: bool)
         apply, dot(problem.target, design), inverse, symmetric=True, has_aux=True
     )
     sound = (sound > 0) & jnp.greater_equal(ridge_f, 0)
-    return problem.saddle(alpha, status_unless(sound, Status.SINGULAR))
+    fitted = dot(design, alpha)
+    seen = dot(fitted, problem.target)
+    shrinkage = ratio(seen - dot(fitted, fitted), seen)
+    return problem.saddle(alpha, status_unless(sound, Status.SINGULAR)), shrinkage

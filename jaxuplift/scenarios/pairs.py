@@ -1,21 +1,10 @@
-"""Simulated separate-label problems with a known uplift.
-
-Treatments and populations are coded 0/1. The draws take a NumPy seed, not a JAX key, so that they
-are the same under every version of JAX.
-
->>> from jaxuplift.scenarios import SCENARIOS
->>> draw = SCENARIOS["linear"].draw(seed=0)
->>> draw.outcomes.x.shape
-(10000, 5)
-"""
+"""Problems with two populations and one flag: the first accuracy suite."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-
-__all__ = ["SCENARIOS", "Draw", "Rows", "Scenario"]
 
 Field = Callable[[np.ndarray], np.ndarray]
 Covariates = Callable[[np.random.Generator, int, int], np.ndarray]

@@ -11,16 +11,18 @@ import optax
 from jax import Array, lax
 
 from jaxuplift.core.linalg import add_ridge, dot
-from jaxuplift.core.minimax import check_solvable, eliminate_critic
 from jaxuplift.core.model import History, Model
 from jaxuplift.core.moments import Moments
-from jaxuplift.core.solvers import cholesky, unwhiten, whiten
+from jaxuplift.core.saddle import check_solvable, eliminate_critic
+from jaxuplift.core.solvers import cholesky, whiten, whitener
 from jaxuplift.core.status import Status, raise_on_failure, status_unless
 from jaxuplift.estimators.closed_form import linear_model
-from jaxuplift.estimators.saddle import SaddleState, saddle_updates
+from jaxuplift.estimators.updates import SaddleState, saddle_updates
 
 _CHECK_EVERY = 10
-_TOLERANCE = 1e-5
+_TOLERANCE = 1e-5  # of the whitened gradient: about what float32 can reach
+_RUNAWAY = 1e4  # times its first size
+_RATE = 0.2  # whitened, every direction converges at this rate
 
 
 def train_linear(
@@ -39,22 +41,22 @@ def train_linear(
     problem = eliminate_critic(moments, ridges[1])
     factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridges[0]))
     raise_on_failure(status_unless(problem.sound & jnp.isfinite(factor).all(), Status.SINGULAR))
-    whitener = unwhiten(factor, jnp.eye(len(factor)))
-    coupling, penalty = whiten(factor, problem.design.T), ridges[0] * dot(whitener.T, whitener)
+    to_plain = whitener(factor)
+    coupling, penalty = whiten(factor, problem.design.T), ridges[0] * dot(to_plain.T, to_plain)
     unit = jnp.linalg.norm(dot(coupling, problem.target)) + jnp.finfo(factor.dtype).tiny
 
     def objective(f: Array, g: Array) -> Array:
-        """Ĵ over unit², at α = unit·whitener @ f and β = unit·L⁻ᵀg."""
+        """Ĵ over unit², at α = unit·to_plain @ f and β = unit·L⁻ᵀg."""
         return dot(2 * (dot(f, coupling) - problem.target / unit) - g, g) + dot(dot(f, penalty), f)
 
-    optimizer_f, optimizer_g = (given or optax.sgd(0.2) for given in optimizers)
+    optimizer_f, optimizer_g = (given or optax.sgd(_RATE) for given in optimizers)
     updates = saddle_updates(objective, optimizer_f, optimizer_g, alternating=alternating)
 
     @jax.jit
     def advance(state: SaddleState) -> tuple[SaddleState, Array, Array]:
         state, values = lax.scan(lambda s, _: updates.step(s), state, length=_CHECK_EVERY)
         slopes = jax.grad(objective, (0, 1))(state.f, state.g)
-        error = jnp.linalg.norm(jnp.concatenate(slopes)) / (1 + jnp.linalg.norm(state.g))
+        error = optax.tree.norm(slopes) / (1 + jnp.linalg.norm(state.g))
         return state, values[-1] * unit**2, error
 
     state = resume.state if resume else updates.init(*map(jnp.zeros, coupling.shape))
@@ -62,10 +64,10 @@ def train_linear(
     for _ in range(-(-steps // _CHECK_EVERY)):
         state, value, error = advance(state)
         values.append(float(value))
-        raise_on_failure(status_unless(error < 1e4, Status.DIVERGED))
+        raise_on_failure(status_unless(error < _RUNAWAY, Status.DIVERGED))
         if error < _TOLERANCE:
             break
     status = status_unless(error < _TOLERANCE, Status.NOT_CONVERGED)
-    model = linear_model(moments, problem.saddle(unit * dot(whitener, state.f), status))
+    model = linear_model(moments, problem.saddle(unit * dot(to_plain, state.f), status))
     history = History(_CHECK_EVERY * jnp.arange(1, len(values) + 1), jnp.array(values), None)
     return dataclasses.replace(model, history=history, state=state)

@@ -1,0 +1,44 @@
+"""How far the samples of the populations and the tables differ in each feature."""
+
+import numpy as np
+
+from jaxuplift.core.arrays import group_sums
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.linalg import ratio
+from jaxuplift.nuisances.inputs import Inputs, inputs, population_columns
+
+FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
+
+
+def imbalance(data: SeparateLabels) -> dict[str, float]:
+    """For each shared feature, the widest difference between samples, in standard deviations."""
+    outcomes, names, count = (
+        inputs(data, "outcomes"),
+        data.encoding.names,
+        len(data.encoding.populations),
+    )
+    shared = np.array([i for i in data.encoding.shared_columns() if i < len(names)], int)
+    origin = outcomes.x[:1, shared].astype(float)
+    samples = [_sample_moments(outcomes, outcomes.x[:, shared] - origin, count)]
+    if data.treatments is not None and not data.has_cells:
+        rows = inputs(data, "treatments")
+        samples.append(_sample_moments(rows, rows.x[:, : len(shared)] - origin, count))
+    means, variances = map(np.concatenate, zip(*samples, strict=True))
+    if not len(means):
+        return {}
+    # The second term keeps the ratio finite for a column that is constant within each sample.
+    spread = np.sqrt(np.maximum(variances.mean(axis=0), 0) + 1e-6 * means.var(axis=0))
+    described = population_columns(outcomes) & (count > 2)  # such columns differ by their nature
+    widest = zip(shared, ratio(np.ptp(means, axis=0), spread).tolist(), strict=True)
+    return {names[i]: difference for i, difference in widest if not described[i]}
+
+
+def _sample_moments(rows: Inputs, x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The means and variances of x in each population that is large enough."""
+    weight = rows.count[:, None]
+    size, first, second = (
+        group_sums(part, rows.population, count) for part in (weight, weight * x, weight * x**2)
+    )
+    large = (size[:, 0] >= FEW_ROWS) | (count == 2)
+    means = ratio(first, size)[large]
+    return means, ratio(second, size)[large] - means**2

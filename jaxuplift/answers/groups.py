@@ -1,0 +1,55 @@
+"""Each outcome row's group, from a column's name, a function or labels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxuplift.core import checks
+from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.labels import Label, distinct, label_key
+
+MAX_GROUPS = 1_000
+
+
+class Groups(NamedTuple):
+    name: str
+    labels: list[Label]
+    codes: np.ndarray
+
+
+def groups_of(data: SeparateLabels, by: Any) -> Groups:
+    x = np.asarray(data.outcome_table().x)
+    if isinstance(by, str):
+        groups = Groups(by, *_by_column(data, x, by))
+    elif isinstance(by, tuple | list) and len(by) == 2 and np.ndim(by[0]):
+        groups = Groups("group", *_labelled(x, by[0]))
+        if data.treatments is not None and not data.has_cells:
+            theirs, _ = _labelled(data.treatments.x, by[1])
+            if {*map(label_key, theirs)} != {*map(label_key, groups.labels)}:
+                raise ValueError(
+                    f"Each group needs rows in both tables, but by has "
+                    f"{checks.show(groups.labels)} in the outcomes and {checks.show(theirs)} in "
+                    "the treatments."
+                )
+    else:
+        groups = Groups("group", *_labelled(x, by(x) if callable(by) else by))
+    checks.refuse_past(MAX_GROUPS, len(groups.labels), "groups")
+    return groups
+
+
+def _labelled(x: Any, labels: Any) -> tuple[list[Label], np.ndarray]:
+    checks.same_rows({"the table": x, "by": labels})
+    return distinct(checks.flat(labels, "by"), "by")
+
+
+def _by_column(data: SeparateLabels, x: np.ndarray, name: str) -> tuple[list[Label], np.ndarray]:
+    encoding = data.encoding
+    columns, levels = encoding.columns_of(name), encoding.levels()
+    if columns[0] in levels and encoding.sources()[columns[0]] == name:
+        flags = x[:, columns]
+        labels: list[Label] = [*(levels[i] for i in columns), "unknown"]
+        return labels, np.where(flags.any(axis=1), flags.argmax(axis=1), len(columns))
+    values, codes = np.unique(x[:, columns[0]], return_inverse=True)
+    labels = [encoding.label_at(columns[0], value) for value in values]
+    empty = x[:, columns[1:]].any(axis=1)
+    return [*labels, ""] if empty.any() else labels, np.where(empty, len(labels), codes)

@@ -1,0 +1,168 @@
+"""The minimax objective for any pair of functions, and the updates that seek its saddle point."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import chex
+import jax
+import optax
+from jax import Array
+
+from jaxuplift.core.data import TABLES, SeparateLabels
+from jaxuplift.core.linalg import dot
+from jaxuplift.core.signals import on_lever, population_scale, residualized, signals, sources
+
+Apply = Any  # a callable pytree from parameters and rows to one value per row
+
+
+class Rows(NamedTuple):
+    x: Array
+    label: Array  # z or w
+    r: Array  # the weight of Appendix I, whose mean is 1
+
+
+class Batch(NamedTuple):
+    """Rows of both tables, as the objective sees them."""
+
+    outcomes: Rows
+    treatments: Rows
+
+    def sample(self, key: Array, size: int) -> "Batch":
+        """A minibatch of `size` rows from each table, drawn with replacement."""
+
+        def draw(key: Array, rows: Rows) -> Rows:
+            index = jax.random.randint(key, (size,), 0, len(rows.x))
+            return jax.tree.map(lambda field: field[index], rows)
+
+        return Batch(*map(draw, jax.random.split(key), self))
+
+
+def batch(data: SeparateLabels) -> Batch:
+    """Every row, with its label z or w and its weight r. `.sample(key, size)` draws a minibatch.
+
+    >>> ju.batch(data).sample(key, 256).outcomes.x.shape
+    (256, 5)
+    """
+    found, layout = sources(data)
+    check_one_critic(data)
+
+    def rows(name: str) -> Rows:
+        x, label, group, weight, mass, _ = signals(name, found[name], layout)
+        scale = population_scale(
+            jax.ops.segment_sum(weight, group, layout.groups), name in residualized(data)
+        )
+        return Rows(x, label, len(x) * scale[group] * mass)
+
+    return Batch(*map(rows, TABLES))
+
+
+def check_one_critic(data: SeparateLabels) -> None:
+    data.outcome_table()
+    if len(data.encoding.treatments) > 1:
+        raise ValueError(
+            "Saddle training takes one treatment. For several, use fit or fit_minimax."
+        )
+    if len(data.encoding.populations) > 2 and not on_lever(data):
+        raise ValueError("With more than two populations, saddle training needs residualize first.")
+
+
+def output(apply: Apply, params: Any, x: Array) -> Array:
+    """A function's value per row, whether it returns shape (rows,) or (rows, 1)."""
+    values = apply(params, x)
+    if values.shape not in ((x.shape[0],), (x.shape[0], 1)):
+        raise ValueError(f"A network must return one value per row, not shape {values.shape}.")
+    return values.reshape(x.shape[0])
+
+
+def batch_objective(f: Apply, g: Apply, params_f: Any, params_g: Any, batch: Batch) -> Array:
+    """Ĵ(f, g) = 2·mean(r·w·f·g) - 4·mean(r·z·g) - mean(r·g²), the last over both tables.
+
+    `f(params_f, x)` and `g(params_g, x)` return one value per row. There is no penalty.
+
+    >>> def line(params, x):
+    ...     return x @ params
+    >>> float(ju.batch_objective(line, line, jnp.ones(5), jnp.zeros(5), ju.batch(data)))
+    0.0
+    """
+    (x_y, z, r_y), (x_t, w, r_t) = batch
+    chex.assert_shape([z, r_y, w, r_t], [(len(x_y),)] * 2 + [(len(x_t),)] * 2)
+    g_y, g_t, f_t = output(g, params_g, x_y), output(g, params_g, x_t), output(f, params_f, x_t)
+    outcome = dot(r_y, g_y * (-4 * z - g_y / 2)) / len(z)
+    return outcome + dot(r_t, g_t * (2 * w * f_t - g_t / 2)) / len(w)
+
+
+class SaddleState(NamedTuple):
+    """Both players' parameters and their optimisers' states."""
+
+    f: Any
+    g: Any
+    optimizer_f: optax.OptState
+    optimizer_g: optax.OptState
+
+
+class SaddleUpdates(NamedTuple):
+    """`init(params_f, params_g)` makes a state; `step(state, *args)` gives the next, and Ĵ."""
+
+    init: Callable[[Any, Any], SaddleState]
+    step: Callable[..., tuple[SaddleState, Array]]
+
+
+def saddle_updates(
+    objective: Callable[..., Array],
+    optimizer_f: optax.GradientTransformation,
+    optimizer_g: optax.GradientTransformation,
+    *,
+    alternating: bool = False,
+) -> SaddleUpdates:
+    """Descend on f and ascend on g in `objective(params_f, params_g, *args)`.
+
+    The players move at once, or if `alternating` the critic moves first and f answers it. Both
+    functions are pure. To sweep learning rates, build the updates inside the function that you
+    `vmap`.
+
+    >>> import optax
+    >>> def penalised(alpha, beta, moments):
+    ...     return ju.objective(ju.Saddle(alpha, beta), moments, 0.1, 0.1)
+    >>> updates = ju.saddle_updates(penalised, optax.sgd(0.1), optax.sgd(0.1))
+    >>> state = updates.init(jnp.zeros(5), jnp.zeros(5))
+    >>> state, value = updates.step(state, ju.moments(data, ju.LinearBasis()))
+    """
+
+    def init(params_f: Any, params_g: Any) -> SaddleState:
+        return SaddleState(
+            params_f, params_g, optimizer_f.init(params_f), optimizer_g.init(params_g)
+        )
+
+    def step(state: SaddleState, *args: Any) -> tuple[SaddleState, Array]:
+        value, (slope_f, slope_g) = jax.value_and_grad(objective, (0, 1))(state.f, state.g, *args)
+
+        def loss_g(g: Any) -> Array:
+            return -objective(state.f, g, *args)
+
+        g, state_g = _move(
+            optimizer_g, state.g, state.optimizer_g, loss_g, -value, optax.tree.scale(-1, slope_g)
+        )
+
+        def loss_f(f: Any) -> Array:
+            return objective(f, g if alternating else state.g, *args)
+
+        value_f, slope_f = jax.value_and_grad(loss_f)(state.f) if alternating else (value, slope_f)
+        f, state_f = _move(optimizer_f, state.f, state.optimizer_f, loss_f, value_f, slope_f)
+        return SaddleState(f, g, state_f, state_g), value
+
+    return SaddleUpdates(init, step)
+
+
+def _move(
+    optimizer: optax.GradientTransformation,
+    params: Any,
+    state: optax.OptState,
+    loss: Callable[[Any], Array],
+    value: Array,
+    slope: Any,
+) -> tuple[Any, optax.OptState]:
+    """One player's update. Line searches and Polyak's step also need its loss."""
+    change, state = optax.with_extra_args_support(optimizer).update(
+        slope, state, params, value=value, grad=slope, value_fn=loss
+    )
+    return optax.apply_updates(params, change), state

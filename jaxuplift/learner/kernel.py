@@ -1,0 +1,116 @@
+"""Linear and Gaussian features whose scales are learned by gradient on the marginal likelihood."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxuplift.core.bases import expanded_gaussian
+from jaxuplift.core.blocks import sum_live_blocks
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.learned import Kernel
+from jaxuplift.core.linalg import add_ridge, dot, gram
+from jaxuplift.core.solvers import cholesky, whitener
+from jaxuplift.learner.problem import Sample
+
+# Sizes are in units of the noise, and these priors were set by simulation.
+_INTERCEPT = 3.0  # the prior's standard deviation: wide, since the best constant is taken out first
+_JITTER = 2e-3  # lets float32 factorise the kernel of centres that nearly coincide
+_LEAST_NOISE = 1e-3  # of the label's variance, so that an exact fit has a finite evidence
+
+
+class _LogNormal(NamedTuple):
+    centre: float
+    spread: float
+
+    def __call__(self, score: Array) -> Array:
+        return jnp.exp(self.centre + self.spread * score)
+
+
+_LINE = _LogNormal(-2.0, 2.0)  # the size of all linear terms together: a seventh of the noise
+_SLOPE = _LogNormal(0.0, 1.0)  # one column's part in that
+_RATE = _LogNormal(-0.85, 1.2)  # one over the length scale, which is twice the rows' distance
+_AMPLITUDE = _LogNormal(-1.7, 2.0)  # of the process: a fifth of the noise
+
+# So few steps must be large ones. They slow down, and the two scales that all columns share, whose
+# priors are twice as wide, move at half the pace.
+_FIRST_RATE, _LAST_RATE = 0.4, 0.12
+_MOMENTUM = 0.7
+_STILLNESS = 3.0  # Adam's eps: a scale stays still when its gradient is only noise
+
+
+class _Scores(NamedTuple):
+    """Each scale's logarithm, in standard deviations of its prior."""
+
+    slopes: Array
+    line: Array
+    rates: Array
+    amplitude: Array
+
+    def kernel(self, centers: Array, varying: Array, bendable: Array) -> Kernel:
+        slopes = _LINE(self.line) * _SLOPE(self.slopes) * _per_column(varying)
+        rates = _RATE(self.rates) * _per_column(bendable)
+        points = centers * rates[None]
+        factor = cholesky(add_ridge(expanded_gaussian(points, points), _JITTER))
+        mixing = _AMPLITUDE(self.amplitude) * whitener(factor)
+        return Kernel(jnp.asarray(_INTERCEPT), slopes, rates, centers, mixing)
+
+
+def _per_column(used: Array) -> Array:
+    """A factor that keeps the size of a sum over the columns the same, however many are used."""
+    return used / jnp.sqrt(jnp.maximum(used.sum(), 1))
+
+
+@compiled()
+def fit_kernel(sample: Sample, centers: Array, steps: int) -> tuple[Kernel, Array]:
+    """Learn the scales for `label ≈ multiplier * h(z)`.
+
+    Also returns how many degrees of freedom they used, which no held-out fold can show.
+    """
+    _, label, multiplier, weight, *_ = sample
+    rows = sample.z, weight * multiplier**2, weight * multiplier * label
+    total, count = dot(weight, label**2) + 1e-6, weight.sum()
+
+    def build(scores: _Scores) -> Kernel:
+        return scores.kernel(centers, sample.varying, sample.bendable)
+
+    def gradient(scores: _Scores) -> _Scores:
+        """Of the negative log posterior, with the noise variance profiled out."""
+        kernel, pull_back = jax.vjp(build, scores)
+
+        def sums(block: tuple[Array, ...]) -> tuple[Array, Array]:
+            features = kernel(block[0].T)
+            return gram(features, block[1], features), dot(block[2], features)
+
+        matrix, vector = sum_live_blocks(sums, rows, sample.live)
+        root = whitener(cholesky(add_ridge(matrix, 1)))
+        covariance = dot(root, root.T)
+        fitted = dot(covariance, vector)
+        precision = count / jnp.maximum(total - dot(vector, fitted), _LEAST_NOISE * total)
+        outer = covariance + precision * jnp.outer(fitted, fitted)
+
+        def pulled(block: tuple[Array, ...]) -> Kernel:
+            features, pull_back = jax.vjp(lambda kernel: kernel(block[0].T), kernel)
+            change = dot(features, outer) * block[1][:, None]
+            return pull_back(change - precision * jnp.outer(block[2], fitted))[0]
+
+        (slope,) = pull_back(sum_live_blocks(pulled, rows, sample.live))
+        return optax.tree.add(jax.tree.map(jnp.nan_to_num, slope), scores)
+
+    def rate(step: Array) -> Array:
+        return _FIRST_RATE + (_LAST_RATE - _FIRST_RATE) * step / steps
+
+    optimiser = optax.adam(rate, b1=_MOMENTUM, eps=_STILLNESS)
+
+    def step(_: Array, carry: tuple[_Scores, optax.OptState]) -> tuple[_Scores, optax.OptState]:
+        scores, state = carry
+        updates, state = optimiser.update(gradient(scores), state)
+        updates = updates._replace(line=updates.line / 2, amplitude=updates.amplitude / 2)
+        return optax.apply_updates(scores, updates), state
+
+    columns = jnp.zeros(len(sample.z))
+    start = _Scores(columns, jnp.zeros(()), columns, jnp.zeros(()))
+    scores, _ = lax.fori_loop(0, steps, step, (start, optimiser.init(start)))
+    return build(scores), optax.tree.norm(scores, squared=True)

@@ -1,0 +1,132 @@
+"""Noise that varies with x, and residuals too large to be let near a search for structure."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.core.arrays import Values, inverse, iterate, map_chunks, pick, xp
+from jaxuplift.core.linalg import add_ridge, dot, gram, mean, normalised, ratio
+from jaxuplift.core.sampling import thinned
+from jaxuplift.learner.problem import CAPACITY, Problem
+
+# Residuals are clipped at 1.5 times their 99.5th percentile, which leaves Gaussian noise alone.
+_CLIP_QUANTILE, _CLIP_FACTOR = 0.995, 1.5
+# But so many rows at least and at most lie above it: a short table has outliers too, and in a long
+# one a rare event is common enough to learn from.
+_FEWEST_OUTSIDE, _MOST_OUTSIDE = 2, 100
+_PILOT_ROUNDS = 3  # each takes out most of what a wild row did to the one before
+_PILOT_RIDGE = 3.0  # rows per column
+_NOISE_STEPS = 8
+_LARGEST_STEP = 0.7  # in the log of the noise, per standard deviation of a feature
+_LOUDEST = 30.0  # times the typical noise: such a row has next to no weight already
+_CHANCE = 4.0  # a direction's squared t must exceed the largest among its rivals by about this
+
+
+class Tamed(NamedTuple):
+    """A label split into a part that is safe to search on, and the excess."""
+
+    noise: Values  # σ(x), with a typical value of 1
+    label: Values
+    excess: Values
+    line: Values  # the pilot's part of the label
+
+
+def clipped(residual: Values, weight: Values) -> Values:
+    size = xp.sort(xp.where(weight > 0, xp.abs(residual), 0))
+    outside = xp.clip((1 - _CLIP_QUANTILE) * xp.sum(weight > 0), _FEWEST_OUTSIDE, _MOST_OUTSIDE)
+    bound = _CLIP_FACTOR * size[xp.maximum(len(size) - 1 - outside.astype(int), 0)]
+    return xp.clip(residual, -bound, bound)
+
+
+def tame(problem: Problem, quietest: Values) -> Tamed:
+    """Fit a line and the size of what it leaves, and clip the residuals in units of that size."""
+    rows = pick(problem, thinned(problem.weight, CAPACITY))
+    coefficients = _robust_line(rows)
+    level, slopes = coefficients[0], coefficients[1:].astype(rows.z.dtype)
+    line = problem.multiplier * (level + dot(problem.z, slopes))
+    residual = rows.label - rows.multiplier * (level + dot(rows.z, slopes))
+    slopes = _log_noise(rows.z, xp.abs(clipped(residual, rows.weight)), rows.weight)
+    log_noise = map_chunks(lambda z: dot(_noise_features(z), slopes.astype(z.dtype)), problem.z)
+    noise = xp.clip(xp.exp(log_noise - mean(log_noise, problem.weight)), quietest, _LOUDEST)
+    label = line + noise * clipped((problem.label - line) / noise, problem.weight)
+    return Tamed(noise, label, problem.label - label, line)
+
+
+def _robust_line(rows: Problem) -> Values:
+    design = xp.column_stack([xp.ones(len(rows.z)), rows.z]) * rows.multiplier[:, None]
+    ridge = _PILOT_RIDGE * mean(rows.multiplier**2, rows.weight) * (np.arange(design.shape[1]) > 0)
+    matrix = gram(design, rows.weight, design)
+    solver = inverse(add_ridge(matrix, ridge + 1e-5 * xp.diag(matrix) + 1e-20))
+
+    def refit(coefficients: Values) -> Values:
+        fitted = dot(design, coefficients)
+        label = fitted + clipped(rows.label - fitted, rows.weight)
+        return dot(solver, dot(rows.weight * label, design))
+
+    level = ratio(dot(rows.weight, rows.multiplier * rows.label), matrix[0, 0])
+    return iterate(refit, level * (np.arange(len(matrix)) == 0), _PILOT_ROUNDS)
+
+
+def _noise_features(z: Values) -> Values:
+    """A trend, a bowl, a step and the upper tail of each column."""
+    return xp.concatenate([z, xp.abs(z), xp.tanh(3 * z), xp.maximum(z - 1, 0)], axis=1)
+
+
+def _log_noise(z: Values, size: Values, weight: Values) -> Values:
+    """A sparse log-linear model of the size of the residuals, by greedy Newton steps."""
+    features, weight = _noise_features(z), weight.astype(z.dtype)
+    features = features - mean(features, weight)[None]
+    squares = features**2
+    information = dot(weight, squares)
+
+    def step(slopes: Values) -> Values:
+        relative = size * xp.exp(-dot(features, slopes.astype(z.dtype)))
+        score = (weight * (ratio(relative, mean(relative, weight)) - 1)).astype(z.dtype)
+        change = _strongest(dot(score, features), dot(score**2, squares), information)
+        largest = _LARGEST_STEP * xp.sqrt(ratio(weight.sum(), information))
+        return slopes + xp.clip(change, -largest, largest)
+
+    return iterate(step, xp.zeros(features.shape[1]), _NOISE_STEPS)
+
+
+def _beyond_chance(square: Values, chance: Values) -> Values:
+    """The part of an estimate to keep, given its squared t and what chance would give."""
+    return xp.where(square > chance, 1 - ratio(chance, square) ** 2, 0)
+
+
+def _strongest(score: Values, variance: Values, information: Values) -> Values:
+    """A Newton step along the one clearest direction, shrunk to 0 if chance explains it."""
+    square = ratio(score**2, variance)
+    chance = _CHANCE + 2 * xp.log(xp.maximum(xp.sum(information > 0), 1))
+    kept = _beyond_chance(square, chance)
+    return (np.arange(len(score)) == xp.argmax(square)) * kept * ratio(score, information)
+
+
+def last_word(problem: Problem, excess: Values, fitted: Values) -> tuple[Values, Values, Values]:
+    """What the raw labels add to a fit on the tamed ones: a level, a gain and slopes.
+
+    The target is the mean, so an effect that works through rare large values must get through.
+    """
+    weight = problem.weight * problem.multiplier
+    precision, pull = weight * problem.multiplier, weight * excess
+    # One row alone shows nothing about a mean. Several do, even if they disagree.
+    concentration = xp.sum(normalised(xp.abs(pull)) ** 2)
+    # Large values of one sign are the outcome's own tail. Those of both signs are more likely
+    # errors, and count only if they follow the multiplier beyond chance.
+    one_sided = ratio(dot(problem.weight, excess), dot(problem.weight, xp.abs(excess))) ** 2
+    clear = _beyond_chance(ratio(pull.sum() ** 2, dot(pull, pull)), _CHANCE)
+    trust = (1 - concentration**2) * xp.maximum(one_sided, clear)
+    level = trust * ratio(pull.sum(), precision.sum())
+    design = xp.column_stack([fitted.astype(problem.z.dtype), problem.z])
+    centre = mean(design, precision.astype(design.dtype))
+    design = design - centre[None]
+    squares = design**2
+    information = dot(precision.astype(design.dtype), squares)
+
+    def step(slopes: Values) -> Values:
+        change = level + dot(design, slopes.astype(design.dtype))
+        score = (pull - precision * change).astype(design.dtype)
+        return slopes + _strongest(dot(score, design), dot(score**2, squares), information)
+
+    slopes = iterate(step, xp.zeros(design.shape[1]), _PILOT_ROUNDS)
+    return level - dot(centre, slopes), slopes[0], slopes[1:]

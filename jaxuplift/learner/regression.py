@@ -1,0 +1,162 @@
+"""The one learner behind every automatic fit: `label ≈ multiplier * h(x)`, cross-fitted.
+
+It tames the noise, searches a sample for a kernel and for rules, fits the candidates without each
+fold in turn, stacks them by their held-out loss, and lets the raw labels have the last word.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxuplift.core.arrays import Values, group_grams, local, map_chunks, sum_chunks, xp
+from jaxuplift.core.blocks import map_blocks
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.learned import Terms
+from jaxuplift.core.linalg import as_counts, dot, mean, ratio
+from jaxuplift.core.sampling import sample_rows
+from jaxuplift.learner.candidates import fit_candidates, stack_candidates
+from jaxuplift.learner.kernel import fit_kernel
+from jaxuplift.learner.noise import Tamed, last_word, tame
+from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
+from jaxuplift.learner.rules import fit_rules
+from jaxuplift.learner.scaling import SAMPLE, Columns
+
+_CENTER_GRID = 0.25  # standard deviations: far below any length scale, yet nobody's own value
+
+
+class Effort(NamedTuple):
+    steps: int  # of gradient descent on the kernel's scales
+    rules: int  # at most
+    rows: int = 4 * CAPACITY  # on which structure is searched. Coefficients use every row
+    centers: int = 48  # alone among these, a new value is compiled anew
+    tamed: bool = True  # whether the label may have uneven noise and outliers
+    quietest: Values = 0.35  # of the typical noise, lest a few quiet rows get all the weight
+    after_line: bool = False  # whether rules are spared the linear part, which may have many terms
+
+
+class Regression(NamedTuple):
+    terms: Terms
+    coefficients: Values  # (FOLDS, features): row k was fitted without fold k
+    stack: Values  # the weight of each candidate
+    dissent: Values  # (candidates, features): each candidate's coefficients less the stack's
+    unit: Values  # the size of an h whose effect on the label is as large as the noise
+
+    def alpha(self) -> Values:
+        return self.coefficients.mean(axis=0)
+
+
+class Fit(NamedTuple):
+    """A regression, and what it says of its own rows."""
+
+    regression: Regression
+    held_out: Values  # h, from the fit that left the row's fold out
+    noise: Values  # σ(x), up to a factor
+
+
+def regress(
+    columns: Columns,
+    label: Values,
+    multiplier: Values,
+    weight: Values,
+    fold: Values,
+    effort: Effort,
+) -> Fit:
+    """Fit h. Weights are sampling weights, and `multiplier` may be one number."""
+    ones = xp.ones(len(label))
+    raw = Problem(columns.z, label * ones, multiplier * ones, as_counts(weight * ones), fold)
+    tamed = (
+        tame(raw, effort.quietest) if effort.tamed else Tamed(ones, raw.label, 0 * ones, 0 * ones)
+    )
+    even = raw._replace(label=tamed.label / tamed.noise, multiplier=raw.multiplier / tamed.noise)
+    problem, level, unit = _standardised(even)
+
+    searched = sample(problem, columns, min(effort.rows, CAPACITY))
+    kernel, freedom = fit_kernel(searched, _centers(problem, effort.centers), effort.steps)
+    if effort.after_line:
+        beyond, _, size = _standardised(even._replace(label=even.label - tamed.line / tamed.noise))
+        rules = local(fit_rules(sample(beyond, columns, effort.rows), effort.rules))
+        factor = ratio(size, unit).astype(rules.size.dtype)
+        rules = rules._replace(intercept=factor * rules.intercept, size=factor * rules.size)
+    else:
+        rules = fit_rules(sample(problem, columns, effort.rows), effort.rules)
+    terms = local(Terms(kernel, rules))
+
+    held = _fold_grams(terms, problem)
+    fits = unit * fit_candidates(held, terms.kernel)
+    stack = stack_candidates(held, ratio(fits, unit), problem.weight.sum(), local(freedom))
+    coefficients = dot(stack, fits)
+    dissent = (fits - coefficients[:, None]).mean(axis=0)
+    regression = shifted(Regression(terms, coefficients, stack, dissent, unit), level)
+    held_out = out_of_fold(regression, columns.z, fold)
+    if effort.tamed:
+        level, gain, slopes = last_word(even, tamed.excess / tamed.noise, held_out)
+        regression = shifted(regression, level, 1 + gain, slopes)
+        held_out = level + (1 + gain) * held_out + dot(columns.z, slopes.astype(columns.z.dtype))
+    return Fit(regression, held_out, tamed.noise)
+
+
+def _standardised(problem: Problem) -> tuple[Problem, Values, Values]:
+    """The problem less its best constant, at unit sizes; that constant; and the unit of h."""
+    size = xp.sqrt(mean(problem.multiplier**2, problem.weight))
+    multiplier = ratio(problem.multiplier, size)
+    level = mean(multiplier * problem.label, problem.weight)
+    label = problem.label - level * multiplier
+    noise = xp.sqrt(mean(label**2, problem.weight))
+    standard = problem._replace(label=ratio(label, noise), multiplier=multiplier)
+    return standard, ratio(level, size), ratio(noise, size)
+
+
+def _centers(problem: Problem, count: int) -> Values:
+    """Each coordinate of a centre is rounded from a different row, so a model holds nobody's."""
+    width = problem.z.shape[1]
+    places = np.random.default_rng(0).integers(SAMPLE, size=(width, count)).T
+    cells = problem.z[sample_rows(problem.weight, SAMPLE)[places], np.arange(width)[None]]
+    return (xp.round(cells / _CENTER_GRID) * _CENTER_GRID).astype(jnp.result_type(float))
+
+
+def _fold_grams(terms: Terms, problem: Problem) -> Values:
+    def sums(rows: Problem, weight: Values) -> Values:
+        dtype = rows.z.dtype
+        scaled = features(terms, rows.z) * rows.multiplier[:, None].astype(dtype)
+        return group_grams(
+            xp.column_stack([scaled, rows.label.astype(dtype)]), weight, rows.fold, FOLDS
+        )
+
+    return sum_chunks(sums, problem, problem.weight)
+
+
+def shifted(
+    regression: Regression, level: Values, gain: Values = 1.0, slopes: Values = None
+) -> Regression:
+    """The regression of `level + gain·h + slopes·z`."""
+    kernel, size = regression.terms.kernel, regression.coefficients.shape[1]
+    slopes = 0 * kernel.slopes if slopes is None else ratio(slopes, kernel.slopes)
+    added = xp.concatenate([xp.atleast_1d(level / kernel.intercept), slopes])
+    coefficients = gain * regression.coefficients + xp.pad(added, (0, size - len(added)))[None]
+    return regression._replace(coefficients=coefficients, dissent=gain * regression.dissent)
+
+
+def features(terms: Terms, z: Values) -> Values:
+    return map_blocks(_features, terms, z)
+
+
+@compiled()
+def _features(terms: Terms, z: Array) -> Array:
+    return terms(z)
+
+
+def out_of_fold(regression: Regression, z: Values, fold: Values) -> Values:
+    """h at each row, from the fit that left the row's fold out."""
+
+    def chunk(rows: tuple[Values, Values]) -> Values:
+        found = features(regression.terms, rows[0])
+        return xp.sum(found * regression.coefficients.astype(found.dtype)[rows[1]], axis=1)
+
+    return map_chunks(chunk, (z, fold))
+
+
+def evaluate(terms: Terms, alpha: Values, z: Values) -> Values:
+    """h at rows that had no part in the fit, which can use the mean of every fold's."""
+    return map_chunks(lambda rows: dot(features(terms, rows), alpha.astype(rows.dtype)), z)

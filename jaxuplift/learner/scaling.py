@@ -1,0 +1,113 @@
+"""A monotone map that puts every column on one scale, whatever its unit, offset or tails."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+import scipy.special
+from jax import Array
+
+from jaxuplift.core.arrays import Values, xp
+from jaxuplift.core.blocks import map_blocks
+from jaxuplift.core.compiling import compiled
+from jaxuplift.core.learned import Scaler
+from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.sampling import sample_rows
+from jaxuplift.core.tracing import is_eager
+
+SAMPLE = 2048  # rows: enough to place the outer knots
+LIMIT = 4.0  # standard deviations, so that no row has much more leverage than the others
+# Knots crowd into the tails, where a skewed column bends most.
+_LEVELS = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2
+_KURTOSIS = (4.0, 7.0)  # between these, a column moves from standard scores to normal scores
+_OUTERMOST = 1e-3  # the normal score of a column's end is that of this tail probability
+_NARROWEST = 8  # columns: fewer would save little arithmetic, and compile more programs
+
+
+class Columns(NamedTuple):
+    """A table as the learner sees it: scaled, and widened with zeros to a round width."""
+
+    z: Values
+    bendable: Values  # whether each column may enter other than linearly
+
+    def only(self, kept: Values) -> "Columns":
+        """The table with every other column set to 0."""
+        kept = widened(kept, self.z.shape[1])
+        return Columns(self.z * kept[None], self.bendable & kept)
+
+    def straight(self, columns: Values) -> "Columns":
+        """The table in which these columns enter only linearly."""
+        return Columns(self.z, self.bendable & ~widened(columns, self.z.shape[1]))
+
+
+def round_width(columns: int) -> int:
+    """8, 16, 24, 32, 48, 64, 96 and so on, so that similar tables share compiled code."""
+    step = max(_NARROWEST, 2 ** max(columns.bit_length() - 2, 0))
+    return max(-(-columns // step), 1) * step
+
+
+def widened(array: Values, width: int) -> Values:
+    missing = width - array.shape[-1]
+    return xp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
+
+
+def fit_scaler(x: Values, weight: Values, crowd: int = 1) -> Scaler:
+    """Standardise each column, moving to normal scores as its tails grow heavy.
+
+    Each knot is the mean of at least `crowd` neighbouring rows, so it need be nobody's value.
+    """
+    ordered = xp.sort(xp.asarray(x[sample_rows(weight, SAMPLE)], float), axis=0)
+    knots = _knots(ordered, weight, crowd)
+    # Measured from the median in units of the range, a time stamp cannot overflow its powers.
+    middle, span = knots[None, len(knots) // 2], knots[-1:] - knots[:1]
+    plain, kurtosis = _standardised(ratio(knots - middle, span), knots, ordered)
+    rank = xp.stack([xp.mean(1 + xp.sign(knot[None] - ordered), axis=0) / 2 for knot in knots])
+    ndtri = scipy.special.ndtri if is_eager() else jax.scipy.special.ndtri
+    normal, _ = _standardised(ndtri(xp.clip(rank, _OUTERMOST, 1 - _OUTERMOST)), knots, ordered)
+    heavy = xp.clip((kurtosis - _KURTOSIS[0]) / (_KURTOSIS[1] - _KURTOSIS[0]), 0, 1)[None]
+    values = xp.clip((1 - heavy) * plain + heavy * normal, -LIMIT, LIMIT)
+    width, dtype = round_width(x.shape[1]), jnp.result_type(float)
+    return Scaler(*(widened(part, width).astype(dtype) for part in (knots, values)))
+
+
+def _knots(ordered: Values, weight: Values, crowd: int) -> Values:
+    at = np.round(_LEVELS * (SAMPLE - 1)).astype(int)
+    if crowd == 1:
+        return ordered[at]
+    # The sample repeats the rows of a short table, so there a crowd takes more of its places.
+    window = xp.clip(crowd * SAMPLE / xp.maximum(xp.sum(weight > 0), 1), crowd, SAMPLE / 2)
+    first = xp.clip(at - window / 2, 0, SAMPLE - window)[:, None]
+    inside = (np.arange(SAMPLE)[None] >= first) & (np.arange(SAMPLE)[None] < first + window)
+    # Measured from the knot, a crowd of equal values keeps that value exactly.
+    crowds = zip(inside, ordered[at], strict=True)
+    return xp.stack([knot + mean(ordered - knot[None], 1.0 * crowd) for crowd, knot in crowds])
+
+
+def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values, Values]:
+    """The values that give the sample a mean of 0 and a variance of 1, and its kurtosis."""
+    if is_eager():
+        z = np.zeros_like(sample)
+        for i in range(sample.shape[1]):
+            z[:, i] = np.interp(sample[:, i], knots[:, i], values[:, i])
+    else:
+        z = Scaler(knots, values)(sample)
+    centre, spread = z.mean(axis=0, keepdims=True), z.std(axis=0, keepdims=True)
+    spread = xp.where(knots[-1:] > knots[:1], spread, 0)
+    square = ratio(z - centre, spread) ** 2
+    return ratio(values - centre, spread), xp.mean(square**2, axis=0)
+
+
+def narrowed(scaler: Scaler, columns: int) -> Scaler:
+    """The scaler of the first so many columns."""
+    return Scaler(*(widened(part[:, :columns], round_width(columns)) for part in scaler))
+
+
+def scaled(scaler: Scaler, x: Values) -> Columns:
+    z = map_blocks(_scale, scaler, widened(x, scaler.knots.shape[1]))
+    return Columns(z, xp.asarray(scaler.values[-1]) > xp.asarray(scaler.values[0]))
+
+
+@compiled()
+def _scale(scaler: Scaler, x: Array) -> Array:
+    return scaler(x)

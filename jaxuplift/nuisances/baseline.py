@@ -1,0 +1,23 @@
+"""E[y | x], out of fold. Whatever it misses is noise in every estimate of the uplift."""
+
+from jaxuplift.core.arrays import Values, xp
+from jaxuplift.core.linalg import dot, ratio
+from jaxuplift.core.tracing import is_eager
+from jaxuplift.learner.candidates import weight_of_rules
+from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.rules import RULES
+from jaxuplift.learner.scaling import Columns
+
+# The first fit suits many linear terms and wild rows. The second suits many steps and steep tails.
+_FIRST, _SECOND = Effort(5, 5, after_line=True), Effort(4, RULES, tamed=False)
+_HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is worth its time
+
+
+def fit_baseline(columns: Columns, label: Values, weight: Values, fold: Values) -> Values:
+    first = regress(columns, label, 1.0, weight, fold, _FIRST)
+    has_steps = weight_of_rules(first.regression.stack) > _HAS_STEPS
+    if is_eager() and not has_steps:
+        return first.held_out
+    change = regress(columns, label, 1.0, weight, fold, _SECOND).held_out - first.held_out
+    blend = ratio(dot(weight, change * (label - first.held_out)), dot(weight, change**2))
+    return first.held_out + has_steps * xp.clip(blend, 0, 1) * change

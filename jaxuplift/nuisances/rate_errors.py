@@ -1,0 +1,174 @@
+"""What the outcome side must know about the errors of the rates.
+
+An estimate Σ wᵢ·yᵢ moves by -Σ wᵢ·fᵀ(π̂ - π)(xᵢ, kᵢ). So it needs a nearly unbiased guess at
+π - π̂, the *step*, and that guess's covariance. The step enters only linearly. The shrunk rates
+always form the lever, since unshrunk ones would bias it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.core.arrays import (
+    Values,
+    apply,
+    as_diagonals,
+    diagonals,
+    group_sums,
+    inverse,
+    sum_chunks,
+    xp,
+)
+from jaxuplift.core.linalg import add_ridge, dot, gram, mean, ratio
+from jaxuplift.nuisances.curves import Fitted, along_rows
+from jaxuplift.nuisances.deviations import population_grams
+from jaxuplift.nuisances.inputs import Inputs
+from jaxuplift.nuisances.strength import Contrast, Noise
+
+FEW_POPULATIONS = 16
+_STEP_ROWS = 100  # among many populations, a smaller one gets no step of its own
+_STEP_RIDGE = 0.25  # rows for each feature: hardly a penalty, but enough for a short, wide sample
+_FREE_FITS = 2.0  # a ratio of fitted sums is about unbiased with this many degrees of freedom
+_LEAST_V = 0.15  # of the typical V: dividing by less would add more noise than it removes bias
+
+
+class RateErrors(NamedTuple):
+    """By group, which is a population or a cell. Features are those of the rates' design."""
+
+    step: Values  # (groups, treatments, features)
+    covariance: Values  # (groups, treatments·features, the same): of the step, or of the posterior
+    stepped: Values  # (groups,)
+    owner: Values  # (groups,): the population
+    # One more step, along the lever and shared by all, brings the lever's size in line with t.
+    calibration: Values = None  # (treatments, treatments)
+    calibration_covariance: Values = (
+        None  # (treatments, treatments, treatments): of each of its rows
+    )
+    # What a critic that divides by V(x) needs on top, since it weights the rows differently.
+    dual_calibration: Values = None  # (treatments, treatments)
+
+    def group_variances(self, exposure: Values) -> Values:
+        flat = exposure.reshape(len(exposure), -1)
+        return xp.sum(apply(self.covariance, flat) * flat, axis=1)
+
+
+def exposure_sums(effect: Values, design: Values, group: Values, groups: int) -> Values:
+    """For each group, Σ effect ⊗ φ: how an estimate moves with the coefficients of its rates."""
+
+    def chunk(rows: tuple[Values, ...], weight: Values) -> Values:
+        effect, design, group = rows
+        return group_sums((weight[:, None] * effect)[:, :, None] * design[:, None], group, groups)
+
+    return sum_chunks(chunk, (effect, design, group), xp.ones(len(group)))
+
+
+class Influence(NamedTuple):
+    """Each treatment row's pull on its population's step, for clusters that span both tables."""
+
+    solver: Values  # (populations, features, features)
+    design: Values
+    residual: Values  # (rows, treatments), times the row's weight
+    population: Values
+    cluster: Values
+
+    def by_cluster(self, exposure: Values, clusters: int) -> Values:
+        pull = along_rows(dot(exposure, self.solver), self.design, self.population)
+        return group_sums(xp.sum(pull * self.residual, axis=1), self.cluster, clusters)
+
+
+def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
+    root = (rows.label - fitted.rates.own) / xp.sqrt(xp.maximum(1 - fitted.leverage, 1e-3))
+    tie, clustering = np.ones((root.shape[1],) * 2), xp.ones(())
+    if clusters:
+        pull = rows.count * xp.sum((fitted.rates.own - fitted.rates.centre) * root, axis=1)
+        totals = group_sums(pull, rows.cluster, clusters)
+        present = xp.sum(totals != 0)
+        clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
+        clustering = xp.maximum(ratio(clustered, xp.sum(pull**2)), 1)
+    return Noise(root, tie, clustering)
+
+
+def row_errors(
+    rows: Inputs, fitted: Fitted, noise: Noise, count: int
+) -> tuple[RateErrors, Influence]:
+    """A ridge regression of each large population's residuals, with its sandwich covariance."""
+    design, residual = fitted.design, rows.label - fitted.rates.own
+    treatments, features = residual.shape[1], design.shape[1]
+    matrix = population_grams(design, rows.count, rows.population, count)
+    sizes = matrix[:, 0, 0]
+    stepped = (sizes > 0) & (
+        (sizes >= _STEP_ROWS) | (count <= FEW_POPULATIONS) | (fitted.posterior is None)
+    )
+    ridge = (
+        _STEP_RIDGE * features * (np.arange(features) > 0)[None] + 1e-5 * diagonals(matrix) + 1e-9
+    )
+    solver = stepped[:, None, None] * inverse(matrix + as_diagonals(ridge))
+    pull = rows.count[:, None] * residual
+    step = dot(exposure_sums(pull, design, rows.population, count), solver)
+
+    scores = noise.root[:, :, None].astype(design.dtype) * design[:, None]
+    meat = population_grams(scores.reshape(len(design), -1), rows.count**2, rows.population, count)
+    bread = _block_diagonal(xp.broadcast_to(solver[None], (treatments, *solver.shape)))
+    covariance = dot(dot(bread, meat), bread)
+    if fitted.posterior is not None:
+        covariance = xp.where(stepped[:, None, None], covariance, _block_diagonal(fitted.posterior))
+    errors = RateErrors(step, noise.clustering * covariance, stepped, xp.arange(count))
+    left = pull - rows.count[:, None] * along_rows(step, design, rows.population)
+    influence = Influence(solver, design, left, rows.population, rows.cluster)
+    return _calibrated(errors, rows, rows.population, fitted, noise, count), influence
+
+
+def cell_errors(cells: Inputs, fitted: Fitted, noise: Noise, count: int) -> RateErrors:
+    """Each cell's step leads back to what was counted there."""
+    step, group = (cells.label - fitted.rates.own)[:, :, None], xp.arange(len(cells.label))
+    errors = RateErrors(step, as_diagonals(noise.root**2), group >= 0, cells.population)
+    return _calibrated(errors, cells, group, fitted, noise, count)
+
+
+def _block_diagonal(blocks: Values) -> Values:
+    """From treatments by groups by matrices, one matrix for each group."""
+    treatments, groups, size, _ = blocks.shape
+    spread = blocks.swapaxes(0, 1)[:, :, :, None] * np.eye(treatments)[None, :, None, :, None]
+    return spread.reshape(groups, treatments * size, treatments * size)
+
+
+def fitted_contrast(fitted: Fitted) -> Contrast:
+    return Contrast(fitted.rates.own - fitted.rates.centre, fitted.leverage, fitted.freedom)
+
+
+def _calibrated(
+    errors: RateErrors, rows: Inputs, group: Values, fitted: Fitted, noise: Noise, count: int
+) -> RateErrors:
+    """Regress what the steps leave on the lever, less the part that the lever owes to luck."""
+    contrast = fitted_contrast(fitted)._replace(leverage=fitted.full_leverage)
+    lever, treatments = contrast.lever, rows.label.shape[1]
+    left = rows.label - fitted.rates.own - along_rows(errors.step, fitted.design, group)
+
+    def slopes(weight: Values, lucky: Values) -> tuple[Values, Values]:
+        second = gram(lever, weight, lever)
+        least = 1e-12 * weight.sum() * mean(rows.label**2, weight) + 1e-30
+        solver = inverse(add_ridge(second, 1e-3 * xp.diag(second) + least))
+        products = gram(lever, weight, left) - lucky * contrast.luck(weight, noise)
+        return dot(solver, products).T, solver
+
+    # As in two-stage least squares, a ratio is unbiased with one fit more than it has treatments.
+    # A single ratio is allowed those once, and a division by V(x) is allowed them at every x.
+    fits = contrast.leverage.sum(axis=0)
+    calibration, solver = slopes(rows.count, ratio(xp.maximum(fits - _FREE_FITS, 0), fits)[:, None])
+    contrasts = xp.sum(group_sums(rows.count, rows.population, count) > 0) - 1
+    size = diagonals(fitted.rates.variance).sum(axis=1)
+    over_v = rows.count / xp.maximum(ratio(size, mean(size, rows.count)), _LEAST_V)
+    dual_calibration, _ = slopes(over_v, 1 - (treatments + 1) / xp.maximum(contrasts, treatments))
+
+    # Its variance is whatever the groups' own covariances leave out of the whole.
+    exposure = exposure_sums(rows.count[:, None] * lever, fitted.design, group, len(errors.step))
+    counted = xp.stack(
+        [errors.group_variances(exposure * own[None, :, None]).sum() for own in np.eye(treatments)]
+    )
+    missing = xp.maximum(contrast.variance(rows.count, noise, np.eye(treatments)) - counted, 0)
+    covariance = ratio(missing, dot(rows.count, lever**2))[:, None, None] * solver[None]
+    return errors._replace(
+        calibration=calibration,
+        calibration_covariance=covariance,
+        dual_calibration=dual_calibration - calibration,
+    )

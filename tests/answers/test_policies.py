@@ -1,0 +1,72 @@
+import numpy as np
+import pytest
+from scipy.optimize import linprog
+
+import jaxuplift as ju
+from tests.helpers import labels, study, within
+
+
+def test_a_policys_value_is_its_true_net_gain(key, draw, model, holdout):
+    policy = ju.choose_policy(model, draw.x_test, cost=0.5)
+    np.testing.assert_array_equal(policy.treat, ju.predict(model, draw.x_test) > 0.5)
+    value = ju.evaluate_policy(key, policy, holdout)
+    assert within(value, np.mean(policy.treat * (draw.uplift_test - 0.5)))
+    assert not within(value, np.mean(policy.treat * draw.uplift_test))
+
+
+def test_a_budget_goes_to_the_best_returns(key, draw, model, holdout):
+    cost = np.exp(draw.x_test[:, 1]) / 4
+    policy, uplift = ju.choose_policy(model, draw.x_test, cost, 200), ju.predict(model, draw.x_test)
+    order = np.argsort(-np.asarray(uplift) / cost)
+    np.testing.assert_array_equal(policy.treat[order], np.cumsum(cost[order]) <= 200)
+    value = ju.evaluate_policy(key, policy, holdout, cost=lambda x: np.exp(x[:, 1]) / 4)
+    assert within(value, np.mean(policy.treat * (draw.uplift_test - cost)))
+    with pytest.raises(ValueError, match="varies by row"):
+        ju.evaluate_policy(key, policy, holdout)
+
+
+def test_tied_rows_share_the_budget(draw, data):
+    flat = ju.fit_minimax(data, ju.ConstantBasis())
+    np.testing.assert_allclose(ju.choose_policy(flat, draw.x_test, 0.1, budget=100).treat, 0.25)
+
+
+@pytest.mark.parametrize("top", [{"top_share": 0.9}, {"top_rows": 3600}])
+def test_the_top_rows_need_no_cost_and_survive_a_file(key, draw, model, holdout, top, tmp_path):
+    uplift, policy = ju.predict(model, draw.x_test), ju.choose_policy(model, draw.x_test, **top)
+    np.testing.assert_array_equal(policy.treat, uplift > np.sort(uplift)[399])
+    assert within(
+        ju.evaluate_policy(key, policy, holdout), np.mean(policy.treat * draw.uplift_test)
+    )
+    ju.save(tmp_path / "policy.npz", policy)
+    found = ju.load(tmp_path / "policy.npz").apply(draw.x_test[::-1])
+    np.testing.assert_array_equal(found, policy.treat[::-1])
+    with pytest.raises(ValueError, match="alone"):
+        ju.choose_policy(model, draw.x_test, cost=1, **top)
+
+
+@pytest.mark.parametrize("budget", [8.0, 30.0, 1000.0])
+@pytest.mark.parametrize("kind", ["arms", "flags"])
+def test_several_treatments_are_chosen_as_by_a_linear_programme(key, arms, kind, budget):
+    draw, data = arms
+    if kind == "flags":
+        data = labels(study("arms", rows=(4000, 4000)).draw(0))
+    model = ju.fit_minimax(data, ju.concatenate(ju.ConstantBasis(), ju.LinearBasis()), 1e-5, 1e-5)
+    x, cost = draw.x_test[:200], np.array([0.1, 0.4])
+    net, prices = np.asarray(ju.predict(model, x)) - cost, np.tile(cost, 200)
+    one_each = np.kron(np.eye(200), [1, 1]) * (kind == "arms")
+    best = linprog(-net.ravel(), np.vstack([prices, one_each]), [budget] + [1] * 200, bounds=(0, 1))
+    treat = ju.choose_policy(
+        model, x, dict(zip(data.encoding.treatments, cost, strict=True)), budget
+    ).treat
+    assert np.sum(treat * cost) <= budget + 1e-4
+    assert treat.sum(axis=1).max() <= (1 if kind == "arms" else 2)
+    assert np.sum(treat * net) == pytest.approx(-best.fun, abs=net.max())
+
+
+def test_a_policy_among_arms_is_valued(key, arms):
+    draw, data = arms
+    policy = ju.choose_policy(ju.fit(key, data), draw.x_test, cost=[0.2, 0.6])
+    value = ju.evaluate_policy(key, policy, data)
+    gains = (policy.treat * (draw.uplift_test - [0.2, 0.6])).mean(axis=0)
+    assert within(value, gains.sum())
+    assert not within(value, gains.max())

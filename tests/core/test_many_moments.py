@@ -1,0 +1,96 @@
+"""The paper's pieces with many populations and treatments."""
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuplift as ju
+from jaxuplift import reference
+from tests.helpers import labels, real_file, relative, rmse, study
+
+LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
+
+
+@pytest.mark.parametrize(("name", "count"), [("regions", 20), ("channels", 6), ("dose", 2)])
+def test_moments_and_solution_match_the_reference(x64, name, count):
+    draw = study(name, populations=count, rows=(3000, 3000)).draw(0)
+    centers, data = draw.x_test[:8], ju.separate_labels(*draw[:2], dose=name == "dose")
+    found = ju.moments(data, ju.GaussianBasis(centers, 4.0))
+    wanted = reference.moments(*draw[:2], reference.gaussian(centers, 4.0))
+    saddle, solution = ju.solve(found, 1e-3, 2e-3), reference.solve(wanted, 1e-3, 2e-3)
+    for ours, theirs in zip(
+        (found.A, found.b, found.C, *saddle[:2]), wanted + solution, strict=True
+    ):
+        assert relative(ours, theirs) < 1e-8
+    value = reference.objective(*solution, wanted, 1e-3, 2e-3)
+    assert relative(ju.objective(saddle, found, 1e-3, 2e-3), value) < 1e-8
+
+
+def test_a_constant_basis_is_two_sample_two_stage_least_squares():
+    draw = study("channels", uneven=0.7).draw(0)
+    (_, y, k), (_, t, k_t) = draw[:2]
+    rates = pd.DataFrame(t).groupby(k_t).mean().to_numpy()
+    wanted = np.linalg.lstsq(np.c_[rates[k], np.ones(len(k))], y)[0][:3]
+    ones = lambda x: np.ones((len(x), 1))  # noqa: E731
+    assert relative(reference.fit_minimax(*draw[:2], ones, 0, 0), wanted) < 1e-9
+    assert relative(ju.fit_minimax(labels(draw), ju.ConstantBasis(), 0.0, 0.0).alpha, wanted) < 1e-3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("file", "names", "wanted"),
+    [
+        ("schooling.csv.gz", ("lwage", "education", "qob"), [0.102597]),
+        ("canvassing.csv", ("turnout_98", ["visited", "phoned"], "assigned"), [0.129654, -0.18228]),
+    ],
+)
+def test_real_data_give_their_two_stage_least_squares(x64, file, names, wanted):
+    rows = pd.read_csv(real_file(file))
+    data = ju.from_frames(rows, rows, *names, features=[], dose=len(wanted) == 1)
+    found = ju.fit_minimax(data, ju.ConstantBasis(), 0.0, 0.0).alpha
+    np.testing.assert_allclose(found, wanted, atol=5e-7)
+
+
+def test_a_stream_of_many_populations_is_the_whole(key):
+    data = labels(study("channels", populations=6, rows=(3000, 3000)).draw(0))
+    found, wanted = ju.stream_moments(ju.split(key, data), LINE), ju.moments(data, LINE)
+    assert max(relative(getattr(found, name), getattr(wanted, name)) for name in "AbC") < 1e-4
+
+
+@pytest.mark.slow
+def test_gradients_match_finite_differences(x64):
+    data = labels(study("arms", rows=(2000, 2000)).draw(0))
+
+    def size(bandwidth):
+        basis = ju.GaussianBasis(data.outcomes.x[:5], bandwidth)
+        return ju.predict(ju.fit_minimax(data, basis), data.outcomes.x).var()
+
+    up, down = jax.jit(jax.vmap(size))(np.array([3 + 1e-6, 3 - 1e-6]))
+    assert relative(jax.jit(jax.grad(size))(3.0), (up - down) / 2e-6) < 1e-5
+
+
+def test_residual_labels_need_no_sums_per_population(key, regions, arms):
+    for draw, data in (regions, arms):
+        found = ju.moments(ju.residualize(key, data), LINE)
+        assert found.groups == 1
+        assert rmse(ju.fit_minimax(found, ridge_f=1e-4), draw) < 0.6 * draw.uplift_test.std()
+
+
+@pytest.mark.slow
+def test_sweeps_and_networks_take_many_populations_and_refuse_several_treatments(
+    key, regions, arms
+):
+    draw, data = regions
+    residual = ju.residualize(key, data)
+    for model in (
+        ju.sweep(key, residual, ju.gaussian_basis(key, data)).model,
+        ju.sweep(key, ju.reweight(key, data), LINE).model,
+        ju.fit_saddle(key, residual, steps=2000),
+    ):
+        assert rmse(model, draw) < 0.8 * draw.uplift_test.std()
+    with pytest.raises(ValueError, match="needs residualize first"):
+        ju.fit_saddle(key, data)
+    for estimator in (ju.sweep, ju.fit_saddle):
+        with pytest.raises(ValueError, match="one treatment"):
+            estimator(key, arms[1], LINE)

@@ -1,0 +1,104 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import jaxuplift as ju
+from benchmarks.cases import from_counts
+from tests.helpers import build, campaign, rmse, study, warns, within
+
+BANDS = np.array(["18-34", "35-54", "55+"])
+SALES, ADS = campaign(
+    rates=lambda d: (0.1 + 0.08 * d.k) * np.where(d.age == "55+", 0.7, 1),
+    change=lambda d, rng: d.assign(age=rng.choice(BANDS, len(d))),
+    count=10,
+)
+REPORT = ADS.groupby(["k", "age"], as_index=False).t.agg(people="size", reached="sum")
+
+
+def counted(report=REPORT, sales=SALES, noise=0.0, **options):
+    reach = ju.cells(report, count="reached", out_of="people", noise=noise)
+    return ju.from_frames(sales, reach, "y", population="k", controls=["b"], **options)
+
+
+@pytest.fixture(scope="module")
+def average(key):
+    return ju.average_uplift(key, counted())
+
+
+def test_counts_agree_with_the_rows_behind_them(key, average):
+    wanted = ju.average_uplift(key, build(SALES, ADS[["k", "age", "t"]], controls=["b"]))
+    assert average.value == pytest.approx(wanted.value, abs=wanted.std_error / 2)
+    assert average.std_error == pytest.approx(wanted.std_error, rel=0.1)
+    assert within(average, 1)
+
+
+def test_the_order_and_the_library_of_a_report_do_not_matter(key, average):
+    found = ju.average_uplift(key, counted(pl.from_pandas(REPORT[::-1])))
+    np.testing.assert_allclose(found[:4], average[:4], rtol=1e-3)
+
+
+def test_a_billion_people_are_exact_rates(key):
+    huge = REPORT.assign(people=REPORT.people * 250_000, reached=REPORT.reached * 250_000)
+    exact = ju.cells(
+        REPORT[["k", "age"]].assign(cents=100 * REPORT.reached / REPORT.people), rate="cents"
+    )
+    found = ju.average_uplift(
+        key, ju.from_frames(SALES, exact, "y", population="k", controls=["b"])
+    )
+    wanted = ju.average_uplift(key, counted(huge))
+    np.testing.assert_allclose(100 * np.array(found[:2]), wanted[:2], rtol=0.02)
+
+
+def test_declared_noise_removes_the_bias_of_noised_counts(key):
+    problem = study("regions", populations=400, shared=0, shift=0.0, uneven=0.0, rows=(30_000,) * 2)
+    draw = problem.draw(0)
+    noised = from_counts(problem, draw, noise=17.0)
+    average, k = ju.average_uplift(key, noised), draw.outcomes.population
+    plugged_in = np.polyfit(np.asarray(noised.treatments.label)[k], draw.outcomes.label, 1)[0]
+    assert within(average, draw.average)
+    assert not within(average, plugged_in)
+
+
+def test_rows_of_a_suppressed_cell_leave_the_target(key):
+    lacking = (SALES.k == 3) & (SALES.age == "55+") | (SALES.k == 9)
+    report = REPORT[REPORT.k < 9].assign(reached=lambda d: d.reached.mask(d.index == 11))
+    with warns(f"{lacking.sum()} outcome row.*{lacking.mean():.1%}|treatment side has no data"):
+        found = ju.average_uplift(key, counted(report, SALES))
+    assert found.target == "trimmed rows"
+    assert within(found, 1)
+
+
+@pytest.mark.parametrize(
+    ("report", "message"),
+    [
+        (
+            REPORT.assign(reached=REPORT.reached.mask(REPORT.index == 4, -2)),
+            "k=1, age='35-54'.*noise=",
+        ),
+        (REPORT.assign(reached=REPORT.reached * 3), "out of .*dose=True"),
+        (pd.concat([REPORT, REPORT[5:6]]), "duplicate cells.*k=1, age='55"),
+        (pd.concat([REPORT, REPORT[:1].assign(age="Total")]), "row of totals.*'age'"),
+        (pd.concat([REPORT, REPORT[:1].assign(k="TOTAL")]), "row of totals.*'k'"),
+        (REPORT.replace({"18-34": "18-24", "35-54": "25-54"}), "'age' is cut into different bands"),
+        (REPORT.assign(reached=0), "not identified"),
+        (REPORT.drop(columns="people"), "lacks the column.*'people'"),
+    ],
+)
+def test_a_bad_report_gets_an_error_that_names_the_cause(report, message):
+    with pytest.raises(ValueError, match=message):
+        counted(report)
+
+
+def test_bands_that_are_no_feature_are_added_up():
+    found = counted(features=[]).treatments.label
+    np.testing.assert_allclose(found, ADS.groupby("k").t.mean(), rtol=1e-6)
+
+
+@pytest.mark.slow
+def test_the_uplift_may_vary_with_the_shops_own_columns(key):
+    draw = study("cells").draw(100)
+    data = ju.cross_fit(key, from_counts(study("cells"), draw))
+    assert rmse(ju.fit(key, data), draw) < 0.25 * draw.uplift_test.std()
+    train, holdout = ju.split(key, data)
+    assert ju.evaluate(key, ju.fit(key, train), holdout).auuc_gain.lower > 0

@@ -1,0 +1,37 @@
+import numpy as np
+
+from jaxuplift.learner.problem import FOLDS
+from jaxuplift.learner.regression import Effort, evaluate, regress
+from jaxuplift.learner.scaling import fit_scaler, scaled
+
+ROWS = 6000
+RNG = np.random.default_rng(1)
+X, NOISE, FOLD = RNG.normal(size=(ROWS, 4)), RNG.normal(size=ROWS), np.arange(ROWS) % FOLDS
+TRUTH = 2 + np.tanh(X[:, 0]) + (X[:, 1] > 0.4)
+
+
+def fitted(label, multiplier=1.0, **effort):
+    columns = scaled(fit_scaler(X, np.ones(ROWS)), X)
+    found = regress(columns, label, multiplier, np.ones(ROWS), FOLD, Effort(6, 6, **effort))
+    return found, evaluate(found.regression.terms, found.regression.alpha(), columns.z)
+
+
+def error(values):
+    return np.sqrt(np.mean((values - TRUTH) ** 2))
+
+
+def test_the_multiplier_is_divided_out():
+    multiplier = 2 * X[:, 3]
+    found, values = fitted(multiplier * TRUTH + NOISE, multiplier)
+    assert error(values) < error(found.held_out) < 0.15
+
+
+def test_held_out_values_do_not_follow_their_own_noise():
+    found, values = fitted(TRUTH + NOISE)
+    held_out, inside = (np.mean((v - TRUTH) * NOISE) * ROWS for v in (found.held_out, values))
+    assert held_out < inside / 2
+
+
+def test_outliers_and_uneven_noise_do_little_harm():
+    label = TRUTH + NOISE * np.exp(X[:, 2]) + 300 * np.resize([1, -1, -1], ROWS) * (X[:, 3] > 3.1)
+    assert error(fitted(label)[1]) < 0.6 * error(fitted(label, tamed=False)[1])
