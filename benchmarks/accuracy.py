@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
 
@@ -11,58 +12,83 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report, trials
-from benchmarks.problems import TABLES
-from jaxuplift.scenarios import SCENARIOS, Rows
+from benchmarks.cases import SUITES, from_file, from_rows
+from jaxuplift.scenarios import Draw
+
+SEEDS = {"suite": 8, "studies": 4, "rough": 6, "tables": 8, "trials": 8}
+MAIN_METHODS = ("fit", "by file")  # the others, and the rivals, are for two populations
+
+
+def paper(key, data):
+    basis = ju.GaussianBasis(ju.gaussian_basis(key, data).centers, 25.0)
+    return ju.fit_minimax(data, basis, 0.005, 0.005)
+
+
+def swept(key, data):
+    return ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data)).model
+
+
+def networks(key, data):
+    return ju.fit_saddle(key, ju.residualize(key, data), progress=False)
+
 
 METHODS = {
-    "paper": lambda key, data: ju.fit_minimax(
-        data, ju.GaussianBasis(ju.gaussian_basis(key, data).centers, 25.0), 0.005, 0.005
-    ),
-    "sweep": lambda key, data: ju.sweep(key, data, ju.gaussian_basis(key, data)).model,
-    "networks": partial(ju.fit_saddle, progress=False),
-    "fit": partial(ju.fit, progress=False),
+    "fit": (from_rows, partial(ju.fit, progress=False)),
+    "by file": (from_file, partial(ju.fit, progress=False)),
+    "sweep": (from_rows, swept),
+    "networks": (from_rows, networks),
+    "paper": (from_rows, paper),
 }
 
 
-def predictors(seed, outcomes, treatments, hidden_t, methods, rivals):
-    key, data = jax.random.key(seed), ju.separate_labels(outcomes, treatments)
-    # With the same key, `fit` would compute these very residuals itself.
-    residual = ju.residualize(key, data) if set(methods) - {"paper"} else data
+def predictions(problem, draw, seed, methods, rivals):
+    """Each method's predictions at the test points, and what else is measured of `fit`."""
+    found, extras = {}, {}
     for name in methods:
-        yield name, partial(ju.predict, METHODS[name](key, data if name == "paper" else residual))
-    for name, rival in rivals.items():
-        yield name, rival(outcomes, treatments, hidden_t)
+        form, method = METHODS[name]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ju.UpliftWarning)
+            model = method(jax.random.key(seed), form(problem, draw, seed))
+            found[name] = np.asarray(ju.predict(model, draw.x_test))
+            if name == "fit" and draw.uplift_test is not None:
+                lower, upper = np.asarray(ju.predict_interval(model, draw.x_test))
+                covered = (lower <= draw.uplift_test) & (draw.uplift_test <= upper)
+                extras = {"covered": covered.mean(), "warned": bool(caught)}
+    return found | {name: rival(*draw[:3])(draw.x_test) for name, rival in rivals.items()}, extras
 
 
-def simulated(scenarios, seeds, scale, *methods):
+def simulated(problems, seeds, scale, methods, rivals):
     rows = []
-    for name, scenario in tqdm(scenarios.items(), disable=None):
-        jax.clear_caches()  # or the compiled programs outgrow Linux's limit on memory mappings
-        errors = {}
+    for name, problem in tqdm(problems.items(), disable=None):
+        errors, extras = defaultdict(list), defaultdict(list)
         for seed in range(seeds):
-            draw = scenario.draw(seed, scale)
-            for method, predict in predictors(seed, *draw[:3], *methods):
-                error = np.asarray(predict(draw.x_test)) - draw.uplift_test
-                errors.setdefault(method, []).append(np.mean(error**2))
-        rows.append({"scenario": name} | {m: np.sqrt(np.mean(e)) for m, e in errors.items()})
-    means = {m: np.exp(np.mean([np.log(row[m]) for row in rows])) for m in errors}
-    return [*rows, {"scenario": "geometric mean"} | means]
+            draw = problem.draw(seed, scale)
+            found, more = predictions(problem, draw, seed, methods, rivals)
+            found["a constant"] = draw.uplift_test.mean(axis=0)
+            for method, values in found.items():
+                errors[method].append(np.mean((values - draw.uplift_test) ** 2))
+            for what, value in more.items():
+                extras[what].append(value)
+        row = {"problem": name} | {method: np.sqrt(np.mean(e)) for method, e in errors.items()}
+        if "fit" in errors and min(errors["a constant"]) > 0:
+            row["worst over a constant"] = np.sqrt(
+                max(np.divide(errors["fit"], errors["a constant"]))
+            )
+        rows.append(row | {what: np.mean(values) for what, values in extras.items()})
+    means = {m: np.exp(np.mean([np.log(row[m]) for row in rows])) for m in [*methods, *rivals]}
+    return [*rows, {"problem": "geometric mean"} | means]
 
 
-def real(folder, seeds, *methods):
+def real(folder, seeds, methods, rivals):
     rows = []
     for load in (trials.hillstrom, trials.welfare, trials.jobs):
-        jax.clear_caches()
-        trial, gains = load(folder), {}
+        trial, gains = load(folder), defaultdict(list)
         for seed in range(seeds):
             outcomes, treatments, test = trials.split(trial, seed)
             hidden_t = trials.split(trial._replace(y=trial.t), seed)[0].label
-            for method, predict in predictors(
-                seed, Rows(*outcomes), treatments, hidden_t, *methods
-            ):
-                gains.setdefault(method, []).append(
-                    float(ju.auuc_gain(predict(test.x), test.y, test.t))
-                )
+            draw = Draw(outcomes, treatments, hidden_t, test.x, None)
+            for method, values in predictions(None, draw, seed, methods, rivals)[0].items():
+                gains[method].append(float(ju.auuc_gain(values, test.y, test.t)))
         error = np.mean([np.std(g, ddof=1) for g in gains.values()]) / seeds**0.5
         means = {method: np.mean(g) for method, g in gains.items()}
         rows.append({"trial": load.__name__} | means | {"standard error": error})
@@ -71,26 +97,24 @@ def real(folder, seeds, *methods):
 
 def main():
     parser = report.options(__doc__)
-    parser.add_argument("--sets", nargs="+", choices=["suite", "tables", "trials"])
-    parser.add_argument("--methods", nargs="*", choices=METHODS, default=["paper", "sweep", "fit"])
+    parser.add_argument("--sets", nargs="+", choices=SEEDS, default=SEEDS)
+    parser.add_argument("--methods", nargs="*", choices=METHODS, default=MAIN_METHODS)
     parser.add_argument("--rivals", action="store_true", help='needs the extra "rivals"')
-    parser.add_argument("--seeds", type=int, default=8)
+    parser.add_argument("--seeds", type=int, help="in place of each set's own number")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the simulated sizes")
-    given = parser.parse_args()
-    warnings.simplefilter("ignore", ju.UpliftWarning)
-    rivals = {}
+    given, tables, rivals = parser.parse_args(), {}, {}
     if given.rivals:
         from benchmarks.rivals import RIVALS as rivals
-    sets, tables = given.sets or ["suite", "tables", "trials"], {}
-    for name, scenarios in (("suite", SCENARIOS), ("tables", TABLES)):
-        if name in sets:
-            tables[f"RMSE: {name}"] = simulated(
-                scenarios, given.seeds, given.scale, given.methods, rivals
-            )
-    if "trials" in sets and (folder := os.environ.get("JAXUPLIFT_DATA")):
-        tables["AUUC gain: trials"] = real(Path(folder), given.seeds, given.methods, rivals)
-    elif "trials" in sets:
-        print("The real trials are skipped: JAXUPLIFT_DATA is not set.")
+    for name in given.sets:
+        seeds, compared = given.seeds or SEEDS[name], (given.methods, rivals)
+        if name == "studies":
+            compared = [method for method in given.methods if method in MAIN_METHODS], {}
+        if name in SUITES:
+            tables[f"RMSE: {name}"] = simulated(SUITES[name], seeds, given.scale, *compared)
+        elif folder := os.environ.get("JAXUPLIFT_DATA"):
+            tables["AUUC gain: trials"] = real(Path(folder), seeds, *compared)
+        else:
+            print("The real trials are skipped: JAXUPLIFT_DATA is not set.")
     report.publish(tables, given.json)
 
 

@@ -1,6 +1,7 @@
-"""What each ingredient of `fit` contributes: the error with that one ingredient taken out."""
+"""What each ingredient of the last regression gives: the error with that one taken out."""
 
-import dataclasses
+import warnings
+from collections import defaultdict
 from unittest.mock import patch
 
 import jax
@@ -9,66 +10,52 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.problems import TABLES
-from jaxuplift.estimators.automatic import corrected
-from jaxuplift.nuisances import regression, residuals
-from jaxuplift.scenarios import SCENARIOS
+from benchmarks.cases import SUITES, from_rows
+from jaxuplift.learner import candidates
+from jaxuplift.nuisances import crossfit, pilot
 
 
-def models(key, data):
-    rows, grid = residuals.cross_fit(key, data), regression.mixtures()
+def removals():
+    """For each ingredient, the patch that takes it out."""
 
-    def pilot(rows=rows):
-        return residuals.regression("uplift", rows.outcomes, rows.outcome_folds)
+    def only(kept):
+        return patch.object(candidates, "CANDIDATES", [*filter(kept, candidates.CANDIDATES)])
 
-    def fitted(rows=rows):
-        return corrected(pilot(rows), rows, data)
+    def effort(**changes):
+        return patch.object(pilot, "EFFORT", pilot.EFFORT._replace(**changes))
 
-    def flattened(table, field):
-        values = getattr(table, field)
-        return table._replace(**{field: 0 * values + np.average(values, weights=table.mass)})
-
-    yield "nothing", (full := fitted())
-    yield "residual outcomes", fitted(rows._replace(outcomes=flattened(rows.outcomes, "mean")))
-    gaps = {name: flattened(getattr(rows, name), "gap") for name in data.tables()}
-    yield "a gap that varies with x", fitted(rows._replace(**gaps))
-    # The candidates are a constant, a line, a process, rules, and rules with a process.
-    dropped = {"rules": [3, 4], "the Gaussian process": [2, 4], "stacking": [0, 1, 2, 3]}
-    for name, candidates in dropped.items():
-        kept = grid[~grid[:, candidates].any(axis=1)]
-        with patch.object(regression, "mixtures", return_value=kept):
-            yield name, fitted()
-    with patch.dict(residuals.EFFORT, uplift=residuals.EFFORT["uplift"]._replace(steps=0)):
-        yield "learned scales", fitted()
-    yield "the minimax step", dataclasses.replace(full, alpha=pilot().coefficients.mean(axis=0))
+    return {
+        "nothing": effort(),
+        "rules": only(lambda candidate: not candidate.rules),
+        "the Gaussian process": only(lambda candidate: not candidate.process),
+        "the sparse line": only(lambda candidate: not candidate.sparse),
+        "stacking": only(lambda candidate: candidate.rules and candidate.process),
+        "weights and clipping": effort(tamed=False),
+    }
 
 
 def main():
     parser = report.options(__doc__)
-    parser.add_argument("--seeds", type=int, default=4)
-    given, errors = parser.parse_args(), {}
-    for name, scenario in tqdm((SCENARIOS | TABLES).items(), disable=None):
+    parser.add_argument("--seeds", type=int, default=2)
+    given, errors = parser.parse_args(), defaultdict(lambda: defaultdict(list))
+    warnings.simplefilter("ignore", ju.UpliftWarning)
+    for name, problem in tqdm((SUITES["suite"] | SUITES["rough"]).items(), disable=None):
         for seed in range(given.seeds):
-            draw = scenario.draw(seed)
-            for without, model in models(jax.random.key(seed), ju.separate_labels(*draw[:2])):
-                # A fit can fail without an ingredient: `crossing` has no gap on average.
-                found = np.inf if model.status else ju.predict(model, draw.x_test)
-                error = np.mean((found - draw.uplift_test) ** 2)
-                errors.setdefault(without, {}).setdefault(name, []).append(error)
-        jax.clear_caches()
-    table = []
+            key, draw = jax.random.key(seed), problem.draw(seed)
+            data = from_rows(problem, draw)
+            rows = crossfit.levered(key, data)
+            for without, removal in removals().items():
+                with removal, patch.object(crossfit, "levered", return_value=rows):
+                    found = ju.predict(ju.fit(key, data, progress=False), draw.x_test)
+                errors[without][name].append(np.mean((found - draw.uplift_test) ** 2))
+    table, whole = [], errors.pop("nothing")
     for without, found in errors.items():
-        change = {n: np.sqrt(np.mean(e) / np.mean(errors["nothing"][n])) for n, e in found.items()}
-        worst = max(change, key=change.get)
+        change = {name: np.sqrt(np.mean(e) / np.mean(whole[name])) for name, e in found.items()}
+        typical, worst = np.exp(np.log([*change.values()]).mean()), max(change, key=change.get)
         table.append(
-            {
-                "without": without,
-                "geometric mean": np.exp(np.ma.masked_invalid(np.log([*change.values()])).mean()),
-                "worst": change[worst],
-                "on": worst,
-            }
+            {"without": without, "geometric mean": typical, "worst": change[worst], "on": worst}
         )
-    report.publish({"RMSE over that of the whole": table[1:]}, given.json)
+    report.publish({"RMSE over that of the whole": table}, given.json)
 
 
 if __name__ == "__main__":

@@ -1,18 +1,19 @@
 """Time, peak memory and rounding on large data. Each case runs in a process of its own."""
 
-import multiprocessing
 import resource
 import sys
-from concurrent.futures import ProcessPoolExecutor
+import warnings
 
 import jax
 import numpy as np
+import pandas as pd
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.timing import seconds, tables
+from benchmarks.cases import frame
+from benchmarks.timing import apart, seconds, tables, warm
 
-BATCH = 500_000
+BATCH, KEY = 500_000, jax.random.key(0)
 
 
 def peak_megabytes():
@@ -37,15 +38,42 @@ def streamed(rows, dtype):
     return row | {"peak MB": peak_megabytes()}, [np.asarray(getattr(found[-1], m)) for m in "AbC"]
 
 
-def fitted(rows):
-    data = ju.separate_labels(*tables(rows, 20))
-    first, warm = (seconds(lambda: ju.fit(jax.random.key(0), data, progress=False)) for _ in "12")
-    return {"rows": f"{rows:,}", "first s": first, "warm s": warm, "peak MB": peak_megabytes()}
+def fitted(rows, columns=20, populations=2):
+    data = ju.separate_labels(*tables(rows, columns, populations=populations))
+    first, again = (seconds(lambda: ju.fit(KEY, data, progress=False)) for _ in range(2))
+    sizes = {"rows": f"{rows:,}", "columns": columns, "populations": f"{populations:,}"}
+    return sizes | {"first s": first, "warm s": again, "peak MB": peak_megabytes()}
 
 
-def apart(function, *arguments):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+def shortcuts():
+    """A report's size does not matter, and cross-fitted data are not fitted again."""
+    (x, y, k), (_, t, k_t) = tables(40_000, 5, populations=1000)
+    sales, rates = frame(x, y=y, k=k), np.bincount(k_t, t) / np.bincount(k_t)
+    extra = [f"x{i}" for i in range(5)]
+
+    def answer(treatments, **names):
+        data = ju.from_frames(sales, treatments, "y", population="k", extra_features=extra, **names)
+        return ju.average_uplift(KEY, data)
+
+    counts = pd.DataFrame({"k": range(1000), "reached": 1e6 * rates, "people": 1e6})
+    rows = pd.DataFrame({"k": range(1000), "t": np.arange(1000) < 500})
+    data = ju.separate_labels(*tables(20_000, 5))
+    done = ju.cross_fit(KEY, data)
+    pairs = {
+        "a billion people in 1,000 cells, over 1,000 rows": (
+            lambda: answer(ju.cells(counts, "reached", "people")),
+            lambda: answer(rows, treatment="t"),
+        ),
+        "average_uplift after cross_fit, over without": (
+            lambda: ju.average_uplift(KEY, done),
+            lambda: ju.average_uplift(KEY, data),
+        ),
+    }
+    warnings.simplefilter("ignore", ju.UpliftWarning)
+    return [
+        {"time of": name, "ratio": np.divide(*warm(*pair, repeats=3))}
+        for name, pair in pairs.items()
+    ]
 
 
 def main():
@@ -58,7 +86,9 @@ def main():
         np.abs(a - b).max() / np.abs(b).max() for a, b in zip(single, double, strict=True)
     )
     fits = [apart(fitted, rows) for rows in (20_000, 200_000, 2_000_000)]
-    report.publish({"stream_moments": streams, "fit on 20 columns": fits}, given.json)
+    fits += [apart(fitted, 40_000, 6, populations) for populations in (2, 2000)]
+    results = {"stream_moments": streams, "fit": fits, "Shortcuts": shortcuts()}
+    report.publish(results, given.json)
 
 
 if __name__ == "__main__":

@@ -47,4 +47,23 @@ TABLES = {
         uplift=lambda x: 2 * np.exp(-np.sum(x[:, :3] ** 2, axis=1) / 3),
         policies=WIDE_GAP,
     ),
+    # A baseline of many terms, and an uplift that grows in the tails of skewed counts.
+    "counts": Scenario(
+        table(40),
+        baseline=lambda x: (
+            x[:, 0::4] @ np.cos(np.arange(10))
+            + x[:, 2::4] @ np.sin(np.arange(10))
+            + 0.3 * x[:, 3] ** 2
+        ),
+        uplift=lambda x: 0.5 + 0.15 * x[:, 11] ** 2 + 1.2 * (x[:, 8] > 0.5),
+        policies=BY_FLAG,
+        sizes=(2000, 2000, 2000, 2000),
+    ),
+    "cuts": Scenario(
+        table(48),
+        baseline=lambda x: (x[:, 0::4] > 0.3) @ (1 + np.cos(np.arange(12))) + x[:, 4] * x[:, 6],
+        uplift=lambda x: 2.0 * (x[:, 9] > 25) * (x[:, 16] < 0.5) - x[:, 14] + 0.4 * x[:, 20],
+        policies=BY_FLAG,
+        sizes=(2000, 2000, 2000, 2000),
+    ),
 }

@@ -34,9 +34,9 @@ def race(work, ours, arguments, theirs, view=np.asarray, repeats=7):
     }
 
 
-def problem(rows, size=100, columns=10, dtype=np.float32):
+def problem(rows, size=100, columns=10, dtype=np.float32, populations=2):
     """The tables, the data, both Gaussian bases, and predictions as a function of α."""
-    both = tables(rows, columns, dtype)
+    both = tables(rows, columns, dtype, populations=populations)
     centers, bandwidth = both[0][0][:size], (2.0 * columns) ** 0.5
     plain = reference.gaussian(centers, bandwidth)
     basis = ju.GaussianBasis(jnp.asarray(centers), bandwidth)
@@ -54,6 +54,16 @@ def closed_form(rows, size=100, columns=10, dtype=np.float32, repeats=7):
             view,
             repeats,
         )
+
+
+def many_populations(rows, populations=50):
+    both, data, basis, plain, _ = problem(rows, populations=populations)
+    return race(
+        f"moments: {rows:,} rows, {populations} populations",
+        lambda data, basis: ju.moments(data, basis).A,
+        (data, basis),
+        lambda: reference.moments(*both, plain)[0],
+    )
 
 
 def prediction(rows):
@@ -180,6 +190,7 @@ def main():
         closed_form(given.rows),
         closed_form(given.rows, dtype=np.float64),
         closed_form(given.rows // 5, size=512),
+        many_populations(given.rows),
         prediction(given.rows),
         penalties(),
         bandwidths(),

@@ -1,7 +1,10 @@
-"""How the speed benchmarks measure time and memory, and the rows that they run on."""
+"""How the speed benchmarks measure time, memory and programs, and the rows that they run on."""
 
+import contextlib
+import multiprocessing
 import time
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 
 import jax
 import numpy as np
@@ -38,13 +41,36 @@ def jax_megabytes(function, *arguments):
     return (memory.temp_size_in_bytes + memory.output_size_in_bytes) / 1e6
 
 
-def tables(rows, columns, dtype=np.float32, seed=0):
+@contextlib.contextmanager
+def compilations():
+    """A list that gains an entry for each program that JAX lowers."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def apart(function, *arguments):
+    """The function's result, from a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def tables(rows, columns, dtype=np.float32, seed=0, populations=2):
     """Two tables in random order, with so many rows between them."""
     rng = np.random.default_rng(seed)
 
     def table(outcome):
-        x, k = rng.standard_normal((rows // 2, columns), dtype), rng.integers(2, size=rows // 2)
-        t = (rng.random(rows // 2) < 0.8 - 0.6 * k).astype(dtype)
+        x = rng.standard_normal((rows // 2, columns), dtype)
+        k = rng.integers(populations, size=rows // 2)
+        t = (rng.random(rows // 2) < 0.8 - 0.6 * k / (populations - 1)).astype(dtype)
         y = x[:, 0] + t * (1 + x[:, -1]) + rng.standard_normal(rows // 2, dtype)
         return x, y if outcome else t, k
 
