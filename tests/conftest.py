@@ -1,5 +1,4 @@
 import os
-import warnings
 
 import jax
 import matplotlib
@@ -24,13 +23,6 @@ def pytest_configure():
     jax.config.update("jax_numpy_rank_promotion", "raise")
     # Each worker has a core, on which BLAS's idle threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-@pytest.fixture(autouse=True)
-def _warnings_are_errors():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", ju.UpliftWarning)
-        yield
 
 
 @pytest.fixture

@@ -9,19 +9,23 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jaxuplift.core.linalg import dot
 from jaxuplift.core.tracing import is_eager
 
 # One request, a batch, and a long table: each is about the most whose time is still overhead for
 # the next.
 _BLOCKS = (128, 2048, 65_536)
 _FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
+_BLOCKS_PER_GROUP = 4  # at least, since half of each group's last block is wasted
+_RUN = 32  # rows that one small product counts through
+_FEWEST_ROWS = 4096  # in a block: with fewer, adding up wide sums takes longer than making them
 LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its last block
 
 
 def block_rows(width: int) -> int:
     """Rows per block: a block fits a CPU's cache, or fills an accelerator."""
     cells = 2**20 if jax.default_backend() == "cpu" else 2**25
-    return max(1024, cells // width)
+    return max(_FEWEST_ROWS, cells // width)
 
 
 def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
@@ -144,8 +148,8 @@ def sum_groups(
     `values` is k by rows, and a row whose values are all 0 must add nothing. Each block is
     gathered from a single group, so groups cost no more than one pass over the rows.
     """
-    n = len(group)
-    block = min(block_rows(width), -(-n // (4 * groups)) if groups > 1 else n)
+    n, most = len(group), block_rows(width)
+    block = min(most, -(-n // (_BLOCKS_PER_GROUP * groups)) if groups > 1 else n)
     count = -(-n // block) + groups - 1
     order, owner = _arrange(group, groups, block, count)
     values = values.at[:, order].get(mode="fill", fill_value=0).swapaxes(0, 1)
@@ -160,12 +164,26 @@ def sum_groups(
         added = add_exactly(total, error, one(rows, values))
         return jax.tree.map(lambda sums, new: sums.at[owner].set(new), carry, added), None
 
+    if count * max(block, width) <= most:  # a loop would take longer than the arithmetic
+        parts = jax.vmap(one)(order, values)
+        return jax.tree.map(lambda part: jax.ops.segment_sum(part, owner, groups), parts)
     shapes = jax.eval_shape(one, order[0], values[0])
     # Inside a `shard_map`, the start must vary over the devices as the rows do.
     varying = 0 * sum(jnp.isnan(part.ravel()[0]) for part in jax.tree.leaves((x, values, group)))
     zero = jax.tree.map(lambda s: jnp.full((groups, *s.shape), varying, s.dtype), shapes)
     (total, error), _ = lax.scan(add, (zero, zero), (order, values, owner))
     return jax.tree.map(jnp.add, total, error)
+
+
+def _running_counts(flags: Array) -> Array:
+    """The cumulative sum along each line. On a CPU, a product does most of it faster."""
+    lines, n = flags.shape
+    runs = jnp.pad(flags, ((0, 0), (0, -n % _RUN))).reshape(-1, _RUN).astype(jnp.float32)
+    within = (
+        dot(runs, jnp.tri(_RUN, dtype=jnp.float32).T).astype(jnp.int32).reshape(lines, -1, _RUN)
+    )
+    before = jnp.cumsum(within[:, :, -1:], axis=1) - within[:, :, -1:]
+    return (before + within).reshape(lines, -1)[:, :n]
 
 
 def _arrange(group: Array, groups: int, block: int, count: int) -> tuple[Array, Array]:
@@ -176,7 +194,7 @@ def _arrange(group: Array, groups: int, block: int, count: int) -> tuple[Array, 
     search = "compare_all" if groups <= _FEW_GROUPS else "scan"
     if groups <= _FEW_GROUPS:
         member = group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]
-        running = jnp.cumsum(member, axis=1, dtype=jnp.int32)
+        running = _running_counts(member)
         sizes, rank = running[:, -1], jnp.sum(jnp.where(member, running - 1, 0), axis=0)
     else:
         sizes, by_group = jnp.bincount(group, length=groups), jnp.argsort(group)

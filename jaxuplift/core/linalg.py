@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-_SYMMETRIC_FROM = 256  # features: below this, the strips cost more than the half that they spare
-_STRIP = 128  # features: a thinner strip runs well below the full rate of a product
+_STRIP = 256  # features: a thinner strip runs well below the full rate of a product
 
 
 def module_of(*arrays: Any) -> Any:
@@ -24,19 +23,20 @@ def gram(left: Any, weight: Any, right: Any) -> Any:
     """The sum over rows of `weight * outer(left, right)`."""
 
     def product(a: Array, b: Array) -> Array:
-        return dot((a * weight[:, None]).T, b)
+        if module_of(a, weight, b) is np:
+            return (a * weight[:, None]).T @ b
+        # Written as a transpose, the left factor would be copied into one.
+        return jnp.tensordot(a * weight[:, None], b, (0, 0), precision="highest")
 
     size = left.shape[1]
-    if left is not right or size < _SYMMETRIC_FROM or module_of(left) is np:
+    if left is not right or size <= _STRIP or module_of(left) is np:
         return product(left, right)
     # XLA does not see the symmetry, so compute strips of the upper triangle and mirror them.
-    height = max(-(-size // 8), _STRIP)
-    strips = [
-        jnp.pad(product(left[:, i : i + height], left[:, i:]), ((0, 0), (i, 0)))
-        for i in range(0, size, height)
-    ]
-    upper = jnp.concatenate(strips)
-    return jnp.triu(upper) + jnp.triu(upper, 1).T
+    whole = jnp.zeros((size, size), jnp.result_type(left, weight))
+    for i in range(0, size, _STRIP):
+        strip = product(left[:, i : i + _STRIP], left[:, i:])
+        whole = whole.at[i:, i : i + _STRIP].set(strip.T).at[i : i + _STRIP, i:].set(strip)
+    return whole
 
 
 def add_ridge(matrix: Any, ridge: Any) -> Any:

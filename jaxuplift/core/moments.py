@@ -20,7 +20,7 @@ from jaxuplift.core.signals import Layout, Source, population_scale, residualize
 from jaxuplift.core.tracing import is_eager
 
 MAX_SUMS = 2**27  # numbers in the sums of all populations
-_PADDED_ROWS = 2**17  # a longer table takes longer to copy than it is worth to share its program
+_PADDED_NUMBERS = 2**19  # in x: a larger table is not worth copying to share its program
 
 
 class Sums(NamedTuple):
@@ -129,10 +129,9 @@ def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> 
     """
     rows, layout = sources(data)
     if is_eager():
-        sizes = {name: len(source.table.x) for name, source in rows.items()}
         rows = {
-            n: pad(s, round_size(sizes[n])) if sizes[n] < _PADDED_ROWS else s
-            for n, s in rows.items()
+            name: pad(s, round_size(len(s.table.x))) if s.table.x.size < _PADDED_NUMBERS else s
+            for name, s in rows.items()
         }
     return moments_of(data, rows, layout, basis, critic)
 

@@ -70,7 +70,8 @@ def test_cross_fitted_data_give_the_same_answers_and_are_not_fitted_again(key, d
 @pytest.mark.slow
 def test_jtpas_gap_weighted_average_is_two_stage_least_squares(key):
     rows = pd.read_csv(real_file("jtpa.csv"))
-    x = rows.drop(columns=["earnings", "training", "assignmt"]).to_numpy(float)
+    x = rows.drop(columns=["earnings", "training", "assignmt"])
+    x = pd.get_dummies(x, drop_first=True).to_numpy(float)
     data = ju.separate_labels((x, rows.earnings, rows.assignmt), (x, rows.training, rows.assignmt))
     instruments, regressors = (np.c_[rows[c], np.ones(len(x)), x] for c in ("assignmt", "training"))
     first_stage = instruments @ np.linalg.lstsq(instruments, regressors)[0]

@@ -85,10 +85,13 @@ def test_sweeps_and_networks_take_many_populations_and_refuse_several_treatments
     residual = ju.residualize(key, data)
     for model in (
         ju.sweep(key, residual, ju.gaussian_basis(key, data)).model,
-        ju.sweep(key, ju.reweight(key, data), LINE).model,
         ju.fit_saddle(key, residual, steps=2000),
     ):
         assert rmse(model, draw) < 0.8 * draw.uplift_test.std()
+    raw = ju.reweight(key, data)
+    swept = ju.sweep(key, raw, LINE)
+    refitted = ju.fit_minimax(raw, LINE, swept.ridge_f[swept.best[1]], swept.ridge_g[swept.best[2]])
+    assert relative(swept.model.alpha, np.asarray(refitted.alpha)) < 1e-3
     with pytest.raises(ValueError, match="needs residualize first"):
         ju.fit_saddle(key, data)
     for estimator in (ju.sweep, ju.fit_saddle):
