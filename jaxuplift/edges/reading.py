@@ -43,9 +43,19 @@ def required_frame(table: Any, name: str) -> nw.DataFrame:
             f"The {name} must be a pandas, Polars or Arrow table in memory, "
             f"not {type(table).__name__}."
         )
-    if not len(frame):
+    if not len(frame := _without_blank_rows(frame)):
         raise ValueError(f"{name} is empty: it has 0 rows.")
     return frame
+
+
+def _without_blank_rows(frame: nw.DataFrame) -> nw.DataFrame:
+    """A file's blank line, or a line of separators, is read as a row with no value at all."""
+    blank = np.ones(len(frame), bool)
+    for column in frame.iter_columns():
+        blank &= column.is_null().to_numpy()
+        if not blank.any():
+            return frame
+    return frame[np.flatnonzero(~blank).tolist()]
 
 
 class Contents(NamedTuple):

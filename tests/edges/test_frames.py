@@ -154,6 +154,15 @@ def test_a_separator_at_the_end_of_each_line_adds_no_feature(read_csv):
     assert build(saved(SALES), saved(MAILINGS)).encoding.names == build().encoding.names[:-1]
 
 
+@pytest.mark.parametrize("read_csv", [pd.read_csv, pl.read_csv])
+def test_blank_lines_are_no_rows(read_csv):
+    text = SALES.to_csv(index=False, lineterminator="\n")
+    blank = "\n" + "," * (SALES.shape[1] - 1) + "\n"
+    found, wanted = (build(read_csv(io.StringIO(t)), MAILINGS) for t in (text + blank, text))
+    assert found.encoding == wanted.encoding
+    np.testing.assert_array_equal(found.outcomes.x, wanted.outcomes.x)
+
+
 def test_weights_clusters_and_a_named_treatment():
     sales, mailings = both(w=np.arange(ROWS) + 1.0, store=np.arange(ROWS) % 9)
     mailings = mailings.assign(mailed=np.resize(["card", "none", "none"], ROWS))
