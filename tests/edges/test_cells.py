@@ -91,8 +91,9 @@ def test_a_bad_report_gets_an_error_that_names_the_cause(report, message):
 
 
 def test_bands_that_are_no_feature_are_added_up():
-    found = counted(features=[]).treatments.label
-    np.testing.assert_allclose(found, ADS.groupby("k").t.mean(), rtol=1e-6)
+    found = counted(features=[]).treatments
+    by_population = found.label[np.argsort(found.population)]
+    np.testing.assert_allclose(by_population, ADS.groupby("k").t.mean(), rtol=1e-6)
 
 
 @pytest.mark.slow
