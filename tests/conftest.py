@@ -13,6 +13,8 @@ matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
 
+FEW_ROWS = ("core/*", "test_closed_form.py", "test_files.py", "test_joint.py", "test_scale.py")
+
 
 def pytest_configure():
     # The workers share compiled code, and so do the processes and notebooks that they start.
@@ -23,6 +25,16 @@ def pytest_configure():
     jax.config.update("jax_numpy_rank_promotion", "raise")
     # Each worker has a core, on which BLAS's idle threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def brief_compiling(request):
+    """Optimising doubles the time to compile, which a quick test on few rows never repays."""
+    small = any(map(request.path.match, FEW_ROWS)) or "x64" in request.fixturenames
+    slow = request.node.get_closest_marker("slow") is not None
+    jax.config.update("jax_disable_most_optimizations", small and not slow)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture

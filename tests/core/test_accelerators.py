@@ -35,7 +35,8 @@ def swept(key, data):
 
 
 @pytest.mark.parametrize(
-    "kernel", [closed_form, bounded, automatic, pytest.param(swept, marks=pytest.mark.slow)]
+    "kernel",
+    [closed_form, bounded, *(pytest.param(k, marks=pytest.mark.slow) for k in (automatic, swept))],
 )
 def test_kernels_lower_for_cuda_and_tpu(key, kernel, as_on_a_gpu):
     function = jax.jit(lambda *both: kernel(key, ju.separate_labels(*both)))

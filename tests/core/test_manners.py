@@ -16,6 +16,7 @@ from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import finish, labels, relative, rmse, start_python, tables
 
 
+@pytest.mark.slow
 def test_grad_through_a_basis_that_closes_over_its_parameter(x64):
     data = ju.separate_labels(*tables())
 

@@ -52,6 +52,7 @@ def test_real_data_give_their_two_stage_least_squares(x64, file, names, wanted):
     np.testing.assert_allclose(found, wanted, atol=5e-7)
 
 
+@pytest.mark.slow
 def test_a_stream_of_many_populations_is_the_whole(key):
     data = labels(study("channels", populations=6, rows=(3000, 3000)).draw(0))
     found, wanted = ju.stream_moments(ju.split(key, data), LINE), ju.moments(data, LINE)

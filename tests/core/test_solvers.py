@@ -22,7 +22,7 @@ def plain(matrix, right):
     return jnp.sum(jnp.sin(solve_triangular(factor.T, white**2))) + jnp.sum(factor**3)
 
 
-@pytest.mark.parametrize("shape", [(4,), (4, 2)])
+@pytest.mark.parametrize("shape", [(4, 2), pytest.param((4,), marks=pytest.mark.slow)])
 def test_solves_and_their_derivatives_are_those_of_jax(x64, shape):
     rng = np.random.default_rng(0)
     roots, rights = (jnp.asarray(rng.normal(size=(3, *size))) for size in ((4, 9), shape))

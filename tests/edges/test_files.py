@@ -20,6 +20,7 @@ RELEASED = Path(__file__).parent / "format_1"
 SECOND = Path(__file__).parent / "format_2"
 
 
+@pytest.mark.slow
 def test_a_model_predicts_the_same_bits_in_a_new_process(tmp_path, draw, model):
     ju.save(tmp_path / "model", model)
     np.save(tmp_path / "x.npy", draw.x_test)
@@ -34,6 +35,7 @@ print(model)
     np.testing.assert_array_equal(np.load(tmp_path / "found.npy"), wanted)
 
 
+@pytest.mark.slow
 def test_a_float64_file_opens_in_float32(tmp_path, key, draw):
     with jax.enable_x64():
         data = labels(draw)

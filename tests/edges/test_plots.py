@@ -93,11 +93,13 @@ def test_every_plot_names_several_treatments(ax, key, arms):
         assert {"call", "card"} <= {text.get_text()[:4] for text in plot(ax).get_legend().texts}
 
 
+@pytest.mark.slow
 def test_the_sweep_marks_its_winner(ax, key, residual):
     result = ju.sweep(key, residual, ju.gaussian_basis(key, residual))
     assert ju.plot_sweep(result, ax).lines[0].get_xydata().tolist() == [result.best[1::-1].tolist()]
 
 
+@pytest.mark.slow
 def test_the_history_is_drawn(ax, key, data):
     model = ju.fit_saddle(key, data, ju.LinearBasis())
     np.testing.assert_array_equal(

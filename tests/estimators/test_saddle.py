@@ -37,6 +37,7 @@ def test_steps_match_the_reference(x64, alternating):
         assert relative(np.stack(state[:2]), np.stack(wanted)) < 1e-10
 
 
+@pytest.mark.slow
 def test_a_loop_can_be_mapped_and_differentiated(x64, key):
     batch = ju.batch(ju.separate_labels(*tables()))
 
@@ -62,6 +63,7 @@ def test_linear_models_reach_the_closed_form(key, name, ridge):
     assert relative(ju.predict(model, draw.x_test), wanted) < 1e-3
 
 
+@pytest.mark.slow
 def test_linear_models_report_divergence_and_too_few_steps(key, data):
     with pytest.raises(ju.NumericalError, match="Lower the learning rates"):
         ju.fit_saddle(key, data, ju.LinearBasis(), optimizer_g=optax.sgd(5.0))
