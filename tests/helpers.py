@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,11 @@ import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS, STUDIES
 
 ROOT = Path(__file__).parent.parent
+
+
+def jit_once(function):
+    """`jax.jit` for a large program that runs once on few rows, and so is not worth optimising."""
+    return jax.jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def labels(draw):

@@ -18,6 +18,7 @@ _PILOT_ROUNDS = 3  # each takes out most of what a wild row did to the one befor
 _PILOT_RIDGE = 3.0  # rows per column
 _NOISE_STEPS = 8
 _LARGEST_STEP = 0.7  # in the log of the noise, per standard deviation of a feature
+_QUIETEST = 0.35  # of the typical noise, lest a few quiet rows get all the weight
 _LOUDEST = 30.0  # times the typical noise: such a row has next to no weight already
 _CHANCE = 4.0  # a direction's squared t must exceed the largest among its rivals by about this
 
@@ -38,7 +39,7 @@ def clipped(residual: Values, weight: Values) -> Values:
     return xp.clip(residual, -bound, bound)
 
 
-def tame(problem: Problem, quietest: Values) -> Tamed:
+def tame(problem: Problem, weighted: Values = True) -> Tamed:
     """Fit a line and the size of what it leaves, and clip the residuals in units of that size."""
     rows = pick(problem, thinned(problem.weight, CAPACITY))
     coefficients = _robust_line(rows)
@@ -47,7 +48,8 @@ def tame(problem: Problem, quietest: Values) -> Tamed:
     residual = rows.label - rows.multiplier * (level + dot(rows.z, slopes))
     slopes = _log_noise(rows.z, xp.abs(clipped(residual, rows.weight)), rows.weight)
     log_noise = map_chunks(lambda z: dot(_noise_features(z), slopes.astype(z.dtype)), problem.z)
-    noise = xp.clip(xp.exp(log_noise - mean(log_noise, problem.weight)), quietest, _LOUDEST)
+    noise = xp.clip(xp.exp(log_noise - mean(log_noise, problem.weight)), _QUIETEST, _LOUDEST)
+    noise = xp.where(weighted, noise, 1)
     label = line + noise * clipped((problem.label - line) / noise, problem.weight)
     return Tamed(noise, label, problem.label - label, line)
 

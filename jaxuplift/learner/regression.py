@@ -32,7 +32,7 @@ class Effort(NamedTuple):
     rows: int = 4 * CAPACITY  # on which structure is searched. Coefficients use every row
     centers: int = 48  # alone among these, a new value is compiled anew
     tamed: bool = True  # whether the label may have uneven noise and outliers
-    quietest: Values = 0.35  # of the typical noise, lest a few quiet rows get all the weight
+    weighted: Values = True  # whether taming also weights the rows by their noise
     after_line: bool = False  # whether rules are spared the linear part, which may have many terms
 
 
@@ -67,7 +67,7 @@ def regress(
     ones = xp.ones(len(label))
     raw = Problem(columns.z, label * ones, multiplier * ones, as_counts(weight * ones), fold)
     tamed = (
-        tame(raw, effort.quietest) if effort.tamed else Tamed(ones, raw.label, 0 * ones, 0 * ones)
+        tame(raw, effort.weighted) if effort.tamed else Tamed(ones, raw.label, 0 * ones, 0 * ones)
     )
     even = raw._replace(label=tamed.label / tamed.noise, multiplier=raw.multiplier / tamed.noise)
     problem, level, unit = _standardised(even)

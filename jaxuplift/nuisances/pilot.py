@@ -44,9 +44,9 @@ def fit_pilot(
     d, treatments = lever.value, lever.value.shape[1]
     is_long = len(label) > CAPACITY and treatments == 1
     effort = EFFORT._replace(centers=MORE_CENTERS) if is_long else EFFORT
-    # An outcome of two values is quiet where it is certain. Extra weight there would let those rows
-    # set the length scales, to the cost of all others.
-    effort = effort._replace(quietest=xp.where(two_valued, 1.0, effort.quietest))
+    # An outcome of two values is quiet where it is certain. Weights would let those rows set the
+    # length scales, to the cost of all others.
+    effort = effort._replace(weighted=xp.logical_not(two_valued))
     # A lever that is mostly noise would make any estimate huge.
     trust = xp.minimum(strength / IDENTIFIED, 1) ** 2
 

@@ -52,7 +52,11 @@ def test_pointwise_errors_are_neither_too_large_nor_too_small(key, name, draws):
 
 
 @pytest.mark.slow
-def test_a_wholly_treated_population_gives_finite_intervals(key):
+def test_a_wholly_treated_population_gives_finite_intervals(key, model):
     draw = variant("linear", policies=(constant(1.0), constant(0.0))).draw(0)
     lower, upper = ju.predict_interval(ju.fit(key, labels(draw)), draw.x_test)
-    assert np.max(upper - lower) < 1
+    assert np.isfinite(upper - lower).all()
+    assert np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.9
+    # The gap is about twice that of `model`, on the same uplift.
+    usual = np.ptp(np.array(ju.predict_interval(model, draw.x_test)), axis=0)
+    assert np.median(upper - lower) < 0.75 * np.median(usual)

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import labels, real_file, rmse, small_study, study, warns, within
+from tests.helpers import jit_once, labels, real_file, rmse, small_study, study, warns, within
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +134,7 @@ def test_fit_is_pure_with_many_populations_and_treatments(key):
     def predictions(key, data):
         return ju.predict(ju.fit(key, data), draw.x_test)
 
-    found = jax.jit(jax.vmap(predictions, (0, None)))(jax.random.split(key), data)
+    found = jit_once(jax.vmap(predictions, (0, None)))(jax.random.split(key), data)
     assert np.std(found[1] - predictions(jax.random.split(key)[1], data)) < 0.03
 
 

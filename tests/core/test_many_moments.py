@@ -91,7 +91,9 @@ def test_sweeps_and_networks_take_many_populations_and_refuse_several_treatments
         assert rmse(model, draw) < 0.8 * draw.uplift_test.std()
     raw = ju.reweight(key, data)
     swept = ju.sweep(key, raw, LINE)
-    refitted = ju.fit_minimax(raw, LINE, swept.ridge_f[swept.best[1]], swept.ridge_g[swept.best[2]])
+    # Under jit, since the penalty that suits raw labels is large enough for a warning.
+    ridges = swept.ridge_f[swept.best[1]], swept.ridge_g[swept.best[2]]
+    refitted = jax.jit(ju.fit_minimax)(raw, LINE, *ridges)
     assert relative(swept.model.alpha, np.asarray(refitted.alpha)) < 1e-3
     with pytest.raises(ValueError, match="needs residualize first"):
         ju.fit_saddle(key, data)

@@ -2,13 +2,22 @@
 
 import json
 
-import jax
 import numpy as np
 import pytest
 
 import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS
-from tests.helpers import build, campaign, finish, labels, rmse, start_python, warns, within
+from tests.helpers import (
+    build,
+    campaign,
+    finish,
+    jit_once,
+    labels,
+    rmse,
+    start_python,
+    warns,
+    within,
+)
 
 
 def people(d, rng):
@@ -111,6 +120,6 @@ def test_rates_of_many_populations_work_under_jit(key, regions):
     rates = ju.fit_rates(key, ju.separate_labels(treatments=draw.treatments))
     data = ju.separate_labels(draw.outcomes, rates)
     assert within(ju.average_uplift(key, data), draw.average)
-    assert rmse(jax.jit(ju.fit)(key, data), draw) == pytest.approx(
+    assert rmse(jit_once(ju.fit)(key, data), draw) == pytest.approx(
         rmse(ju.fit(key, data), draw), rel=0.1
     )

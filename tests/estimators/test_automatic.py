@@ -154,6 +154,7 @@ def test_200_columns_work(key):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*far outside")  # as a few rows of its log-normal columns are
 def test_a_wide_skewed_table_beats_a_constant_on_every_draw(key):
     for seed in range(4):
         draw = TABLES["wide"].draw(seed)

@@ -106,9 +106,10 @@ def test_a_sparse_line_keeps_a_clear_slope_and_drops_idle_ones():
 
 
 def test_uneven_noise_is_measured_and_even_noise_is_left_alone():
-    found = tame(problem(Z[:, 0] + np.exp(0.5 * Z[:, 3]) * NOISE), 0.1).noise
-    assert np.polyfit(Z[:, 3], np.log(found), 1)[0] == pytest.approx(0.5, abs=0.07)
-    even = tame(problem(Z[:, 0] + NOISE), 0.1)
+    uneven = problem(Z[:, 0] + np.exp(0.5 * Z[:, 3]) * NOISE)
+    assert np.polyfit(Z[:, 3], np.log(tame(uneven).noise), 1)[0] == pytest.approx(0.5, abs=0.07)
+    assert np.all(tame(uneven, weighted=False).noise == 1)
+    even = tame(problem(Z[:, 0] + NOISE))
     assert np.all(even.noise == 1)
     assert np.abs(even.excess).max() < 1e-9
 
