@@ -10,6 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
+from jaxuplift import reference
 from jaxuplift.scenarios import SCENARIOS, STUDIES
 
 ROOT = Path(__file__).parent.parent
@@ -116,3 +117,14 @@ def build(outcomes, treatments, **options):
 
 def warns(text):
     return pytest.warns(ju.UpliftWarning, match=text)
+
+
+def assert_like_the_reference(found, wanted):
+    """The moments, their solution and its objective."""
+    saddle, solution = ju.solve(found, 1e-3, 2e-3), reference.solve(wanted, 1e-3, 2e-3)
+    for ours, theirs in zip(
+        (found.A, found.b, found.C, *saddle[:2]), wanted + solution, strict=True
+    ):
+        assert relative(ours, theirs) < 1e-8
+    value = reference.objective(*solution, wanted, 1e-3, 2e-3)
+    assert relative(ju.objective(saddle, found, 1e-3, 2e-3), value) < 1e-8

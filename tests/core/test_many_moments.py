@@ -7,7 +7,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift import reference
-from tests.helpers import labels, real_file, relative, rmse, study
+from tests.helpers import assert_like_the_reference, labels, real_file, relative, rmse, study
 
 LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
 
@@ -18,13 +18,7 @@ def test_moments_and_solution_match_the_reference(x64, name, count):
     centers, data = draw.x_test[:8], ju.separate_labels(*draw[:2], dose=name == "dose")
     found = ju.moments(data, ju.GaussianBasis(centers, 4.0))
     wanted = reference.moments(*draw[:2], reference.gaussian(centers, 4.0))
-    saddle, solution = ju.solve(found, 1e-3, 2e-3), reference.solve(wanted, 1e-3, 2e-3)
-    for ours, theirs in zip(
-        (found.A, found.b, found.C, *saddle[:2]), wanted + solution, strict=True
-    ):
-        assert relative(ours, theirs) < 1e-8
-    value = reference.objective(*solution, wanted, 1e-3, 2e-3)
-    assert relative(ju.objective(saddle, found, 1e-3, 2e-3), value) < 1e-8
+    assert_like_the_reference(found, wanted)
 
 
 def test_a_constant_basis_is_two_sample_two_stage_least_squares():

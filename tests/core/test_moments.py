@@ -6,7 +6,7 @@ import pytest
 import jaxuplift as ju
 from benchmarks.timing import compilations
 from jaxuplift import reference
-from tests.helpers import relative, tables
+from tests.helpers import assert_like_the_reference, relative, tables
 
 OUTCOMES, TREATMENTS = tables()
 CENTERS = OUTCOMES[0][:20]
@@ -35,13 +35,7 @@ def test_moments_and_solution_match_the_reference(x64, rows, own_critic):
     shapes = [(CENTERS, np.array([2.0, 3.0, 1.5]))] + [(OUTCOMES[0][20:50], 2.0)] * own_critic
     found = ju.moments(ju.separate_labels(*both), *(ju.GaussianBasis(*s) for s in shapes))
     wanted = reference.moments(*both, *(reference.gaussian(*s) for s in shapes))
-    saddle, solution = ju.solve(found, 1e-3, 2e-3), reference.solve(wanted, 1e-3, 2e-3)
-    for ours, theirs in zip(
-        (found.A, found.b, found.C, *saddle[:2]), wanted + solution, strict=True
-    ):
-        assert relative(ours, theirs) < 1e-8
-    value = reference.objective(*solution, wanted, 1e-3, 2e-3)
-    assert relative(ju.objective(saddle, found, 1e-3, 2e-3), value) < 1e-8
+    assert_like_the_reference(found, wanted)
 
 
 def test_a_weight_of_two_is_a_repeated_row():
