@@ -27,6 +27,7 @@ def test_metrics_are_their_pairwise_definitions(seed):
     assert np.trapezoid(value, share) == pytest.approx(float(found[0]), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_metrics_find_a_known_truth():
     rng, rows = np.random.default_rng(0), 200_000
     x = rng.random(rows)

@@ -46,6 +46,7 @@ def test_the_top_rows_need_no_cost_and_survive_a_file(key, draw, model, holdout,
 
 @pytest.mark.parametrize("budget", [8.0, 30.0, 1000.0])
 @pytest.mark.parametrize("kind", ["arms", "flags"])
+@pytest.mark.slow
 def test_several_treatments_are_chosen_as_by_a_linear_programme(key, arms, kind, budget):
     draw, data = arms
     if kind == "flags":

@@ -70,6 +70,7 @@ def test_columns_of_whole_populations_do_not_absorb_the_lever(key, regions):
     assert average.std_error < 1.2 * ju.average_uplift(key, plain).std_error
 
 
+@pytest.mark.slow
 def test_thin_populations_are_not_biased_as_their_plain_means_would_be(key):
     draw = study("thin", populations=1000, rows=(20_000, 5000)).draw(0)
     average = ju.average_uplift(key, labels(draw))
@@ -106,6 +107,7 @@ def test_arms_are_estimated_apart_and_by_name(key, arms):
     assert ju.sensitivity(key, data, 0.1)["card"].lower < averages["card"].lower
 
 
+@pytest.mark.slow
 def test_treatments_that_move_together_are_named_and_the_other_is_estimated(key):
     draw = study(
         "channels", populations=30, rows=(9000, 4500), rates=lambda x, a: a[:, [0, 1, 1]]

@@ -13,6 +13,7 @@ solve_grid = jax.jit(jax.vmap(jax.vmap(ju.solve, (None, None, 0)), (None, 0, Non
 
 @pytest.mark.parametrize("name", ["linear", "weak"])
 @pytest.mark.parametrize("bandwidth", [1.5, 4.0, 25.0])
+@pytest.mark.slow
 def test_float32_is_accurate_or_says_that_it_failed(name, bandwidth):
     draw = SCENARIOS[name].draw(0)
     centers, ridges = draw.outcomes.x[:100], np.array([0, 1e-8, 1e-6, 1e-5, 1e-4, 1e-3, 1e-1])

@@ -48,6 +48,7 @@ def batched_lapack_calls(function, *args):
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="accelerators keep their batches")
+@pytest.mark.slow
 def test_no_batch_reaches_lapack_where_two_at_once_deadlock(key, data):
     moments = ju.moments(data, ju.gaussian_basis(key, data, 20))
     slope = jax.grad(lambda f, g: ju.solve(moments, f, g).beta.sum(), (0, 1))

@@ -50,6 +50,7 @@ def test_a_billion_people_are_exact_rates(key):
     np.testing.assert_allclose(100 * np.array(found[:2]), wanted[:2], rtol=0.02)
 
 
+@pytest.mark.slow
 def test_declared_noise_removes_the_bias_of_noised_counts(key):
     problem = study("regions", populations=400, shared=0, shift=0.0, uneven=0.0, rows=(30_000,) * 2)
     draw = problem.draw(0)

@@ -86,6 +86,7 @@ def test_a_population_of_few_rows_is_reported(key):
         ju.fit_rates(key, build(None, ADS.assign(k=ADS.k.mask(ADS.index < 9, 2))))
 
 
+@pytest.mark.slow
 def test_moments_of_tables_that_differ_in_x_warn(key, data):
     basis = ju.fourier_basis(key, data, 20)
     ju.fit_minimax(ju.moments(data, basis))

@@ -55,6 +55,7 @@ def test_the_gap_counts_every_row(ax, key, fitted):
     assert sum(bar.get_height() for bar in bars) == 10_000
 
 
+@pytest.mark.slow
 def test_a_flag_is_drawn_as_points_and_an_unknown_place_fills_the_axes(ax, key):
     sales, ads = campaign(change=lambda d, _: d.assign(c=d.c > 0, k=d.k * (d.a < 0.5)))
     with warns("do not overlap"):
@@ -77,6 +78,7 @@ def test_sensitivity_marks_the_breakdown(ax, key, fitted):
     assert ju.plot_sensitivity(bounds, ax).lines[1].get_xydata().tolist() == [[bounds.breakdown, 0]]
 
 
+@pytest.mark.slow
 def test_every_plot_names_several_treatments(ax, key, arms):
     draw, data = arms
     model, diagnosis = ju.fit(key, data), ju.diagnose(key, data)

@@ -20,6 +20,7 @@ def batches(encoding, sizes):
             yield ju.separate_labels(**{name: [part[rows] for part in table]}, encoding=encoding)
 
 
+@pytest.mark.slow
 def test_a_stream_can_be_saved_and_resumed(x64, key, tmp_path):
     data = ju.separate_labels(OUTCOMES, TREATMENTS)
     basis, stream = ju.gaussian_basis(key, data, 10), list(batches(data.encoding, [1, 199, 250]))

@@ -100,7 +100,13 @@ def test_identical_policies_warn_and_give_unbounded_intervals(key):
 
 
 @pytest.mark.parametrize(
-    ("name", "seed"), [("tails", 8), ("tails", 18), ("outliers", 100), ("uneven", 100)]
+    ("name", "seed"),
+    [
+        ("outliers", 100),
+        ("uneven", 100),
+        pytest.param("tails", 8, marks=pytest.mark.slow),
+        pytest.param("tails", 18, marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*far outside")
 def test_rough_outcomes_do_not_lose_to_a_constant(key, name, seed):

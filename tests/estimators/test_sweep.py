@@ -30,6 +30,7 @@ def test_the_sweep_beats_the_papers_settings(draw, data, basis, result):
     assert rmse(result.model, draw) < 0.25 < 0.5 < rmse(paper, draw)
 
 
+@pytest.mark.slow
 def test_the_model_is_the_best_candidate_refitted(draw, residual, basis, result):
     assert result.loss[tuple(result.best)] == result.loss.min()
     wanted = ju.predict(candidate(residual, basis, result, result.best), draw.x_test)

@@ -7,6 +7,7 @@ from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import labels, standard_errors_from, variant
 
 
+@pytest.mark.slow
 def test_weighted_moments_are_unbiased_and_unweighted_ones_are_not(key):
     """The target is x ~ N(0, 1), with t = 1 in population 0 only and y = x + t·(1 + x)."""
     rng, draws = np.random.default_rng(0), 2000
