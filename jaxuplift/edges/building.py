@@ -12,8 +12,8 @@ from jaxuplift.core.encoding import Encoding
 from jaxuplift.core.labels import Label
 from jaxuplift.core.tracing import is_traced
 from jaxuplift.edges.populations import Given, are_nested, cluster_codes, population_codes
-from jaxuplift.nuisances.cell_rates import CellRates
 from jaxuplift.nuisances.rates import Rates
+from jaxuplift.nuisances.saved_rates import CellRates
 
 
 class RawTable(NamedTuple):

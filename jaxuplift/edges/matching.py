@@ -7,8 +7,8 @@ from jaxuplift.core.data import SeparateLabels
 from jaxuplift.core.encoding import check_agree
 from jaxuplift.core.status import warn
 from jaxuplift.core.tracing import host_only
-from jaxuplift.nuisances.cell_rates import CellRates
 from jaxuplift.nuisances.inputs import inputs
+from jaxuplift.nuisances.saved_rates import CellRates
 
 # Bands are cut differently if this part of the rows has a value that the report lacks, while the
 # report has one that no row has. Numbers that fall between the report's need no second sign, but a

@@ -14,11 +14,16 @@ from jaxuplift.core.model import History, Model, Report, Scope
 from jaxuplift.core.moments import Moments, Sums
 from jaxuplift.edges.columns import Column, FrameEncoding
 from jaxuplift.estimators.networks import Linear, Network, Perceptron
-from jaxuplift.nuisances.cell_rates import CellRates
-from jaxuplift.nuisances.curves import Curves, Design, Function
-from jaxuplift.nuisances.rate_errors import RateErrors
-from jaxuplift.nuisances.rates import FirstStage, Rates
-from jaxuplift.nuisances.support import Support
+from jaxuplift.nuisances.rates import Rates
+from jaxuplift.nuisances.saved_rates import (
+    CellRates,
+    Curves,
+    Design,
+    FirstStage,
+    Function,
+    RateErrors,
+    Support,
+)
 
 VERSION = 2
 Fields = dict[str, Any]

@@ -1,26 +1,17 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jaxuplift.core.arrays import Values, group_sums, xp
-from jaxuplift.core.data import RowRates
-from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.linalg import mean
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.nuisances.curves import Fitted, fit_all_deviations, fit_design
 from jaxuplift.nuisances.inputs import Inputs
+from jaxuplift.nuisances.saved_rates import CellRates, cell_rates_at, segment_means
 
 # Of the rates' variance: the least by which a cell is taken to depart from its population's line,
 # so that exact rates have finite weights.
 _LEAST_DEPARTURE = 1e-4
-
-
-class CellRates(NamedTuple):
-    x: Values  # (cells, columns)
-    population: Values
-    segment: Values  # cells of one segment differ only in their population
-    rate: Values  # (cells, treatments): the posterior mean
 
 
 def _segments(x: Values) -> Values:
@@ -31,17 +22,12 @@ def _segments(x: Values) -> Values:
     return xp.pad(xp.cumsum(starts), (1, 0))[xp.argsort(order)].astype(np.int32)
 
 
-def _segment_means(values: Values, weight: Values, segment: Values) -> Values:
-    totals = group_sums(values * weight[:, None], segment, len(segment))
-    return ratio(totals, group_sums(weight, segment, len(segment))[:, None])[segment]
-
-
 def fit_cell_rates(
     columns: Columns, cells: Inputs, noise: Values, count: int
 ) -> tuple[CellRates, Fitted]:
     """Random coefficients about each segment's mean, and then an effect of each cell's own."""
     segment = _segments(cells.x * columns.bendable[None, : cells.x.shape[1]])
-    common = _segment_means(cells.label, cells.count, segment)
+    common = segment_means(cells.label, cells.count, segment)
     spread = mean((cells.label - mean(cells.label, cells.count)[None]) ** 2, cells.count)
     least = _LEAST_DEPARTURE * spread[None] + 1e-20
     weight = (cells.count > 0)[:, None] / (noise + least)
@@ -63,13 +49,3 @@ def fit_cell_rates(
     freedom = xp.maximum(found.freedom, xp.sum(leverage**2, axis=0))
     ones = xp.ones((len(segment), 1))
     return table, Fitted(rates, ones, leverage, leverage, freedom, None)
-
-
-def cell_rates_at(table: CellRates, cell: Values, shares: Values) -> RowRates:
-    """The rates of these cells, when the populations have these shares."""
-    weight, treatments = shares[table.population], table.rate.shape[1]
-    centre = _segment_means(table.rate, weight, table.segment)
-    apart = table.rate - centre
-    products = (apart[:, :, None] * apart[:, None]).reshape(len(apart), -1)
-    variance = _segment_means(products, weight, table.segment).reshape(-1, treatments, treatments)
-    return RowRates(table.rate[cell], centre[cell], variance[cell])

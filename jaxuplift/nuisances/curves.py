@@ -4,19 +4,20 @@ Two models are stacked by their held-out loss. Random coefficients about a commo
 number of populations. A fit of its own serves each large one, which may follow a rule of its own.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.core.arrays import Values, each, group_sums, map_chunks, pick, sigmoid, xp
+from jaxuplift.core.arrays import Values, each, group_sums, pick, xp
 from jaxuplift.core.data import RowRates
 from jaxuplift.core.learned import Scaler
-from jaxuplift.core.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.core.linalg import dot, mean, normalised, ratio
 from jaxuplift.core.tracing import is_eager
-from jaxuplift.learner.regression import Effort, evaluate, out_of_fold, regress
-from jaxuplift.learner.scaling import Columns, scaled
+from jaxuplift.learner.regression import Effort, out_of_fold, regress
+from jaxuplift.learner.scaling import Columns
 from jaxuplift.nuisances.deviations import Deviations, fit_deviations
 from jaxuplift.nuisances.inputs import Inputs
+from jaxuplift.nuisances.saved_rates import Curves, Design, Function, along_rows, row_rates
 
 _COMMON_EFFORT, _OWN_EFFORT = Effort(3, 3, tamed=False), Effort(4, 4, tamed=False)
 # A population gets a fit of its own if it is among so many largest, and has both this part of the
@@ -28,57 +29,6 @@ _STEPPED_RATES = 256  # populations times treatments, up to which the common cur
 _STEPS = np.linspace(-1.2, 1.2, 4)  # in its standard deviations
 _STEP_SHARPNESS = 4.0
 _FLAT = 0.05  # a common curve that varies by less than this part of t's spread is no guide
-
-
-class Design(NamedTuple):
-    """φ(x): a constant, the common curves, soft steps along them, and some scaled columns."""
-
-    size: Values  # (treatments,): the root mean square of each common curve
-    steps: Values  # (steps, treatments): where they stand
-    sharpness: Values  # (treatments,)
-    columns: Values
-
-    def __call__(self, z: Values, common: Values) -> Values:
-        steps = sigmoid((common[:, None] - self.steps[None]) * self.sharpness[None, None]) - 0.5
-        parts = (
-            xp.ones((len(z), 1)),
-            ratio(common, self.size[None]),
-            steps.reshape(len(z), self.steps.size),
-        )
-        return xp.concatenate(
-            [*(part.astype(z.dtype) for part in parts), z[:, self.columns]], axis=1
-        )
-
-    def families(self) -> np.ndarray:
-        """Features of one family share a prior. The constant and each curve stand alone."""
-        alone = 1 + len(self.size)
-        return np.repeat(np.arange(alone + 2), [1] * alone + [self.steps.size, len(self.columns)])
-
-    def free(self, columns: Values) -> Values:
-        """Which features may differ among the populations, given which columns may."""
-        leading = xp.ones(len(self.families()) - len(self.columns))
-        return xp.concatenate([leading, 1.0 * columns[self.columns]])
-
-
-class Function(NamedTuple):
-    """Learned functions of the scaled columns, stacked on a leading axis."""
-
-    terms: Any
-    alpha: Values
-
-    def __call__(self, z: Values) -> Values:
-        return each(lambda one: evaluate(one.terms, one.alpha, z), self).T
-
-
-class Curves(NamedTuple):
-    scaler: Scaler
-    design: Design
-    common: Function | None = None  # None if the user gives the rates
-    shared: Values = None  # (treatments, features)
-    deviations: Values = None  # (populations, treatments, features)
-    leaders: Values = None  # the populations that have fits of their own
-    own: Function | None = None  # for each leader, each treatment's
-    blend: Values = None  # (leaders, treatments): the weight of those fits
 
 
 class Fitted(NamedTuple):
@@ -126,24 +76,17 @@ def fit_all_deviations(
     known_noise: bool,
 ) -> tuple[Deviations, Values]:
     """Each treatment's random coefficients, and their fit at each row."""
+    # Features of one family share a prior. The constant and each curve stand alone.
+    alone, columns = 1 + len(design.size), len(design.columns)
+    family = np.repeat(np.arange(alone + 2), [1] * alone + [design.steps.size, columns])
+    free = xp.concatenate([xp.ones(len(family) - columns), 1.0 * free[design.columns]])
 
     def one(column: tuple[Values, Values]) -> Deviations:
-        return fit_deviations(
-            phi, design.families(), design.free(free), *column, rows.population, count, known_noise
-        )
+        return fit_deviations(phi, family, free, *column, rows.population, count, known_noise)
 
     found = each(one, (label.T, weight.T))
     coefficients = (found.shared[:, None] + found.own).swapaxes(0, 1)
     return found, along_rows(coefficients, phi, rows.population)
-
-
-def along_rows(coefficients: Values, design: Values, group: Values) -> Values:
-    """Each row's features times its group's coefficients, which are treatments by features."""
-
-    def chunk(rows: tuple[Values, Values]) -> Values:
-        return xp.sum(coefficients[rows[1]] * rows[0][:, None], axis=2)
-
-    return map_chunks(chunk, (design, group))
 
 
 def fit_curves(
@@ -184,7 +127,7 @@ def fit_curves(
         blend = large[:, None] * xp.clip(blend, 0, 1)[None]
         curves = curves._replace(leaders=leaders, own=function, blend=blend)
         leverage = leverage * (1 - dot(1.0 * member, blend))
-    rates = _row_rates(curves, phi, common, own, rows.population, normalised(sizes))
+    rates = row_rates(curves, phi, common, own, rows.population, normalised(sizes))
     fitted = Fitted(rates, phi, leverage, found.leverage.T, found.freedom, found.covariance)
     return curves, fitted
 
@@ -205,53 +148,3 @@ def _own_fits(
     jobs = xp.repeat(leaders, treatments), xp.tile(xp.arange(treatments), len(leaders))
     function, values = each(one, jobs)
     return function, values.T.reshape(len(fold), len(leaders), treatments)
-
-
-def curves_at(
-    curves: Curves, x: Values, population: Values, shares: Values, known: RowRates | None
-) -> tuple[RowRates, Values]:
-    """The rates and φ at other rows, among which the populations have these shares."""
-    z = scaled(curves.scaler, x).z
-    if known is not None:
-        return known, curves.design(z, known.centre)
-    assert curves.common is not None
-    common = curves.common(z)
-    own = None if curves.own is None else curves.own(z).reshape(len(z), *curves.blend.shape)
-    phi = curves.design(z, common)
-    return _row_rates(curves, phi, common, own, population, shares), phi
-
-
-def _row_rates(
-    curves: Curves,
-    phi: Values,
-    common: Values,
-    own: Values | None,
-    population: Values,
-    shares: Values,
-) -> RowRates:
-    count, treatments, _ = curves.deviations.shape
-    average = dot(shares, curves.deviations.reshape(count, -1)).reshape(treatments, -1)
-    deviations = curves.deviations - average[None]
-    flat = deviations.reshape(count, -1)
-    second = gram(flat, shares, flat).reshape(2 * deviations.shape[1:]).swapaxes(0, 1)
-    second = second.reshape(phi.shape[1], -1)
-
-    def chunk(rows: tuple[Any, ...]) -> RowRates:
-        phi, common, own, population = rows
-        centre = common + dot(phi, (curves.shared + average).T)
-        rate = centre + xp.sum(deviations[population] * phi[:, None], axis=2)
-        forms = dot(phi, second).reshape(len(phi), treatments, treatments, -1)
-        variance = xp.sum(forms * phi[:, None, None], axis=3)
-        if own is None:
-            return RowRates(rate, centre, variance)
-        before = dot(deviations[curves.leaders], phi.T).transpose(2, 0, 1)
-        change = curves.blend[None] * (own - centre[:, None] - before)
-        member = population[:, None] == curves.leaders[None]
-        rate = rate + xp.sum(member[:, :, None] * change, axis=1)
-        share = shares[curves.leaders][None, :, None]
-        shift = xp.sum(share * change, axis=1)
-        for sign, side in ((1, before + change), (-1, before)):
-            variance = variance + sign * dot((share * side).swapaxes(1, 2), side)
-        return RowRates(rate, centre + shift, variance - shift[:, :, None] * shift[:, None])
-
-    return map_chunks(chunk, (phi, common, own, population))

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxuplift.core.arrays import (
     Values,
-    apply,
     as_diagonals,
     diagonals,
     group_sums,
@@ -20,9 +19,10 @@ from jaxuplift.core.arrays import (
     xp,
 )
 from jaxuplift.core.linalg import add_ridge, dot, gram, mean, ratio
-from jaxuplift.nuisances.curves import Fitted, along_rows
+from jaxuplift.nuisances.curves import Fitted
 from jaxuplift.nuisances.deviations import population_grams
 from jaxuplift.nuisances.inputs import Inputs
+from jaxuplift.nuisances.saved_rates import RateErrors, along_rows
 from jaxuplift.nuisances.strength import Contrast, Noise
 
 FEW_POPULATIONS = 16
@@ -30,26 +30,6 @@ _STEP_ROWS = 100  # among many populations, a smaller one gets no step of its ow
 _STEP_RIDGE = 0.25  # rows for each feature: hardly a penalty, but enough for a short, wide sample
 _FREE_FITS = 2.0  # a ratio of fitted sums is about unbiased with this many degrees of freedom
 _LEAST_V = 0.15  # of the typical V: dividing by less would add more noise than it removes bias
-
-
-class RateErrors(NamedTuple):
-    """By group, which is a population or a cell. Features are those of the rates' design."""
-
-    step: Values  # (groups, treatments, features)
-    covariance: Values  # (groups, treatments·features, the same): of the step, or of the posterior
-    stepped: Values  # (groups,)
-    owner: Values  # (groups,): the population
-    # One more step, along the lever and shared by all, brings the lever's size in line with t.
-    calibration: Values = None  # (treatments, treatments)
-    calibration_covariance: Values = (
-        None  # (treatments, treatments, treatments): of each of its rows
-    )
-    # What a critic that divides by V(x) needs on top, since it weights the rows differently.
-    dual_calibration: Values = None  # (treatments, treatments)
-
-    def group_variances(self, exposure: Values) -> Values:
-        flat = exposure.reshape(len(exposure), -1)
-        return xp.sum(apply(self.covariance, flat) * flat, axis=1)
 
 
 def exposure_sums(effect: Values, design: Values, group: Values, groups: int) -> Values:

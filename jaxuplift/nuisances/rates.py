@@ -15,30 +15,31 @@ from jaxuplift.core.sampling import folds
 from jaxuplift.core.tracing import is_traced
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_scaler, scaled
-from jaxuplift.nuisances.cell_rates import CellRates, cell_rates_at, fit_cell_rates
-from jaxuplift.nuisances.curves import Curves, Fitted, along_rows, curves_at, fit_curves, fit_design
+from jaxuplift.nuisances.cell_rates import fit_cell_rates
+from jaxuplift.nuisances.curves import Fitted, fit_curves, fit_design
 from jaxuplift.nuisances.inputs import Inputs, inputs, population_columns
 from jaxuplift.nuisances.rate_errors import (
     Influence,
-    RateErrors,
     cell_errors,
     fitted_contrast,
     row_errors,
     row_noise,
 )
+from jaxuplift.nuisances.saved_rates import (
+    CellRates,
+    Curves,
+    FirstStage,
+    RateErrors,
+    Support,
+    along_rows,
+    cell_rates_at,
+    curves_at,
+)
 from jaxuplift.nuisances.strength import Contrast, Noise, is_identified, strength
-from jaxuplift.nuisances.support import Support, fit_support, is_supported
+from jaxuplift.nuisances.support import fit_support, is_supported
 
 CROWD = 20  # rows: the rates hold no value that fewer stand behind
 PRINTED_POPULATIONS = 20
-
-
-class FirstStage(NamedTuple):
-    rows: Values  # (populations,): or the people, in a report's cells
-    rate: Values  # (populations, treatments): the mean of t
-    std_error: Values
-    shrunk: Values  # the mean of the fitted rates
-    strength: Values  # (treatments,): in standard errors
 
 
 @jax.tree_util.register_dataclass

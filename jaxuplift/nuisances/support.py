@@ -4,8 +4,6 @@ It says which bins of each column are nearly empty: among all rows, within each 
 populations, and within the lower and upper half of each of the first columns.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from jaxuplift.core.arrays import Values, each, group_sums, pick, xp
@@ -14,6 +12,7 @@ from jaxuplift.core.sampling import thinned
 from jaxuplift.core.tracing import is_eager
 from jaxuplift.nuisances.inputs import Inputs
 from jaxuplift.nuisances.rate_errors import FEW_POPULATIONS
+from jaxuplift.nuisances.saved_rates import Support
 
 _BINS, _BIN_WIDTH = 32, 0.2  # standard deviations: fine enough to part the codes 0 to 9
 _HALVED_COLUMNS = 16
@@ -22,32 +21,6 @@ _NEARLY_EMPTY = 3  # rows
 # A stretch of such bins is a hole if the outcome rows would put this many treatment rows there,
 # besides those that its bins may hold. Chance does that less than once in a million.
 _MISSING_ROWS = 20
-
-
-class Support(NamedTuple):
-    location: Values  # (columns,)
-    width: Values  # (columns,): of a bin
-    rows: Values  # (1 + populations,): that were mapped, in all and in each of few populations
-    empty: Values  # (columns, bins, slices)
-
-    def bins(self, x: Values) -> Values:
-        """Columns by rows. In a constant column, any other value falls in an end bin."""
-        offset, count = (x - self.location[None]).T, self.empty.shape[1]
-        place = xp.where(
-            self.width[:, None] > 0, ratio(offset, self.width[:, None]), count * xp.sign(offset)
-        )
-        return xp.clip(xp.floor(place) + count // 2, 0, count - 1).astype(np.int32)
-
-    def slices(self, x: Values, population: Values) -> Values:
-        """Whether each row belongs to each slice."""
-        halves = (self.empty.shape[2] - len(self.rows)) // 2
-        upper = x[:, :halves] > self.location[None, :halves]
-        member = population[:, None] == np.arange(len(self.rows) - 1)[None]
-        return xp.concatenate([xp.ones((len(x), 1), bool), member, upper, ~upper], axis=1)
-
-    def counts(self, x: Values, population: Values, weight: Values) -> Values:
-        slices = self.slices(x, population) * weight[:, None]
-        return each(lambda bins: group_sums(slices, bins, self.empty.shape[1]), self.bins(x))
 
 
 def fit_support(rows: Inputs, count: int) -> Support | None:

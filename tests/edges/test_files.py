@@ -12,8 +12,11 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift import learner
+from jaxuplift import learner, nuisances
 from jaxuplift.edges import files, tags
+from jaxuplift.nuisances.inputs import inputs
+from jaxuplift.nuisances.rate_errors import exposure_sums
+from jaxuplift.nuisances.rates import reach
 from tests.helpers import ROOT, finish, labels, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
@@ -61,14 +64,19 @@ def test_files_of_format_1_still_open(name):
         assert relative(ju.predict_interval(model, x), np.array(wanted["interval"])) < 1e-3
 
 
-def test_no_constant_of_the_learner_reaches_a_saved_model(monkeypatch):
+def double_constants(monkeypatch, *packages):
     changed = set()
-    for found in pkgutil.iter_modules(learner.__path__, "jaxuplift.learner."):
-        for name, value in vars(module := importlib.import_module(found.name)).items():
-            if name.isupper() and isinstance(value, int | float | np.ndarray):
-                monkeypatch.setattr(module, name, 2 * value)
-                changed.add(name)
-    assert {"BINS", "WARP", "_INTERCEPT"} <= changed
+    for package in packages:
+        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            for name, value in vars(module := importlib.import_module(found.name)).items():
+                if name.isupper() and isinstance(value, int | float | np.ndarray):
+                    monkeypatch.setattr(module, name, 2 * value)
+                    changed.add(name)
+    return changed
+
+
+def test_no_constant_of_the_learner_reaches_a_saved_model(monkeypatch):
+    assert {"BINS", "WARP", "_INTERCEPT"} <= double_constants(monkeypatch, learner)
     wanted, model = (
         json.loads((RELEASED / "expected.json").read_text()),
         ju.load(RELEASED / "fit.npz"),
@@ -94,6 +102,24 @@ def test_files_of_format_2_still_open(key):
         found[name] = (data.fitted.rows.reach.rates.own + data.fitted.rows.reach.step)[:20]
     for name, values in found.items():
         assert relative(values, np.array(wanted[name])) < 1e-3, name
+
+
+@pytest.mark.parametrize("name", ["arms", "doses"])
+def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(monkeypatch, name):
+    wanted = json.loads((SECOND / "rates.json").read_text())[name]
+    rates = jax.device_get(ju.load(SECOND / f"{name}.npz"))
+    data = ju.from_frames(pd.read_csv(SECOND / "visits.csv"), rates, "y", population="site")
+    assert {"_STEP_SHARPNESS", "WARP"} <= double_constants(monkeypatch, learner, nuisances)
+    rows, errors = reach(rates, data, inputs(data, "outcomes")), rates.errors
+    exposure = exposure_sums(rows.apart() / 1200, rows.design, rows.group, len(errors.step))
+    found = rows.rates._asdict() | {
+        "step": rows.step,
+        "calibrated": rows.calibrated(errors.calibration),
+        "dual": rows.calibrated(errors.dual_calibration),
+        "error": errors.group_variances(exposure),
+    }
+    for part, values in wanted.items():
+        assert relative(found[part][:8], np.array(values)) < 1e-3, part
 
 
 def test_the_kept_files_hold_every_tag_and_the_manual_lists_it():
