@@ -1,9 +1,9 @@
-"""The paper's estimator in plain NumPy, written to read like the formulas.
+"""The paper's estimator and the textbook one in plain NumPy, written to read like the formulas.
 
 It shares no code with the rest of the library: the tests check against it and the benchmarks time
 it. A table is `(x, label, population)` or `(x, label, population, weight)`, with populations
-coded 0, 1, ... and t as 0/1, a dose or rows by treatments. The arithmetic is in the precision of x.
-Nothing is checked.
+coded 0, 1, ... and t as 0/1, a dose or rows by treatments. Nothing is checked. The paper's
+arithmetic is in the precision of x.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,16 @@ from typing import Any
 
 import numpy as np
 
-__all__ = ["fit_minimax", "gaussian", "moments", "objective", "predict", "saddle_step", "solve"]
+__all__ = [
+    "fit_minimax",
+    "gaussian",
+    "moments",
+    "objective",
+    "predict",
+    "saddle_step",
+    "solve",
+    "two_stage",
+]
 
 Basis = Callable[[np.ndarray], np.ndarray]
 Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -141,3 +150,65 @@ def predict(alpha: np.ndarray, basis: Basis, x: np.ndarray) -> np.ndarray:
     features = basis(x)
     blocks = alpha.reshape(-1, features.shape[1])
     return features @ (alpha if len(blocks) == 1 else blocks.T)
+
+
+def two_stage(
+    outcomes: Sequence[np.ndarray],
+    treatments: Sequence[np.ndarray],
+    *,
+    spread: float = 0.0,
+    clusters: Sequence[np.ndarray] | None = None,
+) -> tuple[Any, Any]:
+    """Two-sample two-stage least squares: a constant uplift, and its robust standard error.
+
+    The columns of x are linear controls. The outcomes may have more, after those that the tables
+    share. Each stage adds its sandwich (HC0) to the variance, the first by the delta method (Inoue
+    and Solon, 2010). For exact rates, give one treatment row for each population.
+
+    Args:
+        spread: the standard deviation of the populations' own effects, which add to the variance.
+        clusters: for each table, every row's cluster as 0, 1, ... A cluster may span the tables.
+
+    Returns two numbers, or two arrays with an entry for each column of t.
+    """
+    (x, y, k, w), (x_t, t, k_t, w_t) = _weighted(outcomes), _weighted(treatments)
+    labels, populations = t.reshape(len(t), -1), np.eye(max(k.max(), k_t.max()) + 1)
+    origin = x.mean(axis=0)  # moves only the intercepts, which an offset would otherwise swamp
+    x, x_t = x - origin, x_t - origin[: x_t.shape[1]]
+
+    instruments_t = np.column_stack([populations[k_t], x_t])
+    instruments = np.column_stack([populations[k], x[:, : x_t.shape[1]]])
+    first = _least_squares(instruments_t, w_t)
+    coefficients = first @ labels
+
+    regressors = np.column_stack([instruments @ coefficients, np.ones(len(x)), x])
+    second = _least_squares(regressors, w)
+    on_outcomes = second[: labels.shape[1]]
+    uplift = on_outcomes @ y
+
+    # How far each row's residual pulls the estimate. A rate that is too high lowers it.
+    pulls = on_outcomes * (y - regressors @ (second @ y))
+    pulls_t = -(on_outcomes @ instruments @ first) * (
+        (labels - instruments_t @ coefficients) @ uplift
+    )
+    pulls = np.column_stack([pulls, pulls_t])
+    if clusters is not None:
+        pulls = np.stack([np.bincount(np.concatenate(clusters), pull) for pull in pulls])
+    variance = np.sum(pulls**2, axis=1)
+    variance += spread**2 * np.sum((on_outcomes @ populations[k]) ** 2, axis=1)
+    return (uplift, np.sqrt(variance)) if t.ndim == 2 else (uplift[0], np.sqrt(variance[0]))
+
+
+def _weighted(table: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    x, label, population = table[:3]
+    weight = table[3] if len(table) == 4 else np.ones(len(x))
+    x, label, weight = (np.asarray(part, float) for part in (x, label, weight))
+    return x, label, np.asarray(population), weight
+
+
+def _least_squares(regressors: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """(XᵀWX)⁺XᵀW, which takes labels to coefficients. No column's unit decides the rank."""
+    root = np.sqrt(weight)
+    size = np.linalg.norm(root[:, None] * regressors, axis=0)
+    size[size == 0] = 1
+    return np.linalg.pinv(root[:, None] * regressors / size, rtol=1e-10) * root / size[:, None]
