@@ -20,7 +20,7 @@ from jaxuplift.core import checks
 from jaxuplift.core.model import Model, predict_rows
 from jaxuplift.core.moments import Moments
 from jaxuplift.core.tracing import host_only
-from jaxuplift.edges.migrations import migrated
+from jaxuplift.edges.migrations import migrated, without_steps_of_rounding
 from jaxuplift.edges.tags import TAGS, VERSION, version_of_meaning
 from jaxuplift.nuisances.rates import Rates
 
@@ -179,6 +179,8 @@ def _checked(value: Any) -> Any:
         raise ValueError(f"it does not hold {_SAVED}.")
     if isinstance(value, Policy):
         return value._replace(model=_checked(value.model))
+    if isinstance(value, Rates):
+        value = without_steps_of_rounding(value)
     value = checks.tree_on_device(value)
     if isinstance(value, Model) and np.ndim(value.alpha) == 1:
         jax.eval_shape(predict_rows, value, np.zeros((2, len(value.encoding.names))))

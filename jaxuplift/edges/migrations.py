@@ -1,7 +1,13 @@
-"""How the header of each older format becomes that of the next. What is here never changes."""
+"""How a released file becomes what the library holds today. What is here never changes."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
+
+from jaxuplift.nuisances.rates import Rates
+from jaxuplift.nuisances.saved_rates import Curves
 
 Node = dict[str, Any]
 
@@ -9,6 +15,7 @@ Node = dict[str, Any]
 # length of its tables.
 _INTERCEPT_1 = 3.0
 _WARP_1 = 0.9
+_CONSTANT_2 = 1e-6  # of a curve's size: steps that lie closer than this differ only by rounding
 
 
 def _node(tag: str, **fields: Any) -> Node:
@@ -46,3 +53,29 @@ def migrated(value: Any, version: int) -> Any:
     for older in range(version, len(MIGRATIONS) + 1):
         value = walk(value, MIGRATIONS[older])
     return value
+
+
+def without_steps_of_rounding(rates: Rates) -> Rates:
+    """Mend format 2's rates of a table in which no column varies within the populations.
+
+    Their common curve is a constant, and release 0.2 fitted part of each population's rate to steps
+    in its rounding, which the file does not keep. The first stage has those rates whole.
+    """
+    curves, errors, stage = rates.model, rates.errors, rates.first_stage
+    if not isinstance(curves, Curves) or not len((design := curves.design).steps):
+        return rates
+    is_constant = np.all(np.ptp(design.steps, axis=0) <= _CONSTANT_2 * design.size)
+    if not is_constant or not design.sharpness.any():
+        return rates
+    intercept = np.arange(curves.shared.shape[1]) == 0
+    mended = Curves(
+        curves.scaler,
+        design._replace(sharpness=np.zeros_like(design.sharpness)),
+        curves.common,
+        np.zeros_like(curves.shared),
+        (stage.shrunk - design.steps[0])[:, :, None] * intercept,
+    )
+    variances = (stage.std_error[:, :, None] ** 2 * intercept).reshape(len(stage.rate), -1, 1)
+    plain = variances * np.eye(variances.shape[1])
+    covariance = np.where(errors.stepped[:, None, None], errors.covariance, plain)
+    return dataclasses.replace(rates, model=mended, errors=errors._replace(covariance=covariance))

@@ -29,6 +29,9 @@ _STEPPED_RATES = 256  # populations times treatments, up to which the common cur
 _STEPS = np.linspace(-1.2, 1.2, 4)  # in its standard deviations
 _STEP_SHARPNESS = 4.0
 _FLAT = 0.05  # a common curve that varies by less than this part of t's spread is no guide
+# Below this part of t's size, its variation may be rounding. Steps along that would get huge
+# coefficients, and mean something else at another precision.
+_ROUNDING = 1e-4
 
 
 class Fitted(NamedTuple):
@@ -61,6 +64,7 @@ def fit_design(columns: Columns, rows: Inputs, common: Values, count: int) -> De
         differences = xp.sum(ratio(slopes**2, sizes[None, :, None]), axis=(0, 1))
         chosen = xp.argsort(-differences[:width])[:kept]
     sharpness = ratio(_STEP_SHARPNESS, xp.maximum(spread, _FLAT * total))
+    sharpness = sharpness * (spread > _ROUNDING * xp.hypot(centre, total))
     size = xp.sqrt(centre**2 + spread**2)
     return Design(size, centre[None] + steps[:, None] * spread[None], sharpness, chosen)
 

@@ -48,6 +48,13 @@ def test_the_file_gives_the_pooled_answers(key, path):
     assert ju.diagnose(key, holdout).identified
 
 
+def test_a_file_with_no_features_gives_the_wald_ratio(key):
+    rates = ju.fit_rates(key, build(None, ADS[:350], features=[]))
+    found = ju.average_uplift(key, ju.from_frames(SALES, rates, "y", population="k"))
+    wald = np.diff(SALES.groupby("k").y.mean()) / np.diff(ADS[:350].groupby("k").t.mean())
+    assert found.value == pytest.approx(wald[0], rel=0.005)
+
+
 def test_the_file_holds_nobodys_value_and_no_rare_level(path):
     arrays = dict(np.load(path))
     header = arrays.pop("header").tobytes().decode()

@@ -122,6 +122,14 @@ def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(
         assert relative(found[part][:8], np.array(values)) < 1e-3, part
 
 
+def test_released_rates_with_no_features_give_the_wald_ratio(key):
+    rates, visits = ju.load(SECOND / "plain.npz"), pd.read_csv(SECOND / "visits.csv")
+    found = ju.average_uplift(key, ju.from_frames(visits, rates, "y", population="wave"))
+    # The tolerance is a tenth of the Wald ratio's standard error. Unmended, it is off by 1.
+    wald = np.diff(visits.groupby("wave").y.mean()) / np.diff(rates.table()["rate"])
+    assert found.value == pytest.approx(wald[0], abs=0.02)
+
+
 def test_the_kept_files_hold_every_tag_and_the_manual_lists_it():
     paths = [*RELEASED.glob("*.npz"), *SECOND.glob("*.npz")]
     headers = "".join(np.load(path)["header"].tobytes().decode() for path in paths)
