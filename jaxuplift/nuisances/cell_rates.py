@@ -48,4 +48,4 @@ def fit_cell_rates(
     )
     freedom = xp.maximum(found.freedom, xp.sum(leverage**2, axis=0))
     ones = xp.ones((len(segment), 1))
-    return table, Fitted(rates, ones, leverage, leverage, freedom, None)
+    return table, Fitted(rates, ones, leverage, freedom, None)

@@ -40,7 +40,6 @@ class Fitted(NamedTuple):
     rates: RowRates
     design: Values
     leverage: Values  # (rows, treatments): how far the rates here follow the row's own label
-    full_leverage: Values  # the same for the rates that other rows get, which hold nothing out
     freedom: Values  # (treatments,)
     posterior: Values | None  # (treatments, populations, features, features)
 
@@ -132,7 +131,7 @@ def fit_curves(
         curves = curves._replace(leaders=leaders, own=function, blend=blend)
         leverage = leverage * (1 - dot(1.0 * member, blend))
     rates = row_rates(curves, phi, common, own, rows.population, normalised(sizes))
-    fitted = Fitted(rates, phi, leverage, found.leverage.T, found.freedom, found.covariance)
+    fitted = Fitted(rates, phi, leverage, found.freedom, found.covariance)
     return curves, fitted
 
 

@@ -120,7 +120,7 @@ def _calibrated(
     errors: RateErrors, rows: Inputs, group: Values, fitted: Fitted, noise: Noise, count: int
 ) -> RateErrors:
     """Regress what the steps leave on the lever, less the part that the lever owes to luck."""
-    contrast = fitted_contrast(fitted)._replace(leverage=fitted.full_leverage)
+    contrast = fitted_contrast(fitted)
     lever, treatments = contrast.lever, rows.label.shape[1]
     left = rows.label - fitted.rates.own - along_rows(errors.step, fitted.design, group)
 

@@ -100,7 +100,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
             centre = annex.known.centre
             model = Curves(scaler, fit_design(columns, rows, centre, count))
             design, none = model.design(columns.z, centre), 0 * centre
-            fitted = Fitted(annex.known, design, none, none, none[0], None)
+            fitted = Fitted(annex.known, design, none, none[0], None)
         clusters = 0 if data.nested else data.clusters
         noise = row_noise(rows, fitted, clusters)
         errors, pulls = row_errors(rows, fitted, noise, count)
