@@ -58,14 +58,23 @@ class Influence(NamedTuple):
 
 def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
     root = (rows.label - fitted.rates.own) / xp.sqrt(xp.maximum(1 - fitted.leverage, 1e-3))
-    tie, clustering = np.ones((root.shape[1],) * 2), xp.ones(())
+    clustering = xp.ones(())
     if clusters:
         pull = rows.count * xp.sum((fitted.rates.own - fitted.rates.centre) * root, axis=1)
         totals = group_sums(pull, rows.cluster, clusters)
         present = xp.sum(totals != 0)
         clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
         clustering = xp.maximum(ratio(clustered, xp.sum(pull**2)), 1)
-    return Noise(root, tie, clustering)
+    return Noise(0 * root, root, 1, clustering)
+
+
+def cell_noise(rate: Values, variance: Values, people: Values, exclusive: bool) -> Noise:
+    """The rates of arms, which exclude one another, have a covariance of -π_a·π_b / people."""
+    root = exclusive * xp.clip(rate, 0, 1) * xp.sqrt(ratio(1.0, people))[:, None]
+    own = variance + root**2
+    # A pooled variance may be too small for that, and the matrix must stay positive.
+    excess = xp.maximum(xp.sum(ratio(root**2, own), axis=1, keepdims=True), 1)
+    return Noise(own, root / xp.sqrt(excess), -1, xp.ones(()))
 
 
 def row_errors(
@@ -101,7 +110,7 @@ def row_errors(
 def cell_errors(cells: Inputs, fitted: Fitted, noise: Noise, count: int) -> RateErrors:
     """Each cell's step leads back to what was counted there."""
     step, group = (cells.label - fitted.rates.own)[:, :, None], xp.arange(len(cells.label))
-    errors = RateErrors(step, as_diagonals(noise.root**2), group >= 0, cells.population)
+    errors = RateErrors(step, noise.covariances(), group >= 0, cells.population)
     return _calibrated(errors, cells, group, fitted, noise, count)
 
 

@@ -21,6 +21,7 @@ from jaxuplift.nuisances.inputs import Inputs, inputs, population_columns
 from jaxuplift.nuisances.rate_errors import (
     Influence,
     cell_errors,
+    cell_noise,
     fitted_contrast,
     row_errors,
     row_noise,
@@ -88,7 +89,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     if data.has_cells:
         variance = xp.asarray(as_columns(annex.noise), float)
         model, fitted = fit_cell_rates(columns, rows, variance, count)
-        noise = Noise(xp.sqrt(variance), np.eye(variance.shape[1]), xp.ones(()))
+        noise = cell_noise(rows.label, variance, table.weight, data.encoding.kind == "arms")
         errors = cell_errors(rows, fitted, noise, count)
     else:
         if annex.known is None:

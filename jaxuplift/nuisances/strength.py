@@ -2,10 +2,8 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jaxuplift.core.arrays import Values, eigenpairs, xp
-from jaxuplift.core.linalg import dot, gram, ratio
+from jaxuplift.core.arrays import Values, as_diagonals, eigenpairs, xp
+from jaxuplift.core.linalg import add_ridge, dot, gram, ratio
 
 IDENTIFIED = 3.0  # standard errors that the rates' differences must stand from zero
 NOT_IDENTIFIED = (
@@ -23,17 +21,24 @@ def is_identified(strength: Any) -> Any:
 
 
 class Noise(NamedTuple):
-    """The noise of the treatment labels. A row's covariance is `outer(root, root) * tie`."""
+    """The treatment labels' noise. A row's covariance is `diag(own) + sign·outer(root, root)`.
 
-    root: Values  # (rows, treatments)
-    tie: np.ndarray
+    A row has only its residual as the root. The counts of a cell's arms are multinomial.
+    """
+
+    own: Values  # (rows, treatments)
+    root: Values
+    sign: int
     clustering: Values  # the factor by which clusters raise a variance
 
     def along(self, directions: Values) -> Values:
         """Each row's variance along each column of `directions`."""
-        if self.tie.all():
-            return self.clustering * dot(self.root, directions) ** 2
-        return self.clustering * dot(self.root**2, directions**2)
+        shared = self.sign * dot(self.root, directions) ** 2
+        return self.clustering * xp.maximum(dot(self.own, directions**2) + shared, 0)
+
+    def covariances(self) -> Values:
+        shared = self.sign * self.root[:, :, None] * self.root[:, None]
+        return self.clustering * (as_diagonals(self.own) + shared)
 
 
 class Contrast(NamedTuple):
@@ -45,7 +50,8 @@ class Contrast(NamedTuple):
 
     def luck(self, weight: Values, noise: Noise) -> Values:
         """What the sum of lever·t gains because the lever has seen t's own noise."""
-        return noise.clustering * noise.tie * gram(self.leverage * noise.root, weight, noise.root)
+        shared = noise.sign * gram(self.leverage * noise.root, weight, noise.root)
+        return noise.clustering * add_ridge(shared, dot(weight, self.leverage * noise.own))
 
     def variance(self, weight: Values, noise: Noise, directions: Values) -> Values:
         """Of that sum along each direction: a part linear in the noise, and one in its square."""
