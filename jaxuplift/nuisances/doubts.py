@@ -25,6 +25,9 @@ _FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval f
 # Weights void the intervals when they leave only so many effective rows, and this part of the real
 # ones, or when one row decides this part of a mean's variance.
 _FEW_EFFECTIVE, _KEPT_ROWS, _DOMINANT = 30, 0.2, 0.3
+# The outcome's regressions hardly see populations that together hold less of its weight. At a tenth
+# of this, their error is as large as the lever.
+_LEAST_WEIGHT = 1e-3
 # A column predicts the lever if it does so at this correlation, and by so many standard errors.
 _PREDICTS, _PREDICTS_CLEARLY = 0.05, 4.0
 
@@ -43,6 +46,7 @@ def doubts(rows: Levered, data: SeparateLabels) -> Iterator[str]:
         else:
             yield _not_identified(rows, outcomes, data, j, subject)
     yield from _dominant_weights(data)
+    yield from _dominant_population(outcomes, data)
     yield from _few_events(outcomes)
     yield from _one_sided_columns(rows, outcomes, data)
 
@@ -133,6 +137,17 @@ def _dominant_weights(data: SeparateLabels) -> Iterator[str]:
                     "Cap the weights."
                 )
                 break
+
+
+def _dominant_population(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+    largest = np.bincount(outcomes.population, outcomes.count).argmax()
+    others = 1.0 * (outcomes.population != largest)
+    if mean(others, outcomes.count) < _LEAST_WEIGHT < others[outcomes.count > 0].mean():
+        yield (
+            f"Population {data.encoding.populations[largest]!r} holds over {1 - _LEAST_WEIGHT:.1%} "
+            "of the outcomes' weight, so the others that it is compared with hardly count, and the "
+            "estimate is unreliable. Check the weights' units, or cap them."
+        )
 
 
 def _few_events(outcomes: Inputs) -> Iterator[str]:

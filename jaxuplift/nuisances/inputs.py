@@ -33,6 +33,17 @@ def inputs(data: SeparateLabels, name: str) -> Inputs:
     )
 
 
+def counted_by_population(rows: Inputs, count: int) -> Inputs:
+    """The rows, with counts that sum to each population's own effective number of rows.
+
+    A population's total weight says whom it stands for, and not how well its rate is known.
+    """
+    part = ratio(rows.count, group_sums(rows.count, rows.population, count)[rows.population])
+    return rows._replace(
+        count=ratio(part, group_sums(part**2, rows.population, count)[rows.population])
+    )
+
+
 def population_columns(rows: Inputs) -> Values:
     """Whether each column varies, yet is constant within every population."""
     kept = thinned(rows.count, _COMPARED_ROWS)

@@ -17,7 +17,7 @@ from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_scaler, scaled
 from jaxuplift.nuisances.cell_rates import fit_cell_rates
 from jaxuplift.nuisances.curves import Fitted, fit_curves, fit_design
-from jaxuplift.nuisances.inputs import Inputs, inputs, population_columns
+from jaxuplift.nuisances.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.nuisances.rate_errors import (
     Influence,
     cell_errors,
@@ -82,6 +82,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     """The rates of the data's treatment table, whether it holds rows or cells."""
     rows, annex = inputs(data, "treatments"), local(data.annex("treatments"))
     table, count = local(data.tables()["treatments"]), len(data.encoding.populations)
+    rows = rows if data.has_cells else counted_by_population(rows, count)
     influence, support = None, None
     scaler = fit_scaler(rows.x, rows.count, 1 if data.has_cells else CROWD)
     columns = scaled(scaler, rows.x).straight(population_columns(rows))

@@ -1,0 +1,36 @@
+"""A weight says whom a row stands for, and nothing about how many rows were seen."""
+
+import numpy as np
+import pytest
+
+import jaxuplift as ju
+from jaxuplift.reference import two_stage
+from tests.helpers import build, campaign, warns
+
+
+def regions(count):
+    return campaign(count=count, rates=lambda d: 0.8 * d.k / (count - 1))
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_the_total_weight_of_a_populations_treatment_rows_changes_nothing(key, count):
+    sales, ads = (frame.assign(w=1.0) for frame in regions(count))
+    heavy = ads.assign(w=np.random.default_rng(0).lognormal(0, 4, count)[ads.k])
+    plain, weighted = (ju.average_uplift(key, build(sales, t, weight="w")) for t in (ads, heavy))
+    assert weighted[:4] == pytest.approx(plain[:4], abs=0.02 * plain.std_error)
+
+
+def test_one_heavy_region_of_outcomes_gives_the_reference_until_it_is_all_the_weight(key):
+    sales, ads = (frame.assign(w=1.0) for frame in regions(6))
+    sales["w"] = np.where(sales.k == 1, 100.0, 1.0)
+    value, error = two_stage(
+        *(
+            [np.zeros((len(d), 0)), *d[[label, "k", "w"]].to_dict("series").values()]
+            for d, label in ((sales, "y"), (ads, "t"))
+        )
+    )
+    found = ju.average_uplift(key, build(sales, ads, features=[], weight="w"))
+    assert found.value == pytest.approx(value, abs=0.1 * error)
+    assert found.std_error == pytest.approx(error, rel=0.05)
+    with warns("Population 1 holds over 99.9% of the outcomes' weight"):
+        ju.average_uplift(key, build(sales.assign(w=sales.w**3), ads, features=[], weight="w"))
