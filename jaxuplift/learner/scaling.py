@@ -71,6 +71,26 @@ def fit_scaler(x: Values, weight: Values, crowd: int = 1) -> Scaler:
     return Scaler(*(widened(part, width).astype(dtype) for part in (knots, values)))
 
 
+def linear_in(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
+    """The scaler that only standardises the chosen columns, over their whole range."""
+    if is_eager() and not chosen.any():
+        return scaler
+    x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
+    low, span = xp.asarray(x.min(axis=0), float), xp.ptp(x, axis=0)
+    place = ratio(x - low[None], span[None])
+    centre = mean(place, weight)
+    spread = xp.sqrt(mean((place - centre[None]) ** 2, weight))
+    steps = np.linspace(0, 1, len(scaler.knots))[:, None]
+    linear = low[None] + steps * span[None], ratio(steps - centre[None], spread[None])
+    width = scaler.knots.shape[1]
+    return Scaler(
+        *(
+            xp.where(widened(chosen, width)[None], widened(new, width).astype(old.dtype), old)
+            for new, old in zip(linear, scaler, strict=True)
+        )
+    )
+
+
 def _knots(ordered: Values, weight: Values, crowd: int) -> Values:
     at = np.round(_LEVELS * (SAMPLE - 1)).astype(int)
     if crowd == 1:

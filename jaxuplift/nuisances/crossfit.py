@@ -13,15 +13,15 @@ from jaxuplift.core.learned import Scaler
 from jaxuplift.core.linalg import gram, mean, normalised, ratio
 from jaxuplift.core.sampling import folds, seed_of
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, scaled, widened
-from jaxuplift.nuisances.baseline import fit_baseline
+from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
+from jaxuplift.nuisances.baseline import fit_baseline, population_line
 from jaxuplift.nuisances.effects import Effects, fit_effects
 from jaxuplift.nuisances.inputs import (
     Inputs,
     giveaway_columns,
     inputs,
     population_basis,
-    population_columns,
+    scaled_columns,
     without,
 )
 from jaxuplift.nuisances.lever import Ground, Lever, fit_lever
@@ -93,8 +93,7 @@ def levered(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> Leve
     rows = inputs(data, "outcomes")
     found = reach(rates, data, rows)
     weight = rows.count * found.covered
-    scaler, described = fit_scaler(rows.x, rows.count), population_columns(rows)
-    columns = scaled(scaler, rows.x).straight(described)
+    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.count))
     fixed = population_basis(columns.z, described, weight)
     ground = _ground(data, columns, fixed, weight)
     lever = fit_lever(found.rates, ground)
@@ -102,7 +101,8 @@ def levered(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> Leve
 
     fold = folds(seed_of(key), data, "outcomes", FOLDS)
     if table.mean is None:
-        baseline = fit_baseline(ground.personal, rows.label, rows.count, fold)
+        line = population_line(fixed, ground.personal.z, rows.label, weight)
+        baseline = line + fit_baseline(ground.personal, rows.label - line, rows.count, fold)
     else:
         baseline = local(table.mean)
     label = without(fixed, (rows.label - baseline)[:, None], weight)[:, 0]

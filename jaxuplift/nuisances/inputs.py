@@ -6,9 +6,11 @@ import numpy as np
 
 from jaxuplift.core.arrays import Values, as_columns, eigenpairs, group_sums, local, xp
 from jaxuplift.core.data import SeparateLabels
+from jaxuplift.core.learned import Scaler
 from jaxuplift.core.linalg import as_counts, dot, gram, mean, normalised, ratio
 from jaxuplift.core.sampling import thinned
 from jaxuplift.core.tracing import is_eager
+from jaxuplift.learner.scaling import Columns, linear_in, scaled
 
 _COMPARED_ROWS = 2**17
 _ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one another
@@ -53,6 +55,16 @@ def population_columns(rows: Inputs) -> Values:
     changes = (x[1:] != x[:-1]) & (population[:-1] >= 0)[:, None]
     within = (population[1:] == population[:-1])[:, None]
     return xp.any(changes, axis=0) & ~xp.any(changes & within, axis=0)
+
+
+def scaled_columns(rows: Inputs, scaler: Scaler) -> tuple[Scaler, Columns, Values]:
+    """The scaler and the table, in which the columns of whole populations enter raw, and those.
+
+    Only a linear term adjusts for such a column, so its normal scores would be another control.
+    """
+    described = population_columns(rows)
+    scaler = linear_in(scaler, described, rows.x, rows.count)
+    return scaler, scaled(scaler, rows.x).straight(described), described
 
 
 def giveaway_columns(rows: Inputs, count: int) -> Values:

@@ -14,10 +14,10 @@ from jaxuplift.core.printing import aligned
 from jaxuplift.core.sampling import folds
 from jaxuplift.core.tracing import is_traced
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import fit_scaler, scaled
+from jaxuplift.learner.scaling import fit_scaler
 from jaxuplift.nuisances.cell_rates import fit_cell_rates
 from jaxuplift.nuisances.curves import Fitted, fit_curves, fit_design
-from jaxuplift.nuisances.inputs import Inputs, counted_by_population, inputs, population_columns
+from jaxuplift.nuisances.inputs import Inputs, counted_by_population, inputs, scaled_columns
 from jaxuplift.nuisances.rate_errors import (
     Influence,
     cell_errors,
@@ -85,7 +85,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows = rows if data.has_cells else counted_by_population(rows, count)
     influence, support = None, None
     scaler = fit_scaler(rows.x, rows.count, 1 if data.has_cells else CROWD)
-    columns = scaled(scaler, rows.x).straight(population_columns(rows))
+    scaler, columns, _ = scaled_columns(rows, scaler)
     model: Curves | CellRates
     if data.has_cells:
         variance = xp.asarray(as_columns(annex.noise), float)
