@@ -12,6 +12,7 @@ from jaxuplift.answers.groups import Groups, groups_of
 from jaxuplift.answers.scores import Measured, Score, Scores, response, row_scores
 from jaxuplift.core import checks
 from jaxuplift.core.data import SeparateLabels, check_data
+from jaxuplift.core.linalg import or_one
 from jaxuplift.core.status import warn
 from jaxuplift.core.tracing import host_only
 from jaxuplift.estimators.automatic import uplift_limit
@@ -132,7 +133,9 @@ class _Averages:
             critics = rows.lever.value / np.maximum(rows.lever.overlap, LEAST_OVERLAP)
             expected = rows.expected
         weighted = critics * (within * scores.mass)[:, None]
-        solver = np.linalg.pinv(weighted.T @ expected)
+        left, right = (or_one(np.abs(part).max(axis=0)) for part in (weighted, expected))
+        solver = np.linalg.pinv(weighted.T @ expected / np.outer(left, right))
+        solver = solver / np.outer(right, left)
         critic = critics @ solver[j]  # blind to the other treatments
         others = (solver @ weighted.T @ rows.label) * (np.arange(len(solver)) != j)
         top = Score(critic * (rows.label - expected @ others), critic, -np.outer(critic, others))

@@ -15,7 +15,7 @@ from jaxuplift.core import checks
 from jaxuplift.core.arrays import group_sums
 from jaxuplift.core.data import SeparateLabels
 from jaxuplift.core.labels import Label
-from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.linalg import mean, or_one, ratio
 from jaxuplift.core.printing import LINE_WIDTH, aligned, gap_line, number
 from jaxuplift.nuisances.crossfit import policy_gap
 from jaxuplift.nuisances.doubts import doubts
@@ -178,7 +178,8 @@ def _populations(scores: Scores, clustering: float) -> Populations:
     sums = group_sums(rows.weight[:, None] * columns, scores.population, len(encoding.populations))
     outcome, lever = ratio(sums[:, 1], sums[:, 0]), ratio(sums[:, 2:], sums[:, :1])
     root = np.sqrt(ratio(1.0, effects.variance))
-    slope = np.linalg.lstsq(root[:, None] * lever, root * outcome)[0]
+    size = or_one(np.abs(lever).max(axis=0))
+    slope = np.linalg.lstsq(root[:, None] * lever / size, root * outcome)[0] / size
     error = np.sqrt(clustering * effects.variance)
     rate = np.asarray(rows.rates.first_stage.rate, float)
     return Populations(

@@ -10,7 +10,7 @@ from jaxuplift.core.arrays import Values, local, xp
 from jaxuplift.core.bases import Basis
 from jaxuplift.core.blocks import map_blocks, map_rows
 from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import dot
+from jaxuplift.core.linalg import dot, or_one
 from jaxuplift.core.model import Model, as_result, check_model, combine, encoded_rows, predict_rows
 from jaxuplift.nuisances.strength import is_identified
 
@@ -33,10 +33,8 @@ def predict_interval(model: Model, x: Any, level: float = 0.95) -> tuple[Array, 
     if not has_intervals(model):
         raise ValueError("Only a model from fit has intervals.")
     rows = encoded_rows(model, x)
-    variance = map_blocks(_variance, (model.basis, model.covariance), rows)
-    lower, upper = interval(
-        model, predict_rows(model, rows), variance, is_unknown(model, rows), level
-    )
+    error = map_blocks(_std_error, (model.basis, model.covariance), rows)
+    lower, upper = interval(model, predict_rows(model, rows), error, is_unknown(model, rows), level)
     return as_result(lower), as_result(upper)
 
 
@@ -55,27 +53,29 @@ def is_unknown(model: Model, x: Values) -> Values:
 
 
 def interval(
-    model: Model, centre: Values, variance: Values, unknown: Values, level: float
+    model: Model, centre: Values, error: Values, unknown: Values, level: float
 ) -> tuple[Values, Values]:
-    """The interval about estimates of these variances. All are rows by treatments."""
+    """The interval about estimates with these standard errors. All are rows by treatments."""
     critical = critical_value(level)
     if model.scope is not None:
         freedom = xp.minimum(local(model.scope.freedom), _FREEDOM[-1])
         critical = xp.interp(freedom, _FREEDOM, critical_value(level, _FREEDOM))[None]
-    half = xp.where(unknown, np.inf, critical * xp.sqrt(xp.maximum(variance, 0)))
+    half = xp.where(unknown, np.inf, critical * error)
     limit = local(model.limit)
     return xp.maximum(centre - half, -limit), xp.minimum(centre + half, limit)
 
 
-def variance_of(features: Values, covariance: Values) -> Values:
+def std_error_of(features: Values, covariance: Values) -> Values:
     """Rows by treatments, from the features of one treatment or of each."""
     if features.ndim == 2:
         features, covariance = features[:, None], covariance[None]
     features = features.swapaxes(0, 1)
-    return (dot(features, covariance) * features).sum(axis=2).T
+    size = or_one(abs(features).max(axis=2))  # the variance itself may be too large for float32
+    features = features / size[:, :, None]
+    return (size * (dot(features, covariance) * features).sum(axis=2).clip(0) ** 0.5).T
 
 
 @compiled()
-def _variance(shared: tuple[Basis, Array], x: Array) -> Array:
+def _std_error(shared: tuple[Basis, Array], x: Array) -> Array:
     basis, covariance = shared
-    return map_rows(lambda rows: variance_of(basis(rows), covariance), x, covariance.shape[-1])
+    return map_rows(lambda rows: std_error_of(basis(rows), covariance), x, covariance.shape[-1])

@@ -11,7 +11,7 @@ from jax.scipy.special import ndtri
 
 from jaxuplift.core import checks
 from jaxuplift.core.arrays import as_diagonals, diagonals
-from jaxuplift.core.linalg import dot, normalised, ratio
+from jaxuplift.core.linalg import dot, normalised, or_one, ratio
 from jaxuplift.core.printing import number
 from jaxuplift.core.solvers import cholesky, unwhiten, whiten
 from jaxuplift.core.tracing import is_traced
@@ -120,12 +120,14 @@ def plan(
 
 def _dual(rates: Array, shares: Array) -> tuple[Array, Array]:
     """V⁻¹d for each population in one segment, and whether each treatment is identified there."""
+    unit = or_one(rates.max(axis=0))[None]
+    rates = rates / unit
     lever = rates - dot(shares, rates)[None]
     variance = dot(lever.T * shares[None], lever)
-    floor = _SINGULAR / 10 * diagonals(variance) + 1e-12 * dot(shares, rates**2) + 1e-30
+    floor = _SINGULAR / 10 * diagonals(variance) + 1e-12 * or_one(dot(shares, rates**2))
     factor = cholesky(variance + as_diagonals(floor))
     solver = unwhiten(factor, whiten(factor, jnp.eye(len(factor))))
-    return dot(lever, solver), diagonals(solver) * floor < 0.1
+    return dot(lever, solver) / unit, diagonals(solver) * floor < 0.1
 
 
 def _scatter(rates: Array, uplift: Array, kind: str) -> Array:

@@ -113,7 +113,9 @@ class Scores(NamedTuple):
         """The same along any critic. Only the rates' noise counts, not which rows there are."""
         found = self.mean(response(critic, expected, treatment), within)
         variance = _rate_covariance(self.fitted, [found.error], True)[0, 0]
-        return abs(found.value) / (variance**0.5 + 1e-30)
+        if variance <= 0:  # the rates are exact
+            return np.inf if found.value else 0.0
+        return abs(found.value) / variance**0.5
 
     def mean(self, score: Score, within: np.ndarray) -> Mean:
         """The mean of a score, with the rows weighted by `within`."""

@@ -143,7 +143,9 @@ def _by_group(group: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
 def inverse(matrices: Values) -> Values:
     """The inverse of a positive definite matrix, or of each in a stack."""
     if is_eager():
-        return np.linalg.inv(matrices)
+        size = np.sqrt(np.abs(diagonals(matrices)))  # so that no row's unit decides the pivots
+        sizes = size[..., None] * size[..., None, :]
+        return np.linalg.inv(matrices / sizes) / sizes
 
     def one(matrix: Values) -> Values:
         root = whiten(cholesky(matrix), jnp.eye(len(matrix)))

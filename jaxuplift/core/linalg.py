@@ -51,6 +51,16 @@ def ratio(top: Any, bottom: Any) -> Any:
     return where(empty, 0, top / where(empty, 1, bottom))
 
 
+def or_one(size: Any) -> Any:
+    """A size to scale a floor or a ridge by. Where it is 0 there is no unit, so 1 serves."""
+    return module_of(size).where(size > 0, size, 1)
+
+
+def unit_columns(values: Any, weight: Any) -> Any:
+    """Each column over its root mean square, so that columns in any units can be mixed."""
+    return ratio(values, mean(values**2, weight)[None] ** 0.5)
+
+
 def normalised(weight: Any) -> Any:
     """Weights that sum to 1."""
     return ratio(weight, weight.sum())

@@ -12,6 +12,7 @@ from jaxuplift.core.arrays import Values, group_sums, local, xp
 from jaxuplift.core.blocks import pad_rows
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.data import TABLES, SeparateLabels, check_complete
+from jaxuplift.core.linalg import or_one
 from jaxuplift.core.tracing import host_only, is_eager
 
 # Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
@@ -70,7 +71,7 @@ def sample_rows(weight: Values, size: int) -> Values:
     The place in each stratum follows the golden ratio, which no period in the rows can match.
     """
     weight = xp.asarray(weight, float)
-    total = xp.cumsum(weight / xp.maximum(weight.max(), 1e-30))
+    total = xp.cumsum(weight / or_one(weight.max()))
     place = np.arange(1, size + 1) * (5**0.5 - 1) / 2 % 1
     points = (np.arange(size) + 0.01 + 0.98 * place) / size
     return xp.minimum(xp.searchsorted(total, points * total[-1]), xp.argmax(total))

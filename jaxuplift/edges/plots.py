@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxuplift.answers.diagnostics import Diagnosis
 from jaxuplift.answers.evaluation import Evaluation
-from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, variance_of
+from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std_error_of
 from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.sensitivity import Sensitivity
 from jaxuplift.core.arrays import as_columns
@@ -163,11 +163,11 @@ def _partial_dependence(
     uplift = means(predict_rows(model, stacked))
     if not has_intervals(model):
         return uplift, uplift, uplift
-    variance = np.asarray(variance_of(means(model.basis(stacked)), np.asarray(model.covariance)))
+    error = np.asarray(std_error_of(means(model.basis(stacked)), np.asarray(model.covariance)))
     unknown = (
         means(np.broadcast_to(is_unknown(model, stacked), (len(stacked), uplift.shape[1]))) > 0.5
     )
-    return uplift, *interval(model, uplift, variance, unknown, level)
+    return uplift, *interval(model, uplift, error, unknown, level)
 
 
 def _line(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:

@@ -8,7 +8,7 @@ from jaxuplift.core.arrays import Values, each, local, pick, xp
 from jaxuplift.core.bases import Basis, ConstantBasis
 from jaxuplift.core.data import SeparateLabels
 from jaxuplift.core.learned import Features, PerTreatment, Scaler, Terms
-from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.linalg import mean, or_one, ratio
 from jaxuplift.core.model import Model, Report, Scope
 from jaxuplift.core.progress import progress_bar
 from jaxuplift.core.sampling import sample_rows
@@ -27,6 +27,7 @@ from jaxuplift.nuisances.crossfit import (
 )
 from jaxuplift.nuisances.doubts import warn_of_doubts
 
+_LARGEST_POWER = 40  # of two, in the coefficients: float32 then holds their covariance
 _REPORT_ROWS = 512
 _SHUFFLED_AT_ONCE = 4  # columns, which then fill one block of rows
 _VARIES = 2.5  # standard errors by which held-out rows must favour the fitted shape over a constant
@@ -66,10 +67,11 @@ def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
     covariance, freedom = pointwise_covariance(fitted, columns, data)
     sound = xp.isfinite(alpha).all() & xp.isfinite(fitted.rows.weight).all()
     report = _report(fitted, columns, alpha, data)
+    terms, alpha, covariance = _in_range(regressions, alpha, covariance)
     if len(alpha) == 1:
         covariance, report = covariance[0], Report(report.rows, *pick(report[1:], 0))
     model = Model(
-        _basis(scaler, regressions.terms),
+        _basis(scaler, terms),
         alpha.ravel(),
         xp.where(sound, Status.OK, Status.SINGULAR),
         data.encoding,
@@ -79,6 +81,22 @@ def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
         scope=_scope(fitted, scaler, columns, freedom, data),
     )
     return checks.tree_on_device(model)
+
+
+def _in_range(regressions: Regression, alpha: Values, covariance: Values) -> tuple[Values, ...]:
+    """Move a huge or tiny unit of the uplift from the coefficients into the terms."""
+    power = xp.round(xp.log2(or_one(regressions.unit)))
+    factor = 2.0 ** (power - xp.clip(power, -_LARGEST_POWER, _LARGEST_POWER))
+
+    def times(part: Values) -> Values:
+        return part * factor.reshape(-1, *[1] * (part.ndim - 1))
+
+    kernel, rules = regressions.terms
+    kernel = kernel._replace(
+        intercept=times(kernel.intercept), slopes=times(kernel.slopes), mixing=times(kernel.mixing)
+    )
+    rules = rules._replace(intercept=times(rules.intercept), size=times(rules.size))
+    return Terms(kernel, rules), alpha / factor[:, None], covariance / factor[:, None, None] ** 2
 
 
 def _basis(scaler: Scaler, terms: Terms) -> Basis:
@@ -128,7 +146,7 @@ def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLab
             z = xp.where(mask, shuffled[None], sample[None]).reshape(-1, sample.shape[1])
             return evaluate(*treatment, z)
 
-        estimates = each(shuffling, shuffles).reshape(-1, _REPORT_ROWS)
+        estimates = xp.asarray(each(shuffling, shuffles), float).reshape(-1, _REPORT_ROWS)
         change = xp.mean((estimates[1 : size + 1] - estimates[:1]) ** 2, axis=1)
         return ratio(change, change.sum()), estimates[0].mean(), estimates[0].std()
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxuplift.core.linalg import normalised, ratio
+from jaxuplift.core.linalg import normalised, or_one, ratio
 from jaxuplift.core.moments import Moments
 from jaxuplift.core.status import warn
 from jaxuplift.nuisances.strength import IDENTIFIED, is_identified
@@ -49,15 +49,15 @@ def moment_strength(moments: Moments) -> float:
         # A plain gap shows along the sum of the features, which spares the decomposition.
         if signal.sum() ** 2 > (2 * IDENTIFIED) ** 2 * noise * gram.sum() > 0:
             return float(abs(signal.sum()) / np.sqrt(noise * gram.sum()))
-        return _best_test(ratio((signal @ _whitener(gram)) ** 2, noise + 1e-30), 1)
+        return _best_test(ratio((signal @ _whitener(gram)) ** 2, noise), 1)
     if moments.groups == 2:
         signal = signal * np.array([1, -1])[:, None, None]
     # Each population's signal, less what one regression for all of them explains.
     whitener = _whitener(gram.sum(axis=0))
     left = (signal - (signal.sum(axis=0) @ whitener @ whitener.T) @ gram) @ whitener
-    variance = np.maximum(noise / size[:, None] ** 2, 1e-30)
+    variance = noise / size[:, None] ** 2
     variance = np.maximum(variance, (normalised(size) * size @ variance)[None] / size[:, None])
-    squares = np.sum(left**2 / (variance * size[:, None] ** 2 / size.sum())[:, :, None], axis=0)
+    squares = ratio(left**2, (variance * size[:, None] ** 2 / size.sum())[:, :, None]).sum(axis=0)
     return min(_best_test(one, len(size) - 1) for one in squares)
 
 
@@ -94,7 +94,7 @@ def warn_if_tables_differ(moments: Moments) -> None:
     whitener = _whitener((first + second) / 2)[:, :_LEADING]
     difference = np.abs(whitener.T @ (first - second) @ whitener)
     # Weights have no scale, so the rows are counted from the noise of w, whose size is about 1.
-    rows = float(treatments.weight.sum() ** 2 / (np.mean(treatments.noise.sum(axis=0)) + 1e-30))
+    rows = float(treatments.weight.sum() ** 2 / or_one(np.mean(treatments.noise.sum(axis=0))))
     rows = min(rows, max(float(outcomes.weight.sum()), 100.0))
     if difference[:1].max(initial=0) > max(_DIFFERENT, _CLEARLY_DIFFERENT / np.sqrt(max(rows, 1))):
         warn(

@@ -5,7 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.core.arrays import Values, inverse, iterate, map_chunks, pick, xp
-from jaxuplift.core.linalg import add_ridge, dot, gram, mean, normalised, ratio
+from jaxuplift.core.linalg import (
+    add_ridge,
+    dot,
+    gram,
+    mean,
+    normalised,
+    or_one,
+    ratio,
+)
 from jaxuplift.core.sampling import thinned
 from jaxuplift.learner.problem import CAPACITY, Problem
 
@@ -58,7 +66,7 @@ def _robust_line(rows: Problem) -> Values:
     design = xp.column_stack([xp.ones(len(rows.z)), rows.z]) * rows.multiplier[:, None]
     ridge = _PILOT_RIDGE * mean(rows.multiplier**2, rows.weight) * (np.arange(design.shape[1]) > 0)
     matrix = gram(design, rows.weight, design)
-    solver = inverse(add_ridge(matrix, ridge + 1e-5 * xp.diag(matrix) + 1e-20))
+    solver = inverse(add_ridge(matrix, ridge + 1e-5 * or_one(xp.diag(matrix))))
 
     def refit(coefficients: Values) -> Values:
         fitted = dot(design, coefficients)

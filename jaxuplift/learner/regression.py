@@ -14,7 +14,7 @@ from jaxuplift.core.arrays import Values, group_grams, local, map_chunks, sum_ch
 from jaxuplift.core.blocks import map_blocks
 from jaxuplift.core.compiling import compiled
 from jaxuplift.core.learned import Terms
-from jaxuplift.core.linalg import as_counts, dot, mean, ratio
+from jaxuplift.core.linalg import as_counts, dot, mean, or_one, ratio
 from jaxuplift.core.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
@@ -65,7 +65,19 @@ def regress(
 ) -> Fit:
     """Fit h. Weights are sampling weights, and `multiplier` may be one number."""
     ones = xp.ones(len(label))
-    raw = Problem(columns.z, label * ones, multiplier * ones, as_counts(weight * ones), fold)
+    # Fourth powers are summed in float32, so the units are taken out first.
+    top, bottom = (or_one(mean(xp.abs(part * ones), weight * ones)) for part in (label, multiplier))
+    raw = Problem(
+        columns.z, label * ones / top, multiplier * ones / bottom, as_counts(weight * ones), fold
+    )
+    regression, held_out, noise = _regress(raw, columns, effort)
+    unit = top / bottom
+    regression = shifted(regression, 0.0, unit)._replace(unit=unit * regression.unit)
+    return Fit(regression, unit * held_out, noise)
+
+
+def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
+    ones = xp.ones(len(raw.label))
     tamed = (
         tame(raw, effort.weighted) if effort.tamed else Tamed(ones, raw.label, 0 * ones, 0 * ones)
     )
@@ -89,7 +101,7 @@ def regress(
     coefficients = dot(stack, fits)
     dissent = (fits - coefficients[:, None]).mean(axis=0)
     regression = shifted(Regression(terms, coefficients, stack, dissent, unit), level)
-    held_out = out_of_fold(regression, columns.z, fold)
+    held_out = out_of_fold(regression, columns.z, raw.fold)
     if effort.tamed:
         level, gain, slopes = last_word(even, tamed.excess / tamed.noise, held_out)
         regression = shifted(regression, level, 1 + gain, slopes)

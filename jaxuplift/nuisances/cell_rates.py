@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxuplift.core.arrays import Values, group_sums, xp
-from jaxuplift.core.linalg import mean
+from jaxuplift.core.linalg import mean, or_one
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.nuisances.curves import Fitted, fit_all_deviations, fit_design
 from jaxuplift.nuisances.inputs import Inputs
@@ -29,7 +29,7 @@ def fit_cell_rates(
     segment = _segments(cells.x * columns.bendable[None, : cells.x.shape[1]])
     common = segment_means(cells.label, cells.count, segment)
     spread = mean((cells.label - mean(cells.label, cells.count)[None]) ** 2, cells.count)
-    least = _LEAST_DEPARTURE * spread[None] + 1e-20
+    least = _LEAST_DEPARTURE * or_one(spread)[None]
     weight = (cells.count > 0)[:, None] / (noise + least)
     design = fit_design(columns, cells, common, count)
     phi = design(columns.z, common)

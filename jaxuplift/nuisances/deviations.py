@@ -22,7 +22,7 @@ from jaxuplift.core.arrays import (
     sum_chunks,
     xp,
 )
-from jaxuplift.core.linalg import add_ridge, dot, ratio
+from jaxuplift.core.linalg import add_ridge, dot, or_one, ratio
 
 # MacKay's update raises λ quickly and lowers it slowly. So it starts low: at this part of the noise
 # in a population's own coefficient.
@@ -75,7 +75,7 @@ def fit_deviations(
     sums = population_grams(xp.column_stack([design, label]), weight, population, count)
     matrix, vector, total = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1].sum()
     present = xp.sum(matrix[:, 0, 0] > 0)
-    variance = ratio(total, weight.sum()) + 1e-20
+    variance = or_one(ratio(total, weight.sum()))
     least = _LEAST * variance
     active = free * (diagonals(matrix).sum(axis=0) > 0)
     relatives = (family[:, None] == family[None]) * active[None]

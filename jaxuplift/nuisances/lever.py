@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxuplift.core.arrays import Values, apply, as_diagonals, diagonals, each, inverse, xp
 from jaxuplift.core.data import RowRates
-from jaxuplift.core.linalg import mean, ratio
+from jaxuplift.core.linalg import mean, or_one, ratio
 from jaxuplift.core.ranking import sums_from_the_top
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, regress
@@ -99,7 +99,7 @@ def fit_lever(rates: RowRates, ground: Ground) -> Lever:
     root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP))
     variance = variance * root[:, :, None] * root[:, None]
     diagonal = xp.maximum(diagonals(variance), 0)
-    floor = 1e-6 * typical[None] + 1e-20
+    floor = 1e-6 * or_one(typical)[None]
 
     def own_part(ridge: float) -> Values:
         return 1 / diagonals(inverse(variance + as_diagonals(ridge * diagonal + floor)))

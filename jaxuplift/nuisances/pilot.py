@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from jaxuplift.core.arrays import Values, each, inverse, pick, stack, xp
-from jaxuplift.core.linalg import add_ridge, dot, gram, ratio
+from jaxuplift.core.linalg import add_ridge, dot, gram, or_one, ratio
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, Regression, regress, shifted
 from jaxuplift.learner.rules import RULES
@@ -80,7 +80,7 @@ def fit_pilot(
         matrix = gram(d, precision, d)
         left = label - xp.sum(expected * uplift, axis=1)
         levels = dot(
-            inverse(add_ridge(matrix, 1e-3 * xp.diag(matrix) + 1e-30)), dot(precision * left, d)
+            inverse(add_ridge(matrix, 1e-3 * or_one(xp.diag(matrix)))), dot(precision * left, d)
         )
     uplift = uplift + levels[None]
     regressions = [

@@ -18,7 +18,15 @@ from jaxuplift.core.arrays import (
     sum_chunks,
     xp,
 )
-from jaxuplift.core.linalg import add_ridge, dot, gram, mean, ratio
+from jaxuplift.core.linalg import (
+    add_ridge,
+    dot,
+    gram,
+    mean,
+    or_one,
+    ratio,
+    unit_columns,
+)
 from jaxuplift.nuisances.curves import Fitted
 from jaxuplift.nuisances.deviations import population_grams
 from jaxuplift.nuisances.inputs import Inputs
@@ -60,7 +68,8 @@ def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
     root = (rows.label - fitted.rates.own) / xp.sqrt(xp.maximum(1 - fitted.leverage, 1e-3))
     clustering = xp.ones(())
     if clusters:
-        pull = rows.count * xp.sum((fitted.rates.own - fitted.rates.centre) * root, axis=1)
+        pulls = unit_columns((fitted.rates.own - fitted.rates.centre) * root, rows.count)
+        pull = rows.count * xp.sum(pulls, axis=1)
         totals = group_sums(pull, rows.cluster, clusters)
         present = xp.sum(totals != 0)
         clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
@@ -135,7 +144,7 @@ def _calibrated(
 
     def slopes(weight: Values, lucky: Values) -> tuple[Values, Values]:
         second = gram(lever, weight, lever)
-        least = 1e-12 * weight.sum() * mean(rows.label**2, weight) + 1e-30
+        least = 1e-12 * weight.sum() * or_one(mean(rows.label**2, weight))
         solver = inverse(add_ridge(second, 1e-3 * xp.diag(second) + least))
         products = gram(lever, weight, left) - lucky * contrast.luck(weight, noise)
         return dot(solver, products).T, solver
@@ -145,7 +154,8 @@ def _calibrated(
     fits = contrast.leverage.sum(axis=0)
     calibration, solver = slopes(rows.count, ratio(xp.maximum(fits - _FREE_FITS, 0), fits)[:, None])
     contrasts = xp.sum(group_sums(rows.count, rows.population, count) > 0) - 1
-    size = diagonals(fitted.rates.variance).sum(axis=1)
+    variance = diagonals(fitted.rates.variance)
+    size = ratio(variance, mean(variance, rows.count)[None]).sum(axis=1)
     over_v = rows.count / xp.maximum(ratio(size, mean(size, rows.count)), _LEAST_V)
     dual_calibration, _ = slopes(over_v, 1 - (treatments + 1) / xp.maximum(contrasts, treatments))
 

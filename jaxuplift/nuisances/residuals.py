@@ -10,7 +10,14 @@ from jaxuplift.core import checks
 from jaxuplift.core.arrays import Values, eigenpairs, local, xp
 from jaxuplift.core.data import Annex, SeparateLabels, Table, check_complete
 from jaxuplift.core.learned import Features, Scaler
-from jaxuplift.core.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.core.linalg import (
+    dot,
+    gram,
+    mean,
+    normalised,
+    ratio,
+    unit_columns,
+)
 from jaxuplift.core.model import Model
 from jaxuplift.core.sampling import folds, seed_of
 from jaxuplift.core.status import Status
@@ -84,9 +91,10 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
 
 def _on_lever(rows: Levered, data: SeparateLabels) -> SeparateLabels:
     lever, covered = rows.lever.value, rows.reach.covered[:, None]
-    values, vectors = eigenpairs(gram(lever, normalised(rows.weight), lever))
+    standard = unit_columns(lever, rows.weight)
+    values, vectors = eigenpairs(gram(standard, normalised(rows.weight), standard))
     sizes = xp.sqrt(xp.where(values > _LEAST_LEVER * values[-1], values, 0))
-    contrast = dot(lever, dot(ratio(vectors, sizes[None]), vectors.T))
+    contrast = dot(standard, dot(ratio(vectors, sizes[None]), vectors.T))
     lever, contrast, expected = map(checks.on_device, (lever, contrast, covered * rows.expected))
 
     def annexed(name: str, annex: Annex) -> Annex:
