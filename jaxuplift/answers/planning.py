@@ -108,8 +108,8 @@ def plan(
     from_populations = spread**2 * jnp.sum(jnp.sum(mass * dual, axis=1) ** 2, axis=0)
     variance = from_rows + from_populations
 
-    # Student's quantiles to first order, on Satterthwaite's degrees of freedom.
-    rarity = ratio(from_populations, variance) ** 2 / max(count - treatments - 1, 1)
+    # Student's quantiles to first order, on the degrees of freedom that own effects leave.
+    rarity = (from_populations > 0) / max(count - treatments - 1, 1)
     multiple = sum(z + (z**3 + z) * rarity / 4 for z in (ndtri((1 + level) / 2), ndtri(power)))
     room = (average / multiple) ** 2 - from_populations
     growth = jnp.where(room > 0, ratio(from_rows, room), jnp.inf)

@@ -150,9 +150,11 @@ class Scores(NamedTuple):
         """
         fitted, nested = self.fitted, self.data.nested
         by_population = np.stack([error.populations for error in errors])
-        added = fitted.effects.spread * by_population @ by_population.T
-        total = rows + added + _rate_covariance(fitted, errors, True)
-        freedom = float(satterthwaite(fitted.effects, along @ added @ along, along @ total @ along))
+        exposure = by_population @ by_population.T
+        total = rows + fitted.effects.spread * exposure + _rate_covariance(fitted, errors, True)
+        freedom = float(
+            satterthwaite(fitted.effects, *(along @ m @ along for m in (exposure, total)))
+        )
         if not self.data.clusters:
             return total, freedom
         # Clusters that are populations also pay for the slopes that were fitted through them.

@@ -84,14 +84,16 @@ def pointwise_covariance(
         chunk, (columns.z, lever, residual, table.population, table.cluster), rows.weight
     )
     bread = inverse(add_ridge(sums.information, 1 + 1e-5 * xp.diag(sums.information)))
-    added = fitted.effects.spread * dot(sums.by_population.T, sums.by_population)
-    meat = add_ridge(sums.scatter + added, 1)
-    first = np.arange(treatments) * directions.shape[2]  # the intercepts
+    exposure = dot(sums.by_population.T, sums.by_population)
+    meat = add_ridge(sums.scatter + fitted.effects.spread * exposure, 1)
+    sample = columns.z[sample_rows(rows.weight, _SAMPLE)]
+    typical = each(lambda terms: features(terms, sample).mean(axis=0), pilot.regressions.terms)
+    levels = dot(dot(typical[:, None], directions), bread.reshape(treatments, -1, len(bread)))[:, 0]
 
     def level_variance(meat: Values) -> Values:
-        return xp.sum(dot(bread[first], meat) * bread[first], axis=1)
+        return xp.sum(dot(levels, meat) * levels, axis=1)
 
-    freedom = satterthwaite(fitted.effects, level_variance(added), level_variance(meat))
+    freedom = satterthwaite(fitted.effects, level_variance(exposure), level_variance(meat))
     if sums.by_cluster is not None:
         present = xp.sum(group_sums(rows.weight, table.cluster, data.clusters) > 0)
         clustered = dot(sums.by_cluster.T, sums.by_cluster) * present / xp.maximum(present - 1, 1)
@@ -105,12 +107,12 @@ def pointwise_covariance(
     precision = rows.weight[:, None] * lever
     excess = precision * ratio(pilot.residual / pilot.noise - tame, size)[:, None]
     level = ratio(xp.sum(excess**2, axis=0), xp.sum(precision * lever, axis=0) ** 2)
-    blocks, sample = [], columns.z[sample_rows(rows.weight, _SAMPLE)]
+    blocks = []
     for j in range(treatments):
         regression = pick(pilot.regressions, j)
         blocks.append(
             dot(dot(directions[j], posterior[j, :, j]), directions[j].T)
-            + _disagreement(regression, sample)
+            + _disagreement(regression, typical[j])
             + _unreached(regression)
             + _on_level(regression, level[j])
             + _on_size(regression, _RATE_ERROR / xp.maximum(rows.strength[j], 1) ** 2)
@@ -127,11 +129,10 @@ def _on_size(regression: Regression, variance: Values) -> Values:
     return variance * xp.outer(regression.alpha(), regression.alpha())
 
 
-def _disagreement(regression: Regression, sample: Values) -> Values:
+def _disagreement(regression: Regression, typical: Values) -> Values:
     """Of the folds and of the candidates. The sandwich has the level, so here only shapes count."""
     apart = xp.concatenate([regression.coefficients - regression.alpha()[None], regression.dissent])
     weight = xp.concatenate([xp.full(FOLDS, _FOLDS_APART / FOLDS), _DISSENT * regression.stack])
-    typical = features(regression.terms, sample).mean(axis=0)
     levels = dot(apart, typical) / typical[0]
     apart = apart - xp.outer(levels, np.arange(len(typical)) == 0)
     return gram(apart, weight, apart)

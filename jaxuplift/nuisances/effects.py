@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.core.arrays import Values, group_sums, xp
-from jaxuplift.core.linalg import dot, mean, normalised, ratio
+from jaxuplift.core.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.nuisances.inputs import orthonormal
 
 
@@ -13,6 +13,7 @@ class Effects(NamedTuple):
     """Each population's mean residual ỹ - dᵀf should be 0 within its error."""
 
     spread: Values  # τ², the variance of the effects
+    spread_error: Values  # the standard error of that
     statistic: Values  # Sargan's, which is Cochran's Q
     freedom: Values  # 0 if there are no more populations than it takes to identify the uplift
     misfit: Values  # (populations,): the mean residual, less what the fitted lines explain
@@ -48,11 +49,21 @@ def fit_effects(
     leverage = normalised(precision) * xp.sum(basis**2, axis=1)
     statistic = dot(precision, misfit**2)
     freedom = xp.maximum(xp.round(xp.sum(precision > 0) - leverage.sum()), 0)
-    # DerSimonian and Laird's estimate.
-    spread = (freedom > 0) * ratio(xp.maximum(statistic - freedom, 0), dot(precision, 1 - leverage))
-    return Effects(xp.maximum(spread, 0), statistic, freedom, misfit, variance)
+    # DerSimonian and Laird's estimate, and Biggerstaff and Tweedie's variance of Q.
+    slope = dot(precision, 1 - leverage)
+    spread = (freedom > 0) * xp.maximum(ratio(xp.maximum(statistic - freedom, 0), slope), 0)
+    inflation = present * (1 + spread * precision)
+    fitted = gram(basis, normalised(precision) * inflation, basis)
+    trace = dot(inflation**2, 1 - 2 * leverage) + xp.sum(fitted**2)
+    error = (spread > 0) * ratio(xp.sqrt(2 * xp.maximum(trace, 0)), slope)
+    return Effects(spread, error, statistic, freedom, misfit, variance)
 
 
-def satterthwaite(effects: Effects, added: Values, total: Values) -> Values:
-    """The degrees of freedom of a variance, of which the effects have added a part."""
-    return xp.where(added > 0, effects.freedom * ratio(total, added) ** 2, np.inf)
+def satterthwaite(effects: Effects, exposure: Values, total: Values) -> Values:
+    """The degrees of freedom of a variance `total` that holds `exposure` times τ².
+
+    τ² is a difference of mean squares, so it is uncertain even when it adds little. Among K equal
+    populations and J slopes, this gives K - J - 1.
+    """
+    error = exposure * effects.spread_error
+    return xp.where(error > 0, xp.maximum(2 * ratio(total, error) ** 2, 1), np.inf)
