@@ -71,6 +71,9 @@ def regress(
         columns.z, label * ones / top, multiplier * ones / bottom, as_counts(weight * ones), fold
     )
     regression, held_out, noise = _regress(raw, columns, effort)
+    # With no columns there is nothing to overfit, and means of other folds would only add noise.
+    constant = regression.alpha()[0] * regression.terms.kernel.intercept
+    held_out = xp.where(columns.z.any(), held_out, constant)
     unit = top / bottom
     regression = shifted(regression, 0.0, unit)._replace(unit=unit * regression.unit)
     return Fit(regression, unit * held_out, noise)

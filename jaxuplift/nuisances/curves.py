@@ -119,6 +119,7 @@ def fit_curves(
     sizes = group_sums(rows.count, rows.population, count)
     leaders = xp.argsort(-sizes, stable=True)[:_MOST_LEADERS]
     large = (sizes[leaders] >= _LEADER_ROWS) & (sizes[leaders] * _MOST_LEADERS >= sizes.sum())
+    large = large & personal.bendable.any()  # or else a fit of its own is the population's mean
     if is_eager():
         leaders, large = leaders[large], large[large]
     if len(leaders):
