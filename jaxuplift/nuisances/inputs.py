@@ -14,7 +14,9 @@ from jaxuplift.learner.scaling import Columns, linear_in, scaled
 
 _COMPARED_ROWS = 2**17
 _ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one another
-_RANK = 1e-4  # of the largest eigenvalue: above float32's rounding, below any real column's part
+# A direction whose spread is below this part of the columns' is their float32 rounding.
+_ROUNDING = 3e-5
+_RANK = 1000  # roundings, at the working precision, of the largest eigenvalue
 
 
 class Inputs(NamedTuple):
@@ -84,10 +86,11 @@ def orthonormal(columns: Values, weight: Values) -> Values:
         return columns
     centred = columns - mean(columns, weight)[None]
     spread = xp.sqrt(mean(centred**2, weight))
-    varies = spread > _RANK * xp.sqrt(mean(columns**2, weight))
+    varies = spread > _ROUNDING * xp.sqrt(mean(columns**2, weight))
     centred = ratio(centred, (varies * spread)[None])
     values, vectors = eigenpairs(gram(centred, normalised(weight), centred))
-    size = xp.sqrt(xp.where(values > _RANK * values[-1], values, 0))
+    least = max(_ROUNDING**2, _RANK * np.finfo(values.dtype).eps) * values[-1]
+    size = xp.sqrt(xp.where(values > least, values, 0))
     return dot(centred, ratio(vectors, size[None]))
 
 
