@@ -9,10 +9,10 @@ from scipy import special
 
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
 from jaxuplift.answers.groups import Groups, groups_of
-from jaxuplift.answers.scores import Measured, Score, Scores, response, row_scores
+from jaxuplift.answers.scores import Mean, Measured, Score, Scores, response, row_scores
 from jaxuplift.core import checks
 from jaxuplift.core.data import SeparateLabels, check_data
-from jaxuplift.core.linalg import or_one
+from jaxuplift.core.linalg import or_one, ratio
 from jaxuplift.core.status import warn
 from jaxuplift.core.tracing import host_only
 from jaxuplift.estimators.automatic import uplift_limit
@@ -140,13 +140,25 @@ class _Averages:
         others = (solver @ weighted.T @ rows.label) * (np.arange(len(solver)) != j)
         top = Score(critic * (rows.label - expected @ others), critic, -np.outer(critic, others))
         means = scores.mean(top, within), scores.mean(response(critic, expected, j), within)
-        found = scores.ratio(*means, target, self.level)
+        found = scores.ratio(*_given_the_rows(*means), target, self.level)
         # Fieller's interval needs no strength, unless the same noise has chosen the critic.
         many = len(scores.data.encoding.populations) > 2 or len(solver) > 1
         chosen = many or target != "gap-weighted"
         if not strength or (chosen and not is_identified(strength)):
             return found._replace(estimate=found.estimate.unbounded())
         return found
+
+
+def _given_the_rows(top: Mean, bottom: Mean) -> tuple[Mean, Mean]:
+    """The same ratio and error, with a denominator that is in doubt only through the rates.
+
+    Or else a few large regions, whose levers are known exactly, would leave it unbounded.
+    """
+    pulls = top.error.rows - ratio(top.value, bottom.value) * bottom.error.rows
+    return (
+        top._replace(error=top.error._replace(rows=pulls)),
+        bottom._replace(error=bottom.error._replace(rows=0 * pulls)),
+    )
 
 
 def _by_group(

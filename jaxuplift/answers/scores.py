@@ -18,14 +18,17 @@ from jax import Array
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
 from jaxuplift.core.arrays import apply, group_sums
 from jaxuplift.core.data import SeparateLabels, check_data
-from jaxuplift.core.linalg import mean, normalised
+from jaxuplift.core.linalg import effective_size, mean, normalised
 from jaxuplift.core.tracing import host_only
-from jaxuplift.nuisances.crossfit import CrossFit, fit_nuisances
+from jaxuplift.nuisances.crossfit import CrossFit, Levered, fit_nuisances
 from jaxuplift.nuisances.doubts import FEW, warn_of_doubts
 from jaxuplift.nuisances.effects import satterthwaite
+from jaxuplift.nuisances.inputs import orthonormal
 from jaxuplift.nuisances.pilot import gain
 from jaxuplift.nuisances.rate_errors import exposure_sums
 from jaxuplift.nuisances.strength import is_identified
+
+_MOST_LEVERAGE = 0.9  # a row with more has next to no residual that could be scaled back up
 
 
 class Score(NamedTuple):
@@ -74,6 +77,9 @@ class Scores(NamedTuple):
     data: SeparateLabels
     mass: np.ndarray
     population: np.ndarray
+    leverage: (
+        np.ndarray
+    )  # of each row, in the regression on the levers and the populations' columns
 
     def gamma(self, treatment: int) -> Score:
         rows, pilot = self.fitted.rows, self.fitted.pilot
@@ -137,6 +143,7 @@ class Scores(NamedTuple):
             weights, self.population[index], len(self.data.encoding.populations)
         )
         calibration = effect.T @ reach.apart()[index]
+        pull = pull / (1 - self.leverage[index])  # MacKinnon and White's HC3
         return Mean(
             value, Error(pull, weights, by_population, by_cluster, rates, calibration), present
         )
@@ -177,6 +184,7 @@ class Scores(NamedTuple):
         along = np.array([1, -top.value / divisor])
         pulls = np.stack([error.rows for error in errors])
         covariance, freedom = self.covariance(errors, top.clusters, along, pulls @ pulls.T)
+        freedom = min(freedom, _row_freedom(top.error.weights + along[1] * bottom.error.weights))
         freedom = freedom if len(top.error.rows) > 1 else 0
         estimate = ratio_estimate(top.value, bottom.value, covariance, target, level, freedom)
         return Measured(estimate, jax.tree.map(lambda a, b: (a + along[1] * b) / divisor, *errors))
@@ -192,6 +200,18 @@ def response(critic: np.ndarray, expected: np.ndarray, treatment: int) -> Score:
     """The score whose mean is how far the treatment moves with the critic."""
     on_rates = np.outer(critic, np.arange(expected.shape[1]) == treatment)
     return Score(critic * expected[:, treatment], 0 * critic, on_rates)
+
+
+def _row_freedom(weights: np.ndarray) -> float:
+    """Satterthwaite's degrees of freedom for a sum of outcomes, which a few rows may decide."""
+    if not weights.any():
+        return np.inf
+    return max(float(effective_size(weights**2)) - 1, 1)
+
+
+def _leverage(rows: Levered) -> np.ndarray:
+    basis = np.column_stack([rows.fixed, orthonormal(rows.lever.value, rows.weight)])
+    return np.minimum(normalised(rows.weight) * (1 + np.sum(basis**2, axis=1)), _MOST_LEVERAGE)
 
 
 def _rate_covariance(fitted: CrossFit, errors: Sequence[Error], with_steps: bool) -> Any:
@@ -215,4 +235,4 @@ def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = Fal
     if not quiet:
         warn_of_doubts(fitted.rows, data)
     mass = np.asarray(jax.device_get(table).mass, float)
-    return Scores(fitted, data, mass, np.asarray(table.population))
+    return Scores(fitted, data, mass, np.asarray(table.population), _leverage(fitted.rows))
