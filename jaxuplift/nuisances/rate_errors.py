@@ -29,12 +29,15 @@ from jaxuplift.core.linalg import (
 )
 from jaxuplift.nuisances.curves import Fitted
 from jaxuplift.nuisances.deviations import population_grams
-from jaxuplift.nuisances.inputs import Inputs
+from jaxuplift.nuisances.inputs import Inputs, without
 from jaxuplift.nuisances.saved_rates import RateErrors, along_rows
 from jaxuplift.nuisances.strength import Contrast, Noise
 
 FEW_POPULATIONS = 16
 _STEP_ROWS = 100  # among many populations, a smaller one gets no step of its own
+# Nor does one whose own noise is over this part of the lever's variance. A step puts that noise
+# back, and the calibration takes it out again only for the treatment side's mix of populations.
+_STEP_NOISE = 0.03
 _STEP_RIDGE = 0.25  # rows for each feature: hardly a penalty, but enough for a short, wide sample
 _FREE_FITS = 2.0  # a ratio of fitted sums is about unbiased with this many degrees of freedom
 _LEAST_V = 0.15  # of the typical V: dividing by less would add more noise than it removes bias
@@ -86,17 +89,28 @@ def cell_noise(rate: Values, variance: Values, people: Values, exclusive: bool) 
     return Noise(own, root / xp.sqrt(excess), -1, xp.ones(()))
 
 
+def well_measured(rows: Inputs, fitted: Fitted, noise: Noise, fixed: Values, count: int) -> Values:
+    """Whether each population's rates are known well enough for a step of their own.
+
+    `fixed` is an orthonormal basis of the columns of whole populations.
+    """
+    lever = without(fixed, fitted.rates.own - fitted.rates.centre, rows.count)
+    seen = rows.count[:, None] * fitted.leverage * noise.along(np.eye(lever.shape[1]))
+    allowed = _STEP_NOISE * rows.count[:, None] * mean(lever**2, rows.count)[None]
+    is_quiet = xp.all(group_sums(allowed - seen, rows.population, count) >= 0, axis=1)
+    return is_quiet | (count <= FEW_POPULATIONS)
+
+
 def row_errors(
-    rows: Inputs, fitted: Fitted, noise: Noise, count: int
+    rows: Inputs, fitted: Fitted, noise: Noise, measured: Values
 ) -> tuple[RateErrors, Influence]:
     """A ridge regression of each large population's residuals, with its sandwich covariance."""
     design, residual = fitted.design, rows.label - fitted.rates.own
-    treatments, features = residual.shape[1], design.shape[1]
+    treatments, features, count = residual.shape[1], design.shape[1], len(measured)
     matrix = population_grams(design, rows.count, rows.population, count)
     sizes = matrix[:, 0, 0]
-    stepped = (sizes > 0) & (
-        (sizes >= _STEP_ROWS) | (count <= FEW_POPULATIONS) | (fitted.posterior is None)
-    )
+    is_large = (sizes >= _STEP_ROWS) | (count <= FEW_POPULATIONS) | (fitted.posterior is None)
+    stepped = (sizes > 0) & is_large & measured
     ridge = (
         _STEP_RIDGE * features * (np.arange(features) > 0)[None] + 1e-5 * diagonals(matrix) + 1e-9
     )
@@ -116,11 +130,14 @@ def row_errors(
     return _calibrated(errors, rows, rows.population, fitted, noise, count), influence
 
 
-def cell_errors(cells: Inputs, fitted: Fitted, noise: Noise, count: int) -> RateErrors:
-    """Each cell's step leads back to what was counted there."""
-    step, group = (cells.label - fitted.rates.own)[:, :, None], xp.arange(len(cells.label))
-    errors = RateErrors(step, noise.covariances(), group >= 0, cells.population)
-    return _calibrated(errors, cells, group, fitted, noise, count)
+def cell_errors(cells: Inputs, fitted: Fitted, noise: Noise, measured: Values) -> RateErrors:
+    """A cell's step leads back to what was counted there. Without one, it has its posterior."""
+    stepped, group = measured[cells.population], xp.arange(len(cells.label))
+    step = stepped[:, None] * (cells.label - fitted.rates.own)
+    root = xp.where(stepped[:, None], 1, xp.sqrt(fitted.leverage))
+    covariance = noise.covariances() * root[:, :, None] * root[:, None]
+    errors = RateErrors(step[:, :, None], covariance, stepped, cells.population)
+    return _calibrated(errors, cells, group, fitted, noise, len(measured))
 
 
 def _block_diagonal(blocks: Values) -> Values:

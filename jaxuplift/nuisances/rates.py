@@ -17,7 +17,13 @@ from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_scaler
 from jaxuplift.nuisances.cell_rates import fit_cell_rates
 from jaxuplift.nuisances.curves import Fitted, fit_curves, fit_design
-from jaxuplift.nuisances.inputs import Inputs, counted_by_population, inputs, scaled_columns
+from jaxuplift.nuisances.inputs import (
+    Inputs,
+    counted_by_population,
+    inputs,
+    population_basis,
+    scaled_columns,
+)
 from jaxuplift.nuisances.rate_errors import (
     Influence,
     cell_errors,
@@ -25,6 +31,7 @@ from jaxuplift.nuisances.rate_errors import (
     fitted_contrast,
     row_errors,
     row_noise,
+    well_measured,
 )
 from jaxuplift.nuisances.saved_rates import (
     CellRates,
@@ -85,13 +92,14 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows = rows if data.has_cells else counted_by_population(rows, count)
     influence, support = None, None
     scaler = fit_scaler(rows.x, rows.count, 1 if data.has_cells else CROWD)
-    scaler, columns, _ = scaled_columns(rows, scaler)
+    scaler, columns, described = scaled_columns(rows, scaler)
+    fixed = population_basis(columns.z, described, rows.count)
     model: Curves | CellRates
     if data.has_cells:
         variance = xp.asarray(as_columns(annex.noise), float)
         model, fitted = fit_cell_rates(columns, rows, variance, count)
         noise = cell_noise(rows.label, variance, table.weight, data.encoding.kind == "arms")
-        errors = cell_errors(rows, fitted, noise, count)
+        errors = cell_errors(rows, fitted, noise, well_measured(rows, fitted, noise, fixed, count))
     else:
         if annex.known is None:
             is_guided = table.mean is not None and not table.residualized
@@ -105,7 +113,9 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
             fitted = Fitted(annex.known, design, none, none[0], None)
         clusters = 0 if data.nested else data.clusters
         noise = row_noise(rows, fitted, clusters)
-        errors, pulls = row_errors(rows, fitted, noise, count)
+        errors, pulls = row_errors(
+            rows, fitted, noise, well_measured(rows, fitted, noise, fixed, count)
+        )
         influence = pulls if clusters else None
         support = fit_support(rows, count) if annex.known is None else None
     sizes = group_sums(table.weight if data.has_cells else table.weight > 0, rows.population, count)
