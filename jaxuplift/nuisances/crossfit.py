@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxuplift.core.arrays import Values, diagonals, group_sums, local, xp
+from jaxuplift.core.arrays import Values, diagonals, group_sums, inverse, local, xp
 from jaxuplift.core.data import RowRates, SeparateLabels, check_complete
 from jaxuplift.core.learned import Scaler
-from jaxuplift.core.linalg import gram, mean, normalised, ratio
+from jaxuplift.core.linalg import add_ridge, dot, gram, mean, normalised, or_one, ratio
 from jaxuplift.core.sampling import folds, seed_of
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
@@ -35,6 +35,7 @@ STAGES = 4  # how often `fit_nuisances` reports progress
 # folds come from this seed, and the key draws those of the outcome's regressions.
 _LEVER_SEED = np.arange(1, 5, dtype=np.uint32)
 _LEAST_IDENTIFIED = 0.05  # of the rows: fewer are what the learner leaves of a place that has none
+_RIDGE = 1e-3  # of each lever's variance, for treatments that move together
 
 Tick = Callable[[], Any]
 
@@ -81,6 +82,26 @@ def _is_given_away(rows: Inputs, described: Values, ground: Ground) -> Values:
     return (spent >= present - 1) | xp.any(giveaway_columns(rows, ground.populations) & ~described)
 
 
+def _expected(
+    lever: Values, found: Reach, rates: Rates, population: Values, ground: Ground
+) -> Values:
+    """The lever plus the steps of the rates, so that E[d·expected] estimates E[d·π].
+
+    The steps achieve that for the whole of the rates. The columns of whole populations take a part
+    away, and that part's covariance with π is known from the unshrunk rates, since it follows no
+    one population's noise. What the steps got wrong there belongs to the lever.
+    """
+    fixed, weight, stage = ground.fixed, ground.weight, rates.first_stage
+    steps = found.step + found.calibrated(rates.errors.calibration)
+    stepped = rates.errors.stepped[found.group, None]
+    unshrunk = xp.where(stepped, found.step, (stage.rate - stage.shrunk)[population])
+    taken = found.apart() - without(fixed, found.apart(), weight)
+    second = gram(lever, weight, lever)
+    solver = inverse(add_ridge(second, _RIDGE * or_one(xp.diag(second))))
+    moved = dot(lever, dot(solver, gram(taken, weight, steps - unshrunk)))
+    return lever + without(fixed, steps, weight) + moved
+
+
 def levered(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> Levered:
     check_complete(data, FEWEST_ROWS)
     table = data.outcome_table()
@@ -113,13 +134,12 @@ def levered(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> Leve
     kept = ratio(mean(lever.value**2, weight), mean(found.apart() ** 2, weight))
     strength = rates.first_stage.strength * xp.sqrt(xp.minimum(kept, 1))
     strength = strength * (mean(1.0 * identified, weight) > _LEAST_IDENTIFIED)
-    steps = without(fixed, found.step + found.calibrated(rates.errors.calibration), weight)
     return Levered(
         rates=rates,
         influence=influence,
         reach=found,
         lever=lever,
-        expected=lever.value + steps,
+        expected=_expected(lever.value, found, rates, rows.population, ground),
         identified=identified,
         strength=strength,
         baseline=rows.label - label,

@@ -1,0 +1,45 @@
+"""Noisy rates bias the textbook estimate towards zero. They must not bias ours."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuplift as ju
+from jaxuplift.reference import two_stage
+
+COUNT = 1000
+
+
+def tables(followed):
+    """The small populations hold most outcome rows, and the rates follow the column s so much."""
+    rng = np.random.default_rng(0)
+    s, people = rng.uniform(-1, 1, COUNT), rng.integers(4, 40, COUNT)
+    rate = 0.5 + followed * s + rng.uniform(-0.2, 0.2, COUNT)
+    k = np.append(range(COUNT), rng.choice(COUNT, 15_000, p=people**-1.0 / np.sum(people**-1.0)))
+    y = followed * s[k] + rng.binomial(1, rate[k]) + 0.2 * rng.normal(size=len(k))
+    treated = np.repeat(range(COUNT), people)
+    ads = pd.DataFrame({"k": treated, "s": s[treated], "t": rng.binomial(1, rate[treated])})
+    return pd.DataFrame({"k": k, "s": s[k], "y": y}), ads
+
+
+@pytest.mark.parametrize("route", ["rows", "counts"])
+@pytest.mark.parametrize("column", ["none", "shared", "the outcomes'"])
+def test_the_uplift_of_1_is_found(key, route, column):
+    sales, ads = tables(0.3 * (column != "none"))
+    controls = ["s"] * (column != "none")
+    textbook, error = two_stage(
+        (sales[controls].to_numpy(), sales.y.to_numpy(), sales.k.to_numpy()),
+        (ads[[]].to_numpy(), ads.t.to_numpy(), ads.k.to_numpy()),
+    )
+    keys, options = ["k", *["s"] * (column == "shared")], {"features": [], "controls": controls}
+    if route == "rows":
+        data = ju.from_frames(sales, ads[[*keys, "t"]], "y", "t", "k", **options)
+    else:
+        report = ads.groupby(keys, as_index=False).t.agg(["sum", "size"])
+        data = ju.from_frames(
+            sales, ju.cells(report, "sum", "size"), "y", population="k", **options
+        )
+    found = ju.average_uplift(key, data)
+    assert found.std_error < 0.1
+    assert abs(found.value - 1) < 3 * found.std_error
+    assert textbook + 3 * error < 0.6
