@@ -22,6 +22,9 @@ from jaxuplift.nuisances.adjustments import at_outcome_rows, per_treatment
 from jaxuplift.nuisances.strength import is_identified
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
+# Returns within this part of the hurdle are tied. Another batch or precision moves a prediction by
+# up to a tenth of it.
+_TIED = 1e-4
 
 
 class Policy(NamedTuple):
@@ -71,7 +74,9 @@ class Policy(NamedTuple):
     def decide(self, uplift: np.ndarray, cost: np.ndarray) -> np.ndarray:
         """The decisions for these uplifts and costs, in their shape."""
         offers = self.offers(as_columns(np.asarray(uplift)), as_columns(np.asarray(cost)))
-        taken = np.where(offers.returns == self.hurdle, self.tie, offers.returns > self.hurdle)
+        taken = 1.0 * (offers.returns > self.hurdle)
+        if self.tie:
+            taken[np.abs(offers.returns - self.hurdle) <= _tolerance(self, self.hurdle)] = self.tie
         return np.einsum("rs,rst->rt", taken, offers.change).reshape(np.shape(uplift))
 
 
@@ -127,16 +132,34 @@ def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
     return checks.non_negative(costs, "cost")
 
 
+def _tolerance(policy: Policy, hurdle: float) -> float:
+    """An uplift near 0 is rounded as finely as the model's typical one, and no more."""
+    report, size = policy.model.report, abs(hurdle)
+    if isinstance(policy, TopPolicy) and report is not None:
+        size = max(size, np.hypot(*np.asarray([report.average, report.spread], float)).max())
+    return _TIED * size
+
+
 def _within(policy: Policy, offers: _Offers, budget: float, least: float) -> Policy:
     """Raise the hurdle from `least` until the offers that clear it fit the budget."""
-    levels, position = np.unique(-offers.returns.ravel(), return_inverse=True)
-    spend = np.bincount(position, offers.price.ravel())
+    levels, position, counts = np.unique(
+        -offers.returns.ravel(), return_inverse=True, return_counts=True
+    )
+    levels, spend = -levels, np.bincount(position, offers.price.ravel())
     slack = budget * (1 + _ROUNDING) - np.cumsum(spend)
-    if not np.any(slack < 0) or -levels[last := np.argmax(slack < 0)] <= least:
+    if not np.any(slack < 0) or levels[first := int(np.argmax(slack < 0))] <= least:
         return policy
-    tied = np.sum(position == last)
-    tie = np.floor(tied * (1 + slack[last] / spend[last])) / tied
-    return policy._replace(hurdle=float(-levels[last]), tie=float(tie))
+    tolerance = _tolerance(policy, levels[first])
+    near = np.abs(levels - levels[first]) <= tolerance
+    # Equal rows form a segment, and rounding may have split it. They share what is left.
+    if np.any((near & (counts > 1))[max(first - 1, 0) : first + 1]):
+        tied, last = counts[near].sum(), np.flatnonzero(near)[-1]
+        if (tie := np.floor(tied * (1 + slack[last] / spend[near].sum())) / tied) > 0:
+            return policy._replace(hurdle=float(levels[first]), tie=float(tie))
+        first = int(near.argmax())
+    # The hurdle lies between two returns, where rounding carries neither across it.
+    gap = levels[first - 1] - levels[first] if first else np.inf
+    return policy._replace(hurdle=float(levels[first] + min(gap / 2, tolerance)), tie=0.0)
 
 
 def choose_policy(

@@ -1,9 +1,10 @@
+import jax
 import numpy as np
 import pytest
 from scipy.optimize import linprog
 
 import jaxuplift as ju
-from tests.helpers import labels, study, within
+from tests.helpers import build, campaign, labels, study, within
 
 
 def test_a_policys_value_is_its_true_net_gain(key, draw, model, holdout):
@@ -71,3 +72,35 @@ def test_a_policy_among_arms_is_valued(key, arms):
     gains = (policy.treat * (draw.uplift_test - [0.2, 0.6])).mean(axis=0)
     assert within(value, gains.sum())
     assert not within(value, gains.max())
+
+
+@pytest.fixture(scope="module")
+def segments(key):
+    """A model of eight segments of equal rows, and those rows."""
+    sales, ads = campaign(
+        uplift=lambda d: 1 + d.a + 0.4 * d.b + 0.2 * d.c,
+        change=lambda d, rng: d.assign(a=1 * (d.a > 0), b=1 * (d.b > 0), c=1 * (d.c > 0)),
+    )
+    return ju.fit(key, build(sales, ads)), sales
+
+
+@pytest.mark.parametrize("choice", ["budget", "top share", "a whole segment"])
+def test_rounding_does_not_decide_a_tied_segment(segments, choice, tmp_path):
+    model, sales = segments
+    uplift = np.asarray(ju.predict(model, sales), float)
+    options, wanted = {
+        "budget": ({"cost": 0.5, "budget": 400}, 800),
+        "top share": ({"top_share": 0.2}, 800),
+        "a whole segment": ({"top_rows": (n := np.sum(uplift > uplift.max() - 1e-5))}, n),
+    }[choice]
+    policy = ju.choose_policy(model, sales, **options)
+    assert policy.treat.sum() == pytest.approx(wanted)
+    batches = [policy.apply(sales[start : start + 700]) for start in range(0, len(sales), 700)]
+    np.testing.assert_array_equal(np.concatenate(batches), policy.treat)
+    for factor in (1 - 1e-6, 1 + 1e-6):
+        moved = policy.decide(factor * uplift, np.full(len(uplift), policy.cost))
+        np.testing.assert_array_equal(moved, policy.treat)
+    ju.save(tmp_path / "policy.npz", policy)
+    with jax.enable_x64():
+        found = ju.load(tmp_path / "policy.npz").apply(sales)
+    np.testing.assert_allclose(found, policy.treat)
