@@ -18,7 +18,7 @@ from jaxuplift.core.model import Model, check_model, encoded_rows, predict_rows
 from jaxuplift.core.printing import number
 from jaxuplift.core.status import warn
 from jaxuplift.core.tracing import host_only
-from jaxuplift.nuisances.adjustments import at_outcome_rows, per_treatment
+from jaxuplift.nuisances.adjustments import at_outcome_rows, by_label, per_treatment
 from jaxuplift.nuisances.strength import is_identified
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
@@ -126,8 +126,10 @@ def _offers(uplift: np.ndarray, cost: np.ndarray, exclusive: bool) -> _Offers:
 
 
 def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
-    if hasattr(cost, "iloc") and len(cost) == rows:
-        checks.same_rows({"x": x, "cost": cost})
+    cost = by_label(cost, model.encoding.treatments)
+    for part in cost.values() if isinstance(cost, Mapping) else [cost]:
+        if hasattr(part, "iloc") and len(part) == rows:
+            checks.same_rows({"x": x, "cost": part})
     costs = np.asarray(per_treatment(cost, rows, model.encoding, "cost"), float)
     return checks.non_negative(costs, "cost")
 
@@ -178,7 +180,8 @@ def choose_policy(
 
     Args:
         cost: in the outcome's unit: one number, or one per row. For several treatments, also one
-            for each in their order, a dict by name, or rows by treatments.
+            for each in their order, a dict by name, or rows by treatments. Labels, as on a Series
+            or a frame, must be the treatments' names.
         budget: the most to spend on these rows in total.
         top_share, top_rows: in place of both, treat this part or this number of the rows.
 
@@ -191,7 +194,9 @@ def choose_policy(
     uplift = np.asarray(predict_rows(model, encoded_rows(model, x)), float)
     costs, names = _costs(cost, model, x, len(uplift)), model.encoding.treatments
     if top_share is None and top_rows is None:
-        policy = Policy(uplift, model, _fixed_cost(cost, costs), hurdle=1.0, tie=0.0)
+        policy = Policy(
+            uplift, model, _fixed_cost(by_label(cost, names), costs), hurdle=1.0, tie=0.0
+        )
         if budget is not None:
             checks.within(budget, 0, np.inf, "budget", closed=True)
             if costs.size and not costs.any():

@@ -10,7 +10,7 @@ from jaxuplift.core import checks
 from jaxuplift.core.arrays import Values, group_sums, local, xp
 from jaxuplift.core.data import Annex, RowRates, SeparateLabels, Table, check_data
 from jaxuplift.core.encoding import Encoding
-from jaxuplift.core.labels import positions
+from jaxuplift.core.labels import Label, positions
 from jaxuplift.core.linalg import normalised
 from jaxuplift.core.tracing import is_traced
 
@@ -41,19 +41,44 @@ def per_table(values: Any, data: SeparateLabels, name: str) -> list[Array]:
     return [checks.per_row(v, len(table.x), name) for v, table in found]
 
 
+def by_label(values: Any, names: Sequence[Label]) -> Any:
+    """As a dict, if a frame, a Series or a named tuple labels the values of several treatments.
+
+    The numbers that pandas and Polars make up for want of labels only mark positions.
+    """
+    if len(names) == 1:
+        return values
+    if hasattr(values, "_asdict"):
+        return values._asdict()
+    if hasattr(values, "columns"):
+        labels = [*getattr(values, "column_names", values.columns)]
+    elif hasattr(values, "iloc") and len(values) == len(names):
+        labels = [*values.index]
+    else:
+        return values
+    counted = [*range(len(labels))]
+    is_made_up = labels in (counted, [f"column_{i}" for i in counted])
+    if len(labels) == 1 or (is_made_up and not _are(labels, names)):
+        return values
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"The labels {checks.show(labels)} repeat. Give each treatment once.")
+    return {label: values[label] for label in labels}
+
+
+def _are(labels: Any, names: Sequence[Label]) -> bool:
+    return sorted(positions(labels, names)) == [*range(len(names))]
+
+
 def per_treatment(values: Any, rows: int, encoding: Encoding, name: str) -> Values:
     """Rows by treatments, from that, a number, one per treatment or per row, or a dict."""
     names = encoding.treatments
-    if isinstance(values, Mapping):
-        if sorted(found := positions(values, names)) != [*range(len(names))]:
+    if isinstance(values := by_label(values, names), Mapping):
+        if not _are(values, names):
             raise ValueError(f"{name} must have the keys {list(names)}, not {checks.show(values)}.")
-        columns = [[*values.values()][i] for i in np.argsort(found)]
+        columns = [[*values.values()][i] for i in np.argsort(positions(values, names))]
     elif len(names) > 1 and np.shape(values) in ((len(names),), (rows, len(names))):
-        labels = getattr(values, "columns", getattr(values, "index", None))
         array = checks.numbers(values, name)
         columns = [array[..., j] for j in range(len(names))]
-        if labels is not None and not callable(labels) and set(labels) == set(names):
-            columns = [columns[list(labels).index(treatment)] for treatment in names]
     else:
         columns = [values] * len(names)
     return xp.stack([local(checks.per_row(column, rows, name)) for column in columns], axis=1)
@@ -64,6 +89,8 @@ def at_outcome_rows(values: Any, data: SeparateLabels, name: str) -> np.ndarray:
     x = np.asarray(data.outcome_table().x)
     if callable(values):
         values = values(x)
+    elif _are(getattr(values, "_fields", ()), data.encoding.treatments):
+        values = values._asdict()
     elif _is_per_table(values, data) or (
         isinstance(values, Sequence) and len(values) == 2 and np.ndim(values[0])
     ):

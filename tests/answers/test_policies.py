@@ -1,5 +1,10 @@
+import collections
+
 import jax
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 from scipy.optimize import linprog
 
@@ -104,3 +109,33 @@ def test_rounding_does_not_decide_a_tied_segment(segments, choice, tmp_path):
     with jax.enable_x64():
         found = ju.load(tmp_path / "policy.npz").apply(sales)
     np.testing.assert_allclose(found, policy.treat)
+
+
+LABELLED = {
+    "Series": pd.Series,
+    "named tuple": lambda costs: collections.namedtuple("Costs", costs)(**costs),
+    "pandas": lambda costs: pd.DataFrame(costs, index=range(50)),
+    "Polars": lambda costs: pl.DataFrame({name: [cost] * 50 for name, cost in costs.items()}),
+    "Arrow": lambda costs: pa.table({name: [cost] * 50 for name, cost in costs.items()}),
+}
+
+
+@pytest.fixture(scope="module")
+def arms_model(key, arms):
+    return ju.fit(key, arms[1]), arms[0].x_test[:50]
+
+
+@pytest.mark.parametrize("labelled", LABELLED.values(), ids=LABELLED)
+def test_costs_with_labels_are_matched_by_them_or_refused(arms_model, labelled):
+    wanted = ju.choose_policy(*arms_model, cost=[9.0, 0.1]).treat
+    assert wanted.any(axis=0).tolist() == [False, True]
+    policy = ju.choose_policy(*arms_model, cost=labelled({"Card": 0.1, "Call": 9.0}))
+    np.testing.assert_array_equal(policy.treat, wanted)
+    with pytest.raises(ValueError, match=r"keys .*'call', 'card'.* not .*'post'"):
+        ju.choose_policy(*arms_model, cost=labelled({"post": 0.1, "call": 9.0}))
+
+
+def test_costs_with_no_labels_of_their_own_are_in_the_treatments_order(arms_model):
+    wanted, rows = ju.choose_policy(*arms_model, cost=[9.0, 0.1]), np.tile([9.0, 0.1], (50, 1))
+    for cost in (pd.Series(rows[0]), pd.DataFrame(rows), pl.DataFrame(rows)):
+        np.testing.assert_array_equal(ju.choose_policy(*arms_model, cost=cost).treat, wanted.treat)
