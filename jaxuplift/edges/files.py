@@ -20,6 +20,7 @@ from jaxuplift.core import checks
 from jaxuplift.core.model import Model, predict_rows
 from jaxuplift.core.moments import Moments
 from jaxuplift.core.tracing import host_only
+from jaxuplift.edges.file_checks import check_learned, check_rates
 from jaxuplift.edges.migrations import migrated, without_steps_of_rounding
 from jaxuplift.edges.tags import TAGS, VERSION, version_of_meaning
 from jaxuplift.nuisances.rates import Rates
@@ -179,7 +180,9 @@ def _checked(value: Any) -> Any:
         raise ValueError(f"it does not hold {_SAVED}.")
     if isinstance(value, Policy):
         return value._replace(model=_checked(value.model))
+    check_learned(value)
     if isinstance(value, Rates):
+        check_rates(value)
         value = without_steps_of_rounding(value)
     value = checks.tree_on_device(value)
     if isinstance(value, Model) and np.ndim(value.alpha) == 1:
