@@ -13,6 +13,7 @@ from jaxuplift.core.tracing import host_only
 from jaxuplift.edges.columns import Column, FrameEncoding
 from jaxuplift.nuisances.crossfit import FEWEST_ROWS
 from jaxuplift.nuisances.rates import CROWD, Rates, learn_rates
+from jaxuplift.nuisances.reweighting import effective_sizes
 from jaxuplift.nuisances.strength import NOT_IDENTIFIED, is_identified
 
 
@@ -38,14 +39,11 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     data = _without_small_cells(data) if data.has_cells else data
     if isinstance(data.encoding, FrameEncoding):
         data = _coarsened(data, data.encoding)
-    rates, _ = learn_rates(seed_of(key), data)
-    sizes = rates.first_stage.rows
-    small = [
-        k for k, rows in zip(data.encoding.populations, sizes, strict=True) if 0 < rows < CROWD
-    ]
+    rates, _ = learn_rates(seed_of(key), data if data.has_cells else _without_rare_values(data))
+    small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < CROWD]
     if small and _counts_people(data):
         warn(
-            f"{len(small):,} population(s) have fewer than {CROWD} rows, such as "
+            f"{len(small):,} population(s) have in effect fewer than {CROWD} rows, such as "
             f"{checks.show(small)}. Their rates can expose a person, so merge or drop them before "
             "you send this."
         )
@@ -66,6 +64,26 @@ def _without_small_cells(data: SeparateLabels) -> SeparateLabels:
     kept = take(data, {"treatments": ~small})
     check_complete(kept)
     return kept
+
+
+def _without_rare_values(data: SeparateLabels) -> SeparateLabels:
+    """Make a column constant if few rows depart from the rest: its mean would give theirs away."""
+    table, annex = data.tables()["treatments"], data.annex("treatments")
+    counted = np.asarray(table.weight) > 0
+
+    def levelled(matrix: Array) -> Array:
+        x = np.asarray(matrix)[counted]
+        usual = np.quantile(x, 0.5, axis=0, method="lower")
+        is_flag = np.all((x == 0) | (x == 1), axis=0)
+        rare = ~is_flag & (np.sum(x != usual, axis=0) < min(CROWD, len(x) / 2))
+        return checks.on_device(np.where(rare, usual, matrix)) if rare.any() else matrix
+
+    controls = None if annex.controls is None else levelled(annex.controls)
+    return dataclasses.replace(
+        data,
+        treatments=table._replace(x=levelled(table.x)),
+        annexes=(Annex(), annex._replace(controls=controls)),
+    )
 
 
 def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
@@ -117,6 +135,11 @@ def _with_common_fill(
     median = np.float32(column.fill - column.origin)
     if people.max() >= CROWD or np.sum(values == median) >= CROWD or not len(values):
         return column, x
+    if len(values) < CROWD:
+        warn(f"Column {column.name!r} has under {CROWD} values, so the rates leave them out.")
+        return dataclasses.replace(column, fill=0.0, origin=0.0), np.hstack(
+            [0 * x[:, :1], x[:, 1:]]
+        )
     nearest = values[np.argsort(np.abs(values - median))[: max(CROWD, len(values) // 10)]]
     fill = float(nearest.mean()) + column.origin
     origin = fill if column.origin else 0.0

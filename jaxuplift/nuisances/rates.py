@@ -9,6 +9,7 @@ import numpy as np
 from jaxuplift.core.arrays import Values, as_columns, group_sums, local, xp
 from jaxuplift.core.data import RowRates, SeparateLabels
 from jaxuplift.core.encoding import Encoding
+from jaxuplift.core.learned import Scaler
 from jaxuplift.core.linalg import dot, mean, normalised, ratio
 from jaxuplift.core.printing import aligned
 from jaxuplift.core.sampling import folds
@@ -85,13 +86,18 @@ class Rates:
         return "\n".join([*lines, aligned(self.table(), PRINTED_POPULATIONS)])
 
 
+def crowd_scaler(rows: Inputs) -> Scaler:
+    """A scaler that may be sent. It ignores weights, by which one row could fill a crowd."""
+    return fit_scaler(rows.x, 1.0 * (rows.count > 0), CROWD)
+
+
 def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | None]:
     """The rates of the data's treatment table, whether it holds rows or cells."""
     rows, annex = inputs(data, "treatments"), local(data.annex("treatments"))
     table, count = local(data.tables()["treatments"]), len(data.encoding.populations)
     rows = rows if data.has_cells else counted_by_population(rows, count)
     influence, support = None, None
-    scaler = fit_scaler(rows.x, rows.count, 1 if data.has_cells else CROWD)
+    scaler = fit_scaler(rows.x, rows.count) if data.has_cells else crowd_scaler(rows)
     scaler, columns, described = scaled_columns(rows, scaler)
     fixed = population_basis(columns.z, described, rows.count)
     model: Curves | CellRates

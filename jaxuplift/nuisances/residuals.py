@@ -29,7 +29,7 @@ from jaxuplift.nuisances.baseline import fit_baseline
 from jaxuplift.nuisances.crossfit import FEWEST_ROWS, Levered, levered
 from jaxuplift.nuisances.doubts import warn_of_doubts
 from jaxuplift.nuisances.inputs import inputs
-from jaxuplift.nuisances.rates import CROWD
+from jaxuplift.nuisances.rates import crowd_scaler
 
 _SHARE_EFFORT, _GAP_EFFORT = Effort(2, 3, tamed=False), Effort(6, 6, tamed=False)
 _LEAST_SHARE = 0.1  # of a population's overall share: keeps v(x) away from zero
@@ -45,7 +45,7 @@ class _Prepared(NamedTuple):
 
 def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
     table, rows = local(data.tables()[name]), inputs(data, name)
-    scaler = fit_scaler(rows.x, rows.count, 1 if name == "outcomes" else CROWD)
+    scaler = fit_scaler(rows.x, rows.count) if name == "outcomes" else crowd_scaler(rows)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
     if table.share is None:
         first = 1.0 * (rows.population == 0)

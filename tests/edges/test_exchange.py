@@ -72,6 +72,23 @@ def test_the_file_holds_nobodys_value_and_no_rare_level(path):
     assert not np.isin(np.float32(fills), values).any()
 
 
+def test_a_heavy_row_does_not_fill_a_crowd(key):
+    ads = ADS[:800].assign(w=np.where(ADS.index[:800] % 100 == 1, 20.0, 1.0))
+    knots = np.asarray(ju.fit_rates(key, build(None, ads, weight="w")).model.scaler.knots)
+    assert not np.isin(ads.b.to_numpy(np.float32), knots).any()
+    with warns("can expose a person"):
+        ju.fit_rates(key, build(None, ads.assign(w=ads.w.mask(ads.index == 1, 200)), weight="w"))
+
+
+@pytest.mark.parametrize("rest", [np.nan, 0.0])
+@pytest.mark.filterwarnings("ignore:Column 'b' has under 20 values")
+def test_the_file_is_the_same_whatever_a_nearly_empty_column_holds(key, rest, tmp_path):
+    for value in (41_000.5, 77.25):
+        ads = ADS[:800].assign(b=np.where(ADS.index[:800] == 7, value, rest))
+        ju.save(tmp_path / f"{value}.npz", ju.fit_rates(key, build(None, ads)))
+    np.testing.assert_equal(*(dict(np.load(path)) for path in tmp_path.iterdir()))
+
+
 def test_the_file_does_not_grow_with_the_rows(key, path, tmp_path):
     ju.save(tmp_path / "fewer.npz", ju.fit_rates(key, build(None, ADS[:1200])))
     assert path.stat().st_size == pytest.approx((tmp_path / "fewer.npz").stat().st_size, rel=0.02)
