@@ -112,7 +112,8 @@ def with_nuisances(
             a function of the encoded x, or a pair of arrays for the outcome rows and the treatment
             rows. For several treatments, each of those has one more axis, or is a dict by name.
         outcome_mean, treatment_mean: your own out-of-fold predictions of E[y | x] and E[t | x],
-            from x alone (not the population), one per row of that table.
+            from x alone (not the population), one per row of that table. Shuffle the folds: one
+            that knows the population, and would bias the estimate, gets a warning.
 
     >>> policies = dict(enumerate(SCENARIOS["linear"].policies))
     >>> model = ju.fit(key, ju.with_nuisances(data, policies=policies))

@@ -13,6 +13,7 @@ from jaxuplift.core.sampling import thinned
 from jaxuplift.core.status import warn
 from jaxuplift.nuisances.crossfit import Levered
 from jaxuplift.nuisances.inputs import Inputs, giveaway_columns, inputs, orthonormal, without
+from jaxuplift.nuisances.leaks import leak_warning, leaks
 from jaxuplift.nuisances.lever import LEAST_OVERLAP
 from jaxuplift.nuisances.rate_errors import FEW_POPULATIONS
 from jaxuplift.nuisances.strength import NOT_IDENTIFIED, is_identified
@@ -49,6 +50,7 @@ def doubts(rows: Levered, data: SeparateLabels) -> Iterator[str]:
     yield from _dominant_population(outcomes, data)
     yield from _few_events(outcomes)
     yield from _one_sided_columns(rows, outcomes, data)
+    yield from _leaking_mean(rows, data)
 
 
 def _explained(outcomes: Inputs, label: np.ndarray) -> np.ndarray:
@@ -188,3 +190,14 @@ def _one_sided_columns(rows: Levered, outcomes: Inputs, data: SeparateLabels) ->
             "the populations differ in them. If the treatment was also aimed by them, the answer "
             "is biased. Have the treatment side add them, or assign the populations at random."
         )
+
+
+def _leaking_mean(rows: Levered, data: SeparateLabels) -> Iterator[str]:
+    table = data.outcome_table()
+    # `residualize` has fitted the mean itself, or else has tested it.
+    if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
+        return
+    supplied = without(rows.fixed, np.asarray(table.mean, float)[:, None], rows.weight)[:, 0]
+    personal = rows.columns.only(rows.columns.bendable)
+    if leaks(supplied, rows.label, rows.lever.value, personal, rows.weight, rows.fold):
+        yield leak_warning("outcome_mean")

@@ -20,8 +20,8 @@ from jaxuplift.core.linalg import (
 )
 from jaxuplift.core.model import Model
 from jaxuplift.core.sampling import folds, seed_of
-from jaxuplift.core.status import Status
-from jaxuplift.core.tracing import is_transformed
+from jaxuplift.core.status import Status, warn
+from jaxuplift.core.tracing import is_eager, is_transformed
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
@@ -29,6 +29,7 @@ from jaxuplift.nuisances.baseline import fit_baseline
 from jaxuplift.nuisances.crossfit import FEWEST_ROWS, Levered, levered
 from jaxuplift.nuisances.doubts import warn_of_doubts
 from jaxuplift.nuisances.inputs import inputs
+from jaxuplift.nuisances.leaks import leak_warning, leaks
 from jaxuplift.nuisances.rates import crowd_scaler
 
 _SHARE_EFFORT, _GAP_EFFORT = Effort(2, 3, tamed=False), Effort(6, 6, tamed=False)
@@ -47,8 +48,11 @@ def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
     table, rows = local(data.tables()[name]), inputs(data, name)
     scaler = fit_scaler(rows.x, rows.count) if name == "outcomes" else crowd_scaler(rows)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
+    first, is_supplied = (
+        1.0 * (rows.population == 0),
+        table.mean is not None and table.share is None,
+    )
     if table.share is None:
-        first = 1.0 * (rows.population == 0)
         share = regress(columns, first, 1.0, rows.count, fold, _SHARE_EFFORT).held_out
         overall = mean(first, rows.count)
         table = table._replace(
@@ -56,6 +60,10 @@ def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
         )
     if table.mean is None:
         table = table._replace(mean=fit_baseline(columns, table.label, rows.count, fold))
+    if is_supplied and is_eager():
+        supplied, lever = np.asarray(table.mean, float), (first - table.share)[:, None]
+        if leaks(supplied, table.label - supplied, lever, columns, rows.count, fold):
+            warn(leak_warning(f"{name.removesuffix('s')}_mean"))
     return _Prepared(table, scaler, columns, fold)
 
 
