@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from scipy import special
 
+from jaxuplift.answers.errors import count_clusters
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
 from jaxuplift.answers.groups import Groups, groups_of
 from jaxuplift.answers.scores import Mean, Measured, Score, Scores, response, row_scores
@@ -166,7 +167,10 @@ def _by_group(
 ) -> Results:
     averages = _Averages(scores, treatment, level)
     present = np.flatnonzero(np.bincount(groups.codes, scores.mass) > 0)
-    found = {groups.labels[i]: averages.within(1.0 * (groups.codes == i), target) for i in present}
+    found = {}
+    for i in present:
+        estimate, error = averages.within(1.0 * (groups.codes == i), target)
+        found[groups.labels[i]] = Measured(estimate, error.compact())
     if lone := [label for label, (estimate, _) in found.items() if np.isinf(estimate.std_error)]:
         warn(
             f"The group(s) {checks.show(lone)} have no standard error: each has too few clusters "
@@ -182,9 +186,8 @@ def _p_value(scores: Scores, groups: list[Measured], limit: float) -> float | No
     if len(groups) < 2:
         return None
     errors, contrast = [group.error for group in groups], np.diff(np.eye(len(groups)), axis=0)
-    clusters = int(np.any([error.clusters for error in errors], axis=0).sum())
     rows = np.diag([error.rows @ error.rows for error in errors])
-    covariance, freedom = scores.covariance(errors, clusters, contrast[0], rows)
+    covariance, freedom = scores.covariance(errors, count_clusters(errors), contrast[0], rows)
     differences, tested = contrast @ [group.estimate.value for group in groups], len(contrast)
     statistic = differences @ np.linalg.pinv(contrast @ covariance @ contrast.T) @ differences
     if np.isinf(freedom):

@@ -15,8 +15,9 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxuplift.answers.errors import Error, cluster_products, population_products, rate_covariance
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
-from jaxuplift.core.arrays import apply, group_sums
+from jaxuplift.core.arrays import group_sums
 from jaxuplift.core.data import SeparateLabels, check_data
 from jaxuplift.core.linalg import effective_size, mean, normalised
 from jaxuplift.core.tracing import host_only
@@ -48,17 +49,6 @@ class Score(NamedTuple):
         if isinstance(other, Score):
             return Score(*map(np.add, self, other))
         return self._replace(value=self.value + other)
-
-
-class Error(NamedTuple):
-    """How an estimate depends on each thing that is random. It is linear in the estimate."""
-
-    rows: np.ndarray  # each counted row's pull
-    weights: np.ndarray  # on those rows' outcomes
-    populations: np.ndarray  # W_k, the sum of those weights
-    clusters: np.ndarray  # each cluster's pull, through both tables
-    rates: np.ndarray  # on each group's step
-    calibration: np.ndarray
 
 
 class Mean(NamedTuple):
@@ -118,7 +108,7 @@ class Scores(NamedTuple):
     ) -> float:
         """The same along any critic. Only the rates' noise counts, not which rows there are."""
         found = self.mean(response(critic, expected, treatment), within)
-        variance = _rate_covariance(self.fitted, [found.error], True)[0, 0]
+        variance = rate_covariance([found.error], self.fitted.rows.rates.errors, True)[0, 0]
         if variance <= 0:  # the rates are exact
             return np.inf if found.value else 0.0
         return abs(found.value) / variance**0.5
@@ -137,8 +127,6 @@ class Scores(NamedTuple):
             cluster = np.asarray(self.data.outcome_table().cluster)[index]
             by_cluster = group_sums(pull, cluster, self.data.clusters)
             present = len(np.unique(cluster))
-            if fitted.influence is not None:
-                by_cluster += fitted.influence.by_cluster(rates, self.data.clusters)
         by_population = group_sums(
             weights, self.population[index], len(self.data.encoding.populations)
         )
@@ -156,9 +144,9 @@ class Scores(NamedTuple):
         `rows` is their covariance if rows were independent and the rates were known.
         """
         fitted, nested = self.fitted, self.data.nested
-        by_population = np.stack([error.populations for error in errors])
-        exposure = by_population @ by_population.T
-        total = rows + fitted.effects.spread * exposure + _rate_covariance(fitted, errors, True)
+        rates, influence = fitted.rows.rates.errors, fitted.rows.influence
+        exposure = population_products(errors)
+        total = rows + fitted.effects.spread * exposure + rate_covariance(errors, rates, True)
         freedom = float(
             satterthwaite(fitted.effects, *(along @ m @ along for m in (exposure, total)))
         )
@@ -167,10 +155,9 @@ class Scores(NamedTuple):
         # Clusters that are populations also pay for the slopes that were fitted through them.
         slopes = np.count_nonzero(fitted.effects.variance) - 1 - float(fitted.effects.freedom)
         left = clusters - 1 - nested * slopes
-        by_cluster = np.stack([error.clusters for error in errors])
-        clustered = by_cluster @ by_cluster.T * clusters / max(left, 1)
+        clustered = cluster_products(errors, influence) * clusters / max(left, 1)
         if not nested:  # or else each cluster's residual holds the error of its rates already
-            clustered += _rate_covariance(fitted, errors, fitted.rows.influence is None)
+            clustered += rate_covariance(errors, rates, influence is None)
         # Clusters see the populations' effects too, so the two variances are rivals and not terms.
         has_effects = nested or fitted.effects.spread > 0
         if has_effects and along @ total @ along > along @ clustered @ along:
@@ -212,19 +199,6 @@ def _row_freedom(weights: np.ndarray) -> float:
 def _leverage(rows: Levered) -> np.ndarray:
     basis = np.column_stack([rows.fixed, orthonormal(rows.lever.value, rows.weight)])
     return np.minimum(normalised(rows.weight) * (1 + np.sum(basis**2, axis=1)), _MOST_LEVERAGE)
-
-
-def _rate_covariance(fitted: CrossFit, errors: Sequence[Error], with_steps: bool) -> Any:
-    rates = fitted.rows.rates.errors
-    counted = (with_steps | ~rates.stepped)[:, None]
-    exposures = np.stack([counted * error.rates.reshape(len(counted), -1) for error in errors])
-    shared = np.stack([error.calibration for error in errors])
-
-    def products(parts: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-        moved = np.stack([apply(covariance, part).ravel() for part in parts])
-        return moved @ parts.reshape(len(parts), -1).T
-
-    return products(exposures, rates.covariance) + products(shared, rates.calibration_covariance)
 
 
 def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = False) -> Scores:

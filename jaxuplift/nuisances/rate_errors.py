@@ -66,6 +66,11 @@ class Influence(NamedTuple):
         pull = along_rows(dot(exposure, self.solver), self.design, self.population)
         return group_sums(xp.sum(pull * self.residual, axis=1), self.cluster, clusters)
 
+    def on_steps(self, factor: Values) -> Values:
+        """How the steps move if each cluster counts `factor` more: the transpose of the above."""
+        pull = factor[self.cluster, None] * self.residual
+        return dot(exposure_sums(pull, self.design, self.population, len(self.solver)), self.solver)
+
 
 def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
     root = (rows.label - fitted.rates.own) / xp.sqrt(xp.maximum(1 - fitted.leverage, 1e-3))

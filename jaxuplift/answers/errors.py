@@ -1,0 +1,81 @@
+"""How estimates depend on what is random, and their covariance through each such thing.
+
+Many estimates may each touch few of many populations, cells or clusters. So their parts are stacked
+as sparse rows, and only one at a time is ever dense.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxuplift.core.arrays import apply
+from jaxuplift.nuisances.rate_errors import Influence
+from jaxuplift.nuisances.saved_rates import RateErrors
+
+
+class Error(NamedTuple):
+    """How an estimate depends on each thing that is random. It is linear in the estimate."""
+
+    rows: np.ndarray  # each counted row's pull
+    weights: np.ndarray  # on those rows' outcomes
+    populations: Any  # W_k, the sum of those weights
+    clusters: Any  # the sum of each cluster's pulls
+    rates: Any  # on each group's step
+    calibration: np.ndarray
+
+    def compact(self) -> "Error":
+        """The same error, to be kept among many."""
+        parts = ("populations", "clusters", "rates")
+        return self._replace(**{name: _sparse_row(getattr(self, name)) for name in parts})
+
+
+def _sparse_row(values: Any) -> sparse.csr_array:
+    return sparse.csr_array(values.reshape(1, -1))
+
+
+def _stacked(errors: Sequence[Error], name: str) -> sparse.csr_array:
+    return sparse.vstack([_sparse_row(getattr(error, name)) for error in errors], "csr")
+
+
+def _products(parts: sparse.csr_array, times: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+    """`parts @ M @ parts.T`, where `times` multiplies a vector by M."""
+    return np.stack([parts @ times(parts[i : i + 1].toarray()[0]) for i in range(parts.shape[0])])
+
+
+def population_products(errors: Sequence[Error]) -> np.ndarray:
+    """The covariance that the populations' own effects would give, if their variance were 1."""
+    return _products(_stacked(errors, "populations"), lambda part: part)
+
+
+def rate_covariance(errors: Sequence[Error], rates: RateErrors, with_steps: bool) -> np.ndarray:
+    counted = (with_steps | ~rates.stepped)[:, None]
+
+    def by_group(part: np.ndarray) -> np.ndarray:
+        return apply(rates.covariance, counted * part.reshape(len(counted), -1)).ravel()
+
+    def shared(part: np.ndarray) -> np.ndarray:
+        return apply(rates.calibration_covariance, part.reshape(rates.calibration.shape)).ravel()
+
+    own = _products(_stacked(errors, "rates"), by_group)
+    return own + _products(_stacked(errors, "calibration"), shared)
+
+
+def cluster_products(errors: Sequence[Error], influence: Influence | None) -> np.ndarray:
+    """The sum over clusters of the products of their pulls, through both tables."""
+    outcomes = _stacked(errors, "clusters")
+    if influence is None:
+        return _products(outcomes, lambda part: part)
+    clusters = outcomes.shape[1]
+
+    def through_both(part: np.ndarray) -> np.ndarray:
+        exposure = part[clusters:].reshape(len(influence.solver), influence.residual.shape[1], -1)
+        pulls = part[:clusters] + influence.by_cluster(exposure, clusters)
+        return np.concatenate([pulls, influence.on_steps(pulls).ravel()])
+
+    return _products(sparse.hstack([outcomes, _stacked(errors, "rates")], "csr"), through_both)
+
+
+def count_clusters(errors: Sequence[Error]) -> int:
+    return len(np.unique(_stacked(errors, "clusters").indices))
