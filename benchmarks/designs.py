@@ -1,0 +1,75 @@
+"""Does the interval of the average uplift cover the truth on designs that are drawn at random?"""
+
+import warnings
+
+import jax
+import numpy as np
+import pandas as pd
+from tqdm import tqdm
+
+import jaxuplift as ju
+from benchmarks import report
+from benchmarks.random_designs import Options, options, simulate
+
+# This one is about what a file gives away, and not about the estimate.
+_PRIVACY = "can expose a person"
+
+
+def outcome(seed):
+    """The design's options, and how one of its treatments' averages fares."""
+    row = {"seed": seed} | options(np.random.default_rng([seed, 20]))[0]._asdict()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", ju.UpliftWarning)
+        try:
+            design, key = simulate(seed), jax.random.key(seed)
+            data = ju.cross_fit(key, design.data)
+            found = ju.average_uplift(key, data)
+        except ValueError as error:
+            return row | {"said": f"Refused: {error}", "error": np.nan, "score": np.nan}
+    said = [str(w.message) for w in caught if w.category is ju.UpliftWarning]
+    treatment = seed % design.uplift.shape[1]
+    found = list(found.values())[treatment] if isinstance(found, dict) else found
+    identified = None
+    if found.target == "trimmed rows":
+        identified = ju.diagnose(key, data).identified_rows
+        identified = identified.reshape(len(identified), -1)[:, treatment]
+    miss = found.value - design.truth(treatment, found.target, identified)
+    half_width = found.value - found.lower if miss > 0 else found.upper - found.value
+    said += ["The interval is unbounded."] * bool(np.isinf(found.upper - found.lower))
+    return row | {
+        "said": " ".join(message for message in said if _PRIVACY not in message),
+        "error": abs(miss) / half_width,
+        "score": miss / found.std_error,
+        "target": found.target,
+    }
+
+
+def summary(rows):
+    """`error` is in half-widths of the interval. A design that gets no interval is not covered."""
+    return {
+        "designs": len(rows),
+        "covered": (rows.error <= 1).mean(),
+        "beyond twice the half-width": (rows.error > 2).sum(),
+        "warned, refused or unbounded": (rows.said != "").mean(),
+    }
+
+
+def main():
+    parser = report.options(__doc__)
+    parser.add_argument("--designs", type=int, default=1000)
+    parser.add_argument("--first", type=int, default=100_000, help="the first design's seed")
+    given = parser.parse_args()
+    seeds = range(given.first, given.first + given.designs)
+    rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
+    levels = [
+        {"option": option, "level": level} | summary(part)
+        for option in Options._fields
+        for level, part in rows.groupby(option)
+    ]
+    flagged = rows[(rows.error > 2) | (rows.said != "")][["seed", "error", "said"]]
+    tables = {"All": [summary(rows)], "By option": levels, "Flagged": flagged.to_dict("records")}
+    report.publish(tables, given.json)
+
+
+if __name__ == "__main__":
+    main()

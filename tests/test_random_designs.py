@@ -1,0 +1,28 @@
+"""The benchmark of random designs, on a few of them."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from benchmarks.designs import outcome
+from benchmarks.random_designs import Options, options
+
+
+def test_the_options_are_crossed():
+    drawn = pd.DataFrame([options(np.random.default_rng(seed))[0] for seed in range(2000)])
+    for name in Options._fields:
+        assert drawn[name].value_counts(normalize=True).min() > 0.05
+        assert pd.crosstab(drawn[name], drawn.side).to_numpy().min() > 0 or name == "side"
+
+
+@pytest.mark.parametrize("count", [16, pytest.param(200, marks=pytest.mark.slow)])
+def test_the_truth_is_covered(count):
+    found = pd.DataFrame([*map(outcome, range(count))])
+    fewest = stats.binom.ppf(0.002, count, 0.95)
+    assert (found.error <= 1).sum() >= fewest
+    assert (found.said == "").sum() >= fewest
+    assert found.error.max() < 2
+    # The errors are not inflated: a truth that lay 3 of them away would be seen.
+    assert 0.674 - 2.5 / count**0.5 < found.score.abs().median() < 0.674 + 2.5 / count**0.5
+    assert (np.abs(found.score + 3) < 1.96).sum() < count / 2
