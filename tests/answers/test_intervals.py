@@ -1,16 +1,20 @@
+import dataclasses
+
 import numpy as np
 import pytest
 from scipy import stats
 
 import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS, constant
-from tests.helpers import build, campaign, labels, variant, warns
+from tests.helpers import build, campaign, labels, rmse, variant, warns
 
 
 def test_pointwise_intervals_cover_and_grow_with_the_level(draw, data, model):
     lower, upper = ju.predict_interval(model, draw.x_test)
-    assert np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.85
+    assert np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.93
     narrow = np.diff(ju.predict_interval(model, draw.x_test, 0.6827), axis=0)[0]
+    # They are no wider than they need be: half the narrow one is about the real error.
+    assert 0.55 < rmse(model, draw) / np.sqrt(np.mean((narrow / 2) ** 2)) < 1.4
     np.testing.assert_allclose((upper - lower) / narrow, 1.96, rtol=1e-3)
     with pytest.raises(ValueError, match="level"):
         ju.predict_interval(model, draw.x_test, 95)
@@ -23,6 +27,22 @@ def test_with_nothing_to_vary_the_interval_is_that_of_a_difference_in_means(key)
     x, y = np.zeros(4000), 0.2 * k + rng.normal(size=4000)
     lower, upper = ju.predict_interval(ju.fit(key, ju.separate_labels((x, y, k), (x, k, k))), x[:1])
     assert (upper - lower)[0] / 2 == pytest.approx(1.96 * 2 / 4000**0.5, rel=0.1)
+
+
+def test_candidates_that_disagree_about_the_shape_widen_the_interval(key, draw, fitted):
+    """One candidate's slope in x0 is said to be 1 off, which adds its variance."""
+    pilot = fitted.fitted.pilot
+
+    def variance(dissent):
+        regressions = pilot.regressions._replace(dissent=dissent, stack=np.full((1, 5), 0.2))
+        changed = fitted.fitted._replace(pilot=pilot._replace(regressions=regressions))
+        model = ju.fit(key, dataclasses.replace(fitted, fitted=changed))
+        return (np.ptp(ju.predict_interval(model, draw.x_test, 0.6827), axis=0) / 2) ** 2
+
+    dissent = np.zeros_like(pilot.regressions.dissent)
+    before = variance(dissent)
+    dissent[0, 0, 1] = 1 / pilot.regressions.terms.kernel.slopes[0, 0]
+    assert np.mean(variance(dissent) - before) == pytest.approx(0.2, rel=0.1)
 
 
 def test_few_clusters_get_students_quantile(key):

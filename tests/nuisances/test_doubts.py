@@ -6,19 +6,20 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import build, campaign, real_file, warns, within
+from tests.helpers import build, campaign, real_file, textbook_error, warns, within
 
 
 def segment(d, rng):
     return d.assign(c=d.c > 0.5)
 
 
-def check_the_segment_is_left_out(key, sales, data, cause):
+def check_the_segment_is_left_out(key, sales, ads, side, cause):
+    error, data = textbook_error(build(sales[~sales.c], ads[~ads.c])), build(sales, side)
     data = ju.cross_fit(key, data)
     with warns(f"{cause}.*marked by.*'c'"):
         average, model = ju.average_uplift(key, data), ju.fit(key, data)
     assert average.target == "trimmed rows"
-    assert within(average, 1)
+    assert within(average, 1, error)
     unbounded = np.isinf(ju.predict_interval(model, sales)[1])
     assert np.mean(unbounded == sales.c) > 0.98
     assert np.isfinite(ju.predict(model, sales)).all()
@@ -33,14 +34,14 @@ def test_a_segment_with_one_population_leaves_the_target(key, count):
         change=lambda d, rng: segment(d, rng).assign(k=d.k * (d.c <= 0.5)),
         count=count,
     )
-    check_the_segment_is_left_out(key, sales, build(sales, ads), "populations do not overlap")
+    check_the_segment_is_left_out(key, sales, ads, ads, "populations do not overlap")
 
 
 @pytest.mark.parametrize("by_file", [False, True])
 def test_a_segment_that_the_treatment_side_lacks_leaves_the_target(key, by_file):
     sales, ads = campaign(uplift=lambda d: 1 + 2 * d.c, change=segment)
     side = ju.fit_rates(key, build(None, ads[~ads.c])) if by_file else ads[~ads.c]
-    check_the_segment_is_left_out(key, sales, build(sales, side), "treatment side has no data")
+    check_the_segment_is_left_out(key, sales, ads, side, "treatment side has no data")
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,20 @@ def regions(seed, count, effects):
     return ju.from_frames(pd.DataFrame({"k": k, "y": y}), report, "y", population="k")
 
 
+def test_the_noise_of_counted_rates_is_no_effect_of_the_populations_own(key):
+    rng, k = np.random.default_rng(0), np.repeat(np.arange(12), 1000)
+    share = np.linspace(0.1, 0.9, 12)
+    sales = pd.DataFrame({"k": k, "y": 5 * rng.binomial(1, share[k]) + rng.normal(size=len(k))})
+    report = pd.DataFrame({"k": range(12), "people": 100, "reached": rng.binomial(100, share)})
+
+    def agreement(side):
+        return ju.diagnose(key, ju.from_frames(sales, side, "y", population="k")).agreement
+
+    assert agreement(ju.cells(report, "reached", "people")) > 0.01
+    exact = report[["k"]].assign(rate=report.reached / 100)
+    assert agreement(ju.cells(exact, rate="rate")) < 1e-4
+
+
 def test_four_regions_with_effects_of_their_own_have_two_degrees_of_freedom(key):
     data = ju.cross_fit(key, regions(0, 4, lambda _: 0.15 * np.array([1, -1, -1, 1])))
     found = ju.average_uplift(key, data)
