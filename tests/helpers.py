@@ -84,8 +84,19 @@ def finish(process):
     return output
 
 
-def within(estimate, truth):
-    return abs(estimate.value - truth) < 3.5 * estimate.std_error
+def textbook_error(data):
+    """The reference's standard error for a constant uplift, worked out apart from the estimator."""
+    tables = [(t.x, t.label, t.population, t.weight) for t in data.tables().values()]
+    return reference.two_stage(*([*map(np.asarray, table)] for table in tables))[1]
+
+
+def within(estimate, truth, error):
+    """Whether it is near the truth, by a standard error that the test has worked out itself.
+
+    Its own must be like that one, so that a fault which inflates it cannot pass.
+    """
+    assert 0.7 < estimate.std_error / error < 1.4, (estimate, error)
+    return abs(estimate.value - truth) < 3.5 * error
 
 
 def study(name, **changes):

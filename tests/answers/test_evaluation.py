@@ -4,7 +4,7 @@ import pytest
 import jaxuplift as ju
 from benchmarks import trials
 from jaxuplift.scenarios import SCENARIOS
-from tests.helpers import identical_policies, labels, real_file, within
+from tests.helpers import identical_policies, labels, real_file, textbook_error, within
 
 UPLIFT = SCENARIOS["linear"].uplift
 SPREAD = np.hypot(0.6, 0.4)
@@ -12,8 +12,9 @@ SPREAD = np.hypot(0.6, 0.4)
 
 def test_evaluation_finds_the_known_curve(key, holdout):
     gain, curve, calibration = ju.evaluate(key, UPLIFT, holdout, level=0.9995)
-    assert within(gain, SPREAD / (2 * np.pi**0.5))
-    assert not within(gain, 0)
+    error = textbook_error(holdout) / 12**0.5  # the rows are weighted by their uniform ranks
+    assert within(gain, SPREAD / (2 * np.pi**0.5), error)
+    assert not within(gain, 0, error)
     ranked = np.sort(UPLIFT(np.asarray(holdout.outcomes.x)))[::-1]
     truth = np.r_[0, np.cumsum(ranked)][::500] / 10_000
     assert np.all((curve.lower <= truth) & (truth <= curve.upper))

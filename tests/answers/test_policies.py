@@ -9,15 +9,16 @@ import pytest
 from scipy.optimize import linprog
 
 import jaxuplift as ju
-from tests.helpers import build, campaign, labels, study, within
+from tests.helpers import build, campaign, labels, study, textbook_error, within
 
 
 def test_a_policys_value_is_its_true_net_gain(key, draw, model, holdout):
     policy = ju.choose_policy(model, draw.x_test, cost=0.5)
     np.testing.assert_array_equal(policy.treat, ju.predict(model, draw.x_test) > 0.5)
     value = ju.evaluate_policy(key, policy, holdout)
-    assert within(value, np.mean(policy.treat * (draw.uplift_test - 0.5)))
-    assert not within(value, np.mean(policy.treat * draw.uplift_test))
+    error = textbook_error(holdout) * policy.treat.mean() ** 0.5
+    assert within(value, np.mean(policy.treat * (draw.uplift_test - 0.5)), error)
+    assert not within(value, np.mean(policy.treat * draw.uplift_test), error)
 
 
 def test_a_budget_goes_to_the_best_returns(key, draw, model, holdout):
@@ -26,7 +27,8 @@ def test_a_budget_goes_to_the_best_returns(key, draw, model, holdout):
     order = np.argsort(-np.asarray(uplift) / cost)
     np.testing.assert_array_equal(policy.treat[order], np.cumsum(cost[order]) <= 200)
     value = ju.evaluate_policy(key, policy, holdout, cost=lambda x: np.exp(x[:, 1]) / 4)
-    assert within(value, np.mean(policy.treat * (draw.uplift_test - cost)))
+    error = textbook_error(holdout) * policy.treat.mean() ** 0.5
+    assert within(value, np.mean(policy.treat * (draw.uplift_test - cost)), error)
     with pytest.raises(ValueError, match="varies by row"):
         ju.evaluate_policy(key, policy, holdout)
 
@@ -40,9 +42,8 @@ def test_tied_rows_share_the_budget(draw, data):
 def test_the_top_rows_need_no_cost_and_survive_a_file(key, draw, model, holdout, top, tmp_path):
     uplift, policy = ju.predict(model, draw.x_test), ju.choose_policy(model, draw.x_test, **top)
     np.testing.assert_array_equal(policy.treat, uplift > np.sort(uplift)[399])
-    assert within(
-        ju.evaluate_policy(key, policy, holdout), np.mean(policy.treat * draw.uplift_test)
-    )
+    value, error = ju.evaluate_policy(key, policy, holdout), textbook_error(holdout) * 0.9**0.5
+    assert within(value, np.mean(policy.treat * draw.uplift_test), error)
     ju.save(tmp_path / "policy.npz", policy)
     found = ju.load(tmp_path / "policy.npz").apply(draw.x_test[::-1])
     np.testing.assert_array_equal(found, policy.treat[::-1])
@@ -75,8 +76,9 @@ def test_a_policy_among_arms_is_valued(key, arms):
     policy = ju.choose_policy(ju.fit(key, data), draw.x_test, cost=[0.2, 0.6])
     value = ju.evaluate_policy(key, policy, data)
     gains = (policy.treat * (draw.uplift_test - [0.2, 0.6])).mean(axis=0)
-    assert within(value, gains.sum())
-    assert not within(value, gains.max())
+    error = (textbook_error(data) ** 2 @ policy.treat.mean(axis=0)) ** 0.5
+    assert within(value, gains.sum(), error)
+    assert not within(value, gains.max(), error)
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,17 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import jit_once, labels, real_file, rmse, small_study, study, warns, within
+from tests.helpers import (
+    jit_once,
+    labels,
+    real_file,
+    rmse,
+    small_study,
+    study,
+    textbook_error,
+    warns,
+    within,
+)
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +28,7 @@ def shocked(key):
 def test_many_populations_give_the_uplift_and_agree(key, regions):
     draw, data = regions
     assert rmse(ju.fit(key, data), draw) < 0.4 * draw.uplift_test.std()
-    assert within(ju.average_uplift(key, data), draw.average)
+    assert within(ju.average_uplift(key, data), draw.average, textbook_error(data))
     diagnosis = ju.diagnose(key, data)
     assert diagnosis.agreement > 0.01
     assert diagnosis.standouts == ()
@@ -66,7 +76,7 @@ def test_columns_of_whole_populations_do_not_absorb_the_lever(key, regions):
     described = np.random.default_rng(0).normal(size=(30, 2))
     (x, y, k), (x_t, t, k_t) = ((np.column_stack([x, described[k]]), v, k) for x, v, k in draw[:2])
     average = ju.average_uplift(key, ju.separate_labels((x, y + x[:, -1], k), (x_t, t, k_t)))
-    assert within(average, draw.average)
+    assert within(average, draw.average, textbook_error(plain))
     assert average.std_error < 1.2 * ju.average_uplift(key, plain).std_error
 
 
@@ -76,8 +86,9 @@ def test_thin_populations_are_not_biased_as_their_plain_means_would_be(key):
     average = ju.average_uplift(key, labels(draw))
     (_, y, k), (_, t, k_t) = draw[:2]
     plugged_in = np.polyfit((np.bincount(k_t, t) / np.bincount(k_t))[k], y, 1)[0]
-    assert within(average, draw.average)
-    assert not within(average, plugged_in)
+    error = textbook_error(labels(draw)) * draw.average / plugged_in  # undoing the bias costs that
+    assert within(average, draw.average, error)
+    assert not within(average, plugged_in, error)
 
 
 def test_a_dose_has_an_uplift_per_unit_whatever_the_unit(key):
@@ -87,7 +98,7 @@ def test_a_dose_has_an_uplift_per_unit_whatever_the_unit(key):
         ju.average_uplift(key, ju.separate_labels(draw.outcomes, (x, unit * t, k), dose=True))
         for unit in (1, 1024)
     )
-    assert within(first, draw.average)
+    assert within(first, draw.average, textbook_error(ju.separate_labels(*draw[:2], dose=True)))
     np.testing.assert_allclose(first[:4], 1024 * np.array(second[:4]), rtol=1e-3)
 
 
@@ -95,7 +106,7 @@ def test_arms_are_estimated_apart_and_by_name(key, arms):
     draw, data = arms
     assert data.encoding.treatments == ("call", "card")
     averages, model = ju.average_uplift(key, data), ju.fit(key, data)
-    assert all(map(within, averages.values(), draw.average))
+    assert all(map(within, averages.values(), draw.average, errors := textbook_error(data)))
     assert rmse(model, draw) < 0.5 * draw.uplift_test.std()
     lower, upper = ju.predict_interval(model, draw.x_test)
     assert np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.85
@@ -103,7 +114,7 @@ def test_arms_are_estimated_apart_and_by_name(key, arms):
     assert ju.compare(key, model, lambda x: x[:, [5, 5]], data)["call"].lower > 0
     groups = ju.average_uplift(key, data, by=lambda x: x[:, 0] > 0)
     assert pd.DataFrame(groups.table()).treatment.tolist() == ["call", "call", "card", "card"]
-    assert within(ju.linear_projection(key, data, ["x0"])["call"]["x0"], -0.7)
+    assert within(ju.linear_projection(key, data, ["x0"])["call"]["x0"], -0.7, errors[0])
     assert ju.sensitivity(key, data, 0.1)["card"].lower < averages["card"].lower
 
 
@@ -116,7 +127,7 @@ def test_treatments_that_move_together_are_named_and_the_other_is_estimated(key)
     with warns("uplift of 't[12]' is not identified"):
         averages = ju.average_uplift(key, data)
     assert ju.diagnose(key, data).unidentified == ("t1", "t2")
-    assert within(averages["t0"], draw.average[0])
+    assert within(averages["t0"], draw.average[0], textbook_error(data)[0])
     assert [np.isfinite(average.upper) for average in averages.values()] == [True, False, False]
 
 

@@ -9,7 +9,7 @@ import pytest
 import jaxuplift as ju
 from jaxuplift.core.printing import number
 from jaxuplift.scenarios import SCENARIOS, constant, expit
-from tests.helpers import build, campaign, labels, real_file, variant, within
+from tests.helpers import build, campaign, labels, real_file, textbook_error, variant, within
 
 
 @pytest.fixture(scope="module")
@@ -27,8 +27,9 @@ def shop(key):
 def test_a_projection_is_in_the_columns_own_units(key, shop):
     line = ju.linear_projection(key, shop, on=["a", "plan"])
     assert list(line) == ["intercept", "a", "plan=plus", "plan=pro"]
-    assert all(map(within, line.values(), [-2, 6e-5, 2, 0]))
-    assert not within(line["a"], 0)
+    errors = textbook_error(shop) * np.sqrt([5**2 + 3, 1e-8, 6, 6])
+    assert all(map(within, line.values(), [-2, 6e-5, 2, 0], errors))
+    assert not within(line["a"], 0, errors[1])
     assert "0.0000" in str(line)
     with pytest.raises(ValueError, match="no feature 'age'"):
         ju.linear_projection(key, shop, on="age")
@@ -36,7 +37,8 @@ def test_a_projection_is_in_the_columns_own_units(key, shop):
 
 def test_groups_go_by_a_columns_name_and_are_tested(key, shop):
     groups = ju.average_uplift(key, shop, by="plan", target="all rows")
-    assert all(within(groups[plan], u) for plan, u in {"basic": 1, "plus": 3, "pro": 1}.items())
+    error = textbook_error(shop) * 3**0.5
+    assert all(within(groups[p], u, error) for p, u in {"basic": 1, "plus": 3, "pro": 1}.items())
     assert groups.p_value < 1e-6
     assert ju.average_uplift(key, shop, by=lambda x: x[:, 2] > 0).p_value > 0.01
     for library in (pd, pl):
@@ -49,9 +51,9 @@ def test_the_gap_weighted_target_is_another_number_when_the_gap_follows_the_upli
     draw = variant("linear", uplift=lambda x: 1 + x[:, 0], policies=policies).draw(0)
     data, x = ju.cross_fit(key, labels(draw)), draw.outcomes.x
     plain, weighted = (ju.average_uplift(key, data, target=t) for t in (None, "gap-weighted"))
-    assert within(plain, 1)
-    assert within(weighted, np.average(1 + x[:, 0], weights=policies[0](x)))
-    assert not within(weighted, 1)
+    assert within(plain, 1, error := textbook_error(data))
+    assert within(weighted, np.average(1 + x[:, 0], weights=policies[0](x)), error)
+    assert not within(weighted, 1, error)
     with pytest.raises(ValueError, match="target must be one of"):
         ju.average_uplift(key, data, target="everybody")
 

@@ -7,7 +7,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.scenarios import constant
-from tests.helpers import labels, variant, within
+from tests.helpers import labels, textbook_error, variant, within
 
 
 def with_uplift(data, uplift):
@@ -20,10 +20,11 @@ def with_uplift(data, uplift):
 
 def test_the_outcome_correction_undoes_a_wrong_uplift(key, draw, fitted):
     wrong = with_uplift(fitted, 2 - draw.outcomes.x[:, 0])
-    assert within(ju.average_uplift(key, wrong), 0.5)
+    error = 1.5 * textbook_error(fitted)  # what the wrong uplift leaves is noise
+    assert within(ju.average_uplift(key, wrong), 0.5, error)
     slope = ju.linear_projection(key, wrong, "x0")["x0"]
-    assert within(slope, 0.6)
-    assert not within(slope, -1)
+    assert within(slope, 0.6, error)
+    assert not within(slope, -1, error)
 
 
 def test_the_treatment_side_undoes_a_wrong_gap(key):
@@ -39,9 +40,10 @@ def test_the_treatment_side_undoes_a_wrong_gap(key):
     groups = ju.average_uplift(
         key, with_uplift(wrong, np.full(10_000, 3.0)), by=lambda x: x[:, 0] > 0
     )
+    error = textbook_error(wrong) * 2**0.5
     for group, trusting in ((groups[0], 3 * 0.35 / 0.5), (groups[1], 3 * 0.65 / 0.5)):
-        assert within(group, 3)
-        assert not within(group, trusting)
+        assert within(group, 3, error)
+        assert not within(group, trusting, error)
 
 
 def test_the_rank_correction_gives_the_jackknifes_error(key):

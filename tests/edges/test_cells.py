@@ -5,7 +5,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.cases import from_counts
-from tests.helpers import build, campaign, rmse, study, warns, within
+from tests.helpers import build, campaign, rmse, study, textbook_error, warns, within
 
 BANDS = np.array(["18-34", "35-54", "55+"])
 SALES, ADS = campaign(
@@ -30,7 +30,7 @@ def test_counts_agree_with_the_rows_behind_them(key, average):
     wanted = ju.average_uplift(key, build(SALES, ADS[["k", "age", "t"]], controls=["b"]))
     assert average.value == pytest.approx(wanted.value, abs=wanted.std_error / 2)
     assert average.std_error == pytest.approx(wanted.std_error, rel=0.1)
-    assert within(average, 1)
+    assert within(average, 1, textbook_error(build(SALES, ADS)))
 
 
 def test_the_order_and_the_library_of_a_report_do_not_matter(key, average):
@@ -56,9 +56,12 @@ def test_declared_noise_removes_the_bias_of_noised_counts(key):
     draw = problem.draw(0)
     noised = from_counts(problem, draw, noise=17.0)
     average, k = ju.average_uplift(key, noised), draw.outcomes.population
-    plugged_in = np.polyfit(np.asarray(noised.treatments.label)[k], draw.outcomes.label, 1)[0]
-    assert within(average, draw.average)
-    assert not within(average, plugged_in)
+    counted_rates = np.bincount(noised.treatments.population, noised.treatments.label)
+    plugged_in = np.polyfit(counted_rates[k], draw.outcomes.label, 1)[0]
+    rows = ju.separate_labels(draw.outcomes, (np.zeros((30_000, 6)), *draw.treatments[1:]))
+    error = textbook_error(rows) * draw.average / plugged_in  # undoing the bias costs that
+    assert within(average, draw.average, error)
+    assert not within(average, plugged_in, error)
 
 
 def test_rows_of_a_suppressed_cell_leave_the_target(key):
@@ -67,7 +70,7 @@ def test_rows_of_a_suppressed_cell_leave_the_target(key):
     with warns(f"{lacking.sum()} outcome row.*{lacking.mean():.1%}|treatment side has no data"):
         found = ju.average_uplift(key, counted(report, SALES))
     assert found.target == "trimmed rows"
-    assert within(found, 1)
+    assert within(found, 1, textbook_error(build(SALES[~lacking], ADS[ADS.k < 9])))
 
 
 @pytest.mark.parametrize(

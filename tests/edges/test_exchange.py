@@ -15,6 +15,7 @@ from tests.helpers import (
     labels,
     rmse,
     start_python,
+    textbook_error,
     warns,
     within,
 )
@@ -144,7 +145,7 @@ def test_rates_of_many_populations_work_under_jit(key, regions):
     draw, _ = regions
     rates = ju.fit_rates(key, ju.separate_labels(treatments=draw.treatments))
     data = ju.separate_labels(draw.outcomes, rates)
-    assert within(ju.average_uplift(key, data), draw.average)
+    assert within(ju.average_uplift(key, data), draw.average, textbook_error(labels(draw)))
     assert rmse(jit_once(ju.fit)(key, data), draw) == pytest.approx(
         rmse(ju.fit(key, data), draw), rel=0.1
     )

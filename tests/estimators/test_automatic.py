@@ -8,7 +8,6 @@ from jaxuplift.scenarios import ROUGH, SCENARIOS, constant, expit, normal
 from tests.helpers import (
     identical_policies,
     labels,
-    relative,
     rmse,
     standard_errors_from,
     variant,
@@ -111,7 +110,7 @@ def test_identical_policies_warn_and_give_unbounded_intervals(key):
 @pytest.mark.filterwarnings("ignore:.*far outside")
 def test_rough_outcomes_do_not_lose_to_a_constant(key, name, seed):
     draw = ROUGH[name].draw(seed)
-    assert rmse(ju.fit(key, labels(draw)), draw) < draw.uplift_test.std()
+    assert rmse(ju.fit(key, labels(draw)), draw) < 0.75 * draw.uplift_test.std()
 
 
 @pytest.mark.slow
@@ -139,8 +138,9 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
         return ju.predict(ju.fit(key, ju.separate_labels(*tables)), draws[0].x_test)
 
     found = np.asarray(jax.jit(jax.vmap(study))(stacked))
-    assert np.sqrt(np.mean((found - draws[0].uplift_test) ** 2)) < 1
-    assert relative(found[3], study(draws[3][:2])) < 0.01
+    truth = draws[0].uplift_test
+    assert np.sqrt(np.mean((found - truth) ** 2)) < truth.std()  # that of the best constant
+    np.testing.assert_allclose(found[3], study(draws[3][:2]), atol=1e-3)
 
 
 @pytest.mark.slow
