@@ -103,6 +103,15 @@ def group_sums(values: Values, group: Values, groups: int) -> Values:
     return (member @ flat).reshape(groups, *values.shape[1:])
 
 
+def row_codes(x: Values) -> Values:
+    """A code from 0 for each row, which equal rows share."""
+    if not x.shape[1]:
+        return xp.zeros(len(x), np.int32)
+    order = xp.lexsort(x.T)
+    starts = xp.any(x[order][1:] != x[order][:-1], axis=1)
+    return xp.pad(xp.cumsum(starts), (1, 0))[xp.argsort(order)].astype(np.int32)
+
+
 def group_grams(features: Values, weight: Values, group: Values, groups: int) -> Values:
     """`gram(features, weight, features)` over the rows of each group."""
     if is_eager():

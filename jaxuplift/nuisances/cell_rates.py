@@ -1,8 +1,7 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
-import numpy as np
 
-from jaxuplift.core.arrays import Values, group_sums, xp
+from jaxuplift.core.arrays import Values, group_sums, row_codes, xp
 from jaxuplift.core.linalg import mean, or_one
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.nuisances.curves import Fitted, fit_all_deviations, fit_design
@@ -14,19 +13,11 @@ from jaxuplift.nuisances.saved_rates import CellRates, cell_rates_at, segment_me
 _LEAST_DEPARTURE = 1e-4
 
 
-def _segments(x: Values) -> Values:
-    if not x.shape[1]:
-        return xp.zeros(len(x), np.int32)
-    order = xp.lexsort(x.T)
-    starts = xp.any(x[order][1:] != x[order][:-1], axis=1)
-    return xp.pad(xp.cumsum(starts), (1, 0))[xp.argsort(order)].astype(np.int32)
-
-
 def fit_cell_rates(
     columns: Columns, cells: Inputs, noise: Values, count: int
 ) -> tuple[CellRates, Fitted]:
     """Random coefficients about each segment's mean, and then an effect of each cell's own."""
-    segment = _segments(cells.x * columns.bendable[None, : cells.x.shape[1]])
+    segment = row_codes(cells.x * columns.bendable[None, : cells.x.shape[1]])
     common = segment_means(cells.label, cells.count, segment)
     spread = mean((cells.label - mean(cells.label, cells.count)[None]) ** 2, cells.count)
     least = _LEAST_DEPARTURE * or_one(spread)[None]

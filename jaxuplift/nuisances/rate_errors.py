@@ -15,6 +15,7 @@ from jaxuplift.core.arrays import (
     diagonals,
     group_sums,
     inverse,
+    row_codes,
     sum_chunks,
     xp,
 )
@@ -74,15 +75,22 @@ class Influence(NamedTuple):
 
 def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
     root = (rows.label - fitted.rates.own) / xp.sqrt(xp.maximum(1 - fitted.leverage, 1e-3))
-    clustering = xp.ones(())
-    if clusters:
-        pulls = unit_columns((fitted.rates.own - fitted.rates.centre) * root, rows.count)
-        pull = rows.count * xp.sum(pulls, axis=1)
-        totals = group_sums(pull, rows.cluster, clusters)
-        present = xp.sum(totals != 0)
-        clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
-        clustering = xp.maximum(ratio(clustered, xp.sum(pull**2)), 1)
-    return Noise(0 * root, root, 1, clustering)
+    if not clusters:
+        return Noise(0 * root, root, 1)
+    pulls = unit_columns((fitted.rates.own - fitted.rates.centre) * root, rows.count).sum(axis=1)
+    # The lever has seen each row's own noise, so the pulls have a mean that is no cluster's doing.
+    pull = rows.count * (pulls - mean(pulls, rows.count))
+    pairs = row_codes(xp.column_stack([rows.cluster, rows.population]))
+    effects = _design_effect(pull, rows.cluster, clusters), _design_effect(pull, pairs, len(pairs))
+    return Noise(0 * root, root, 1, *effects)
+
+
+def _design_effect(pull: Values, group: Values, groups: int) -> Values:
+    """Kish's: the factor by which these groups raise the variance of a sum."""
+    totals = group_sums(pull, group, groups)
+    present = xp.sum(totals != 0)
+    clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
+    return xp.maximum(ratio(clustered, xp.sum(pull**2)), 1)
 
 
 def cell_noise(rate: Values, variance: Values, people: Values, exclusive: bool) -> Noise:
@@ -91,7 +99,7 @@ def cell_noise(rate: Values, variance: Values, people: Values, exclusive: bool) 
     own = variance + root**2
     # A pooled variance may be too small for that, and the matrix must stay positive.
     excess = xp.maximum(xp.sum(ratio(root**2, own), axis=1, keepdims=True), 1)
-    return Noise(own, root / xp.sqrt(excess), -1, xp.ones(()))
+    return Noise(own, root / xp.sqrt(excess), -1)
 
 
 def well_measured(rows: Inputs, fitted: Fitted, noise: Noise, fixed: Values, count: int) -> Values:

@@ -29,7 +29,8 @@ class Noise(NamedTuple):
     own: Values  # (rows, treatments)
     root: Values
     sign: int
-    clustering: Values  # the factor by which clusters raise a variance
+    clustering: Values = 1.0  # the factor by which clusters raise a variance
+    own_clustering: Values = 1.0  # and that of one population's rate, which is what its fit sees
 
     def along(self, directions: Values) -> Values:
         """Each row's variance along each column of `directions`."""
@@ -51,7 +52,7 @@ class Contrast(NamedTuple):
     def luck(self, weight: Values, noise: Noise) -> Values:
         """What the sum of lever·t gains because the lever has seen t's own noise."""
         shared = noise.sign * gram(self.leverage * noise.root, weight, noise.root)
-        return noise.clustering * add_ridge(shared, dot(weight, self.leverage * noise.own))
+        return noise.own_clustering * add_ridge(shared, dot(weight, self.leverage * noise.own))
 
     def variance(self, weight: Values, noise: Noise, directions: Values) -> Values:
         """Of that sum along each direction: a part linear in the noise, and one in its square."""

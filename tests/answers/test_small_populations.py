@@ -43,3 +43,13 @@ def test_the_uplift_of_1_is_found(key, route, column):
     assert found.std_error < 0.1
     assert abs(found.value - 1) < 3 * found.std_error
     assert textbook + 3 * error < 0.6
+
+
+def test_clusters_that_cut_across_the_populations_and_do_nothing_change_nothing(key):
+    sales, ads = (frame.assign(week=np.arange(len(frame)) % 50) for frame in tables(0))
+    plain, found = (
+        ju.average_uplift(key, ju.from_frames(sales, ads, "y", "t", "k", [], cluster=cluster))
+        for cluster in (None, "week")
+    )
+    assert found.value == pytest.approx(plain.value, abs=plain.std_error / 4)
+    assert found.std_error == pytest.approx(plain.std_error, rel=0.2)
