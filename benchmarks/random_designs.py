@@ -23,6 +23,7 @@ COLUMNS = {"none": (0, 0), "few": (1, 4), "many": (8, 20)}
 SIDES = ("rows", "file", "counts", "noised counts", "exact rates", "file of counts")
 KINDS = {"flag": 1, "labelled flag": 1, "dose": 1, "arms": 2, "two flags": 2}  # how many treatments
 _LEAST_SPREAD = 0.1  # of the rates, along any direction: below it, no design is meant to be run
+_STORES = ("within populations", "across populations")  # clusters that move rates and outcomes
 _DOSE = 3.0  # the mean dose at a rate of 1
 
 
@@ -87,7 +88,7 @@ def options(rng):
         own_effects=count >= 5 and rng.random() < 0.5,
         weights=one_of("none", "by row", "by population"),
         clusters=one_of("none", "none", *clusters),
-        outcome=one_of("smooth", "rough", *["binary"] * (not one_row)),
+        outcome=one_of("linear", "smooth", "rough", *["binary"] * (not one_row)),
         one_row=one_row,
         shifted=rng.random() < 0.4,
         units=rng.random() < 0.5,
@@ -126,7 +127,7 @@ class _World:
         self.shares = self._lognormal(0.7 * (drawn.sizes == "uneven"), count)
         self.shares /= self.shares.sum()
         self.weights = self._lognormal(0.8 * (drawn.weights == "by population"), (2, count))
-        self.described = self._lognormal(rng.choice([0.2, 1.2]), count)
+        self.described, self.described_as = self._population_column()
         self.rates, self.lever = self._rates()
         self.shift = 0.2 * drawn.shifted * rng.normal(size=count)
         self.own = drawn.own_effects * rng.choice([0.1, 0.3]) * rng.normal(size=count)
@@ -155,6 +156,14 @@ class _World:
             shape = "categorical" if shared else shape
         role = "extra_features" if role == "features" and not shared else role
         return _Column(f"x{i}", shape, role, shared, self.unit())
+
+    def _population_column(self):
+        """Its effect on the rates and the outcome, and its values: sizes, or three types."""
+        if self.count >= 10 and self.rng.random() < 0.3:
+            kind = self.rng.permutation(self.count) % 3
+            return self._lognormal(1.0, 3)[kind], np.array(["town", "city", "rural"])[kind]
+        size = self._lognormal(self.rng.choice([0.2, 1.2]), self.count)
+        return size, self.unit() * size
 
     def _rates(self):
         """Each population's rates, and the part of them that its own column does not explain."""
@@ -187,6 +196,8 @@ class _World:
         frame["store"] = stores.get(
             self.options.clusters, self.rng.integers(self.stores, size=len(k))
         )
+        if self.options.clusters in _STORES:
+            strength = strength * (0.85 + 0.15 * np.tanh(2 * self.store_effects[frame.store]))
         return frame, scores, strength
 
     def treated(self, rates):
@@ -213,10 +224,14 @@ class _World:
         modifiers = [i for i, c in enumerate(self.columns) if c.role != "controls"][:2]
         bend = np.sign if drawn.outcome == "rough" else np.tanh
         uplift = self.levels + self.gains * bend(scores[:, modifiers].sum(axis=1, keepdims=True))
+        if drawn.population_column == "feature" and self.count >= 30:
+            uplift = uplift + self.gains * self.described[k, None] / self.described.max()
         uplift = uplift / (_DOSE if drawn.kind == "dose" else 1)
         effect = np.sum(uplift * self.treated(self.rates[k] * strength[:, None]), axis=1)
-        rest = bend(scores) @ self.slopes + self.own[k]
-        if drawn.clusters in ("within populations", "across populations"):
+        skewed = np.array([column.shape == "skewed" for column in self.columns], bool)
+        raw = np.where(skewed, np.exp(scores), scores)
+        rest = (raw if drawn.outcome == "linear" else bend(scores)) @ self.slopes + self.own[k]
+        if drawn.clusters in _STORES:
             rest = rest + self.store_effects[frame.store]
         described = (drawn.population_column != "none") * self.described[k]
         if drawn.outcome == "binary":
@@ -233,10 +248,10 @@ class _World:
     def treatments(self):
         """The frame of treatment rows, and their rates."""
         rows = max(self.rng.integers(2500, 8000), 5 * self.count)
-        if self.by_cell:
-            rows, fewest = 4 * rows, 40 if self.count > 100 else 150
-        else:
-            fewest = 1
+        fewest = 1
+        if self.by_cell:  # a file leaves out cells of under 20 people
+            small = 20 if "file" in self.options.side else 8
+            rows, fewest = 4 * rows, small if self.count > 100 else 150
         frame, _, strength = self.people(k := self.members(rows, fewest))
         return frame, self.rates[k] * strength[:, None]
 
@@ -255,8 +270,7 @@ def simulate(seed):
     }
     shared = [c.name for c in world.columns if c.shared]
     if drawn.population_column != "none":
-        described = world.unit() * world.described
-        sales["size"], ads["size"] = described[sales.k], described[ads.k]
+        sales["size"], ads["size"] = world.described_as[sales.k], world.described_as[ads.k]
         roles["features" if drawn.population_column == "feature" else "controls"].append("size")
         shared += ["size"] * (drawn.population_column != "outcomes' control")
     weight = world.weight(0, sales_k)

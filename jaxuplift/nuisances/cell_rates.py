@@ -1,6 +1,5 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
-
 from jaxuplift.core.arrays import Values, group_sums, row_codes, xp
 from jaxuplift.core.linalg import mean, or_one
 from jaxuplift.learner.scaling import Columns
