@@ -16,6 +16,7 @@ from jaxuplift.nuisances.inputs import Inputs, giveaway_columns, inputs, orthono
 from jaxuplift.nuisances.leaks import leak_warning, leaks
 from jaxuplift.nuisances.lever import LEAST_OVERLAP
 from jaxuplift.nuisances.rate_errors import FEW_POPULATIONS
+from jaxuplift.nuisances.saved_rates import Curves
 from jaxuplift.nuisances.strength import NOT_IDENTIFIED, is_identified
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
@@ -75,6 +76,11 @@ def _not_identified(
     rows: Levered, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
 ) -> str:
     count, width = len(data.encoding.populations), outcomes.x.shape[1]
+    if rows.rates.first_stage.rows.max() == 1 and isinstance(rows.rates.model, Curves):
+        return (
+            f"The {subject} is not identified: each population has one treatment row, so its rate "
+            "cannot be told from noise. If the rows are exact rates, pass them as cells(rate=)."
+        )
     rate = rows.rates.first_stage.rate[outcomes.population, j]
     described = (~rows.columns.bendable & rows.columns.z.any(axis=0))[:width]
     telling = (

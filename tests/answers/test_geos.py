@@ -7,7 +7,7 @@ from scipy import stats
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
-from tests.helpers import real_file
+from tests.helpers import real_file, warns
 
 
 def data_of(regions, controls=("before",)):
@@ -57,6 +57,15 @@ def test_two_controls_that_nearly_agree_are_both_adjusted_for(key):
     found = ju.average_uplift(key, data_of(regions, ("before", "later")))
     assert found.value == pytest.approx(value, abs=0.1 * error)
     assert abs(least_squares(regions)[0] - value) > 3 * error
+
+
+def test_a_report_passed_as_treatment_rows_is_pointed_to_cells(key):
+    sales, spend = (experiment(0).drop(columns=name) for name in ("cost", "sales"))
+    with warns(r"one treatment row.*cells\(rate=\)"):
+        found = ju.average_uplift(
+            key, ju.from_frames(sales, spend, "sales", "cost", "geo", dose=True)
+        )
+    assert np.isinf(found.upper)
 
 
 def test_googles_geo_experiment(key):
