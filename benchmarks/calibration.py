@@ -83,6 +83,12 @@ CASES = {
     "noised counts": Case(replace(ONE_CELL, uneven=0.0), partial(from_counts, noise=45.0)),
     "almost no gap, in counts": Case(NO_GAP_IN_CELLS, from_counts),
     "almost no gap, by file": Case(NO_GAP, from_file),
+    **{
+        f"{k} regions with effects of their own": Case(
+            replace(ONE_CELL, populations=k, rows=(200 * k, 2000 * k), shocks=0.3), from_counts
+        )
+        for k in (3, 4, 6, 10)
+    },
     "a holdout of 3 of 10 stores": Case(LINEAR, three_of_ten_stores),
     "a direct effect of 0.3": Case(replace(LINEAR, sizes=(1500,) * 4), with_a_direct_effect),
     "populations apart in two columns": Case(replace(LINEAR, covariates=apart, sizes=(3000,) * 4)),
