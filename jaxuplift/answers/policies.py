@@ -22,8 +22,8 @@ from jaxuplift.nuisances.adjustments import at_outcome_rows, by_label, per_treat
 from jaxuplift.nuisances.strength import is_identified
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
-# Returns within this part of the hurdle are tied. Another batch or precision moves a prediction by
-# up to a tenth of it.
+# Returns within this part of the hurdle are tied. It is a thousand times float32's rounding, which
+# leaves room for sums that cancel, and far below any error of estimation.
 _TIED = 1e-4
 
 

@@ -67,9 +67,7 @@ class Scores(NamedTuple):
     data: SeparateLabels
     mass: np.ndarray
     population: np.ndarray
-    leverage: (
-        np.ndarray
-    )  # of each row, in the regression on the levers and the populations' columns
+    leverage: np.ndarray  # of each row, on the levers and the columns of whole populations
 
     def gamma(self, treatment: int) -> Score:
         rows, pilot = self.fitted.rows, self.fitted.pilot
@@ -147,9 +145,8 @@ class Scores(NamedTuple):
         rates, influence = fitted.rows.rates.errors, fitted.rows.influence
         exposure = population_products(errors)
         total = rows + fitted.effects.spread * exposure + rate_covariance(errors, rates, True)
-        freedom = float(
-            satterthwaite(fitted.effects, *(along @ m @ along for m in (exposure, total)))
-        )
+        variance = along @ total @ along
+        freedom = float(satterthwaite(fitted.effects, along @ exposure @ along, variance))
         if not self.data.clusters:
             return total, freedom
         # Clusters that are populations also pay for the slopes that were fitted through them.
@@ -160,7 +157,7 @@ class Scores(NamedTuple):
             clustered += rate_covariance(errors, rates, influence is None)
         # Clusters see the populations' effects too, so the two variances are rivals and not terms.
         has_effects = nested or fitted.effects.spread > 0
-        if has_effects and along @ total @ along > along @ clustered @ along:
+        if has_effects and variance > along @ clustered @ along:
             return total, min(freedom, left)
         return clustered, left
 

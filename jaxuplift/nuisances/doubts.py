@@ -27,8 +27,8 @@ _FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval f
 # Weights void the intervals when they leave only so many effective rows, and this part of the real
 # ones, or when one row decides this part of a mean's variance.
 _FEW_EFFECTIVE, _KEPT_ROWS, _DOMINANT = 30, 0.2, 0.3
-# The outcome's regressions hardly see populations that together hold less of its weight. At a tenth
-# of this, their error is as large as the lever.
+# The outcome's regressions hardly see populations that together hold less of its weight, and the
+# error of centring the lever can then outgrow the lever itself.
 _LEAST_WEIGHT = 1e-3
 # A column predicts the lever if it does so at this correlation, and by so many standard errors.
 _PREDICTS, _PREDICTS_CLEARLY = 0.05, 4.0

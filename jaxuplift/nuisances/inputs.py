@@ -60,9 +60,9 @@ def population_columns(rows: Inputs) -> Values:
 
 
 def scaled_columns(rows: Inputs, scaler: Scaler) -> tuple[Scaler, Columns, Values]:
-    """The scaler and the table, in which the columns of whole populations enter raw, and those.
+    """The final scaler, the scaled table, and whether each column describes whole populations.
 
-    Only a linear term adjusts for such a column, so its normal scores would be another control.
+    Such a column enters raw and linearly: its normal scores would be another control.
     """
     described = population_columns(rows)
     scaler = linear_in(scaler, described, rows.x, rows.count)

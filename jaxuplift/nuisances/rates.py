@@ -119,9 +119,8 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
             fitted = Fitted(annex.known, design, none, none[0], None)
         clusters = 0 if data.nested else data.clusters
         noise = row_noise(rows, fitted, clusters)
-        errors, pulls = row_errors(
-            rows, fitted, noise, well_measured(rows, fitted, noise, fixed, count)
-        )
+        measured = well_measured(rows, fitted, noise, fixed, count)
+        errors, pulls = row_errors(rows, fitted, noise, measured)
         influence = pulls if clusters else None
         support = fit_support(rows, count) if annex.known is None else None
     sizes = group_sums(table.weight if data.has_cells else table.weight > 0, rows.population, count)
