@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxuplift.core.arrays import Values, diagonals, group_sums, inverse, local, xp
+from jaxuplift.core.arrays import Values, diagonals, group_sums, local, xp
 from jaxuplift.core.data import RowRates, SeparateLabels, check_complete
 from jaxuplift.core.learned import Scaler
-from jaxuplift.core.linalg import add_ridge, dot, gram, mean, normalised, or_one, ratio
+from jaxuplift.core.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.core.sampling import folds, seed_of
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
@@ -24,7 +24,7 @@ from jaxuplift.nuisances.inputs import (
     scaled_columns,
     without,
 )
-from jaxuplift.nuisances.lever import Ground, Lever, fit_lever
+from jaxuplift.nuisances.lever import Ground, Lever, fit_lever, lever_solver
 from jaxuplift.nuisances.pilot import Pilot, fit_pilot
 from jaxuplift.nuisances.rate_errors import Influence, exposure_sums
 from jaxuplift.nuisances.rates import Rates, Reach, learn_rates, reach
@@ -35,7 +35,6 @@ STAGES = 4  # how often `fit_nuisances` reports progress
 # folds come from this seed, and the key draws those of the outcome's regressions.
 _LEVER_SEED = np.arange(1, 5, dtype=np.uint32)
 _LEAST_IDENTIFIED = 0.05  # of the rows: fewer are what the learner leaves of a place that has none
-_RIDGE = 1e-3  # of each lever's variance, for treatments that move together
 
 Tick = Callable[[], Any]
 
@@ -96,9 +95,7 @@ def _expected(
     stepped = rates.errors.stepped[found.group, None]
     unshrunk = xp.where(stepped, found.step, (stage.rate - stage.shrunk)[population])
     taken = found.apart() - without(fixed, found.apart(), weight)
-    second = gram(lever, weight, lever)
-    solver = inverse(add_ridge(second, _RIDGE * or_one(xp.diag(second))))
-    moved = dot(lever, dot(solver, gram(taken, weight, steps - unshrunk)))
+    moved = dot(lever, dot(lever_solver(lever, weight), gram(taken, weight, steps - unshrunk)))
     return lever + without(fixed, steps, weight) + moved
 
 

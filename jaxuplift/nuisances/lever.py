@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxuplift.core.arrays import Values, apply, as_diagonals, diagonals, each, inverse, xp
 from jaxuplift.core.data import RowRates
-from jaxuplift.core.linalg import mean, or_one, ratio
+from jaxuplift.core.linalg import add_ridge, gram, mean, or_one, ratio
 from jaxuplift.core.ranking import sums_from_the_top
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, regress
@@ -50,6 +50,12 @@ class Lever(NamedTuple):
     def identified(self, weight: Values) -> Values:
         clear = self.information > SMALL_LEVER**2 * mean(self.information, weight)[None]
         return clear & (self.overlap >= LEAST_OVERLAP) & ~self.mixed
+
+
+def lever_solver(lever: Values, weight: Values) -> Values:
+    """The inverse of Σ weight·d dᵀ, with a ridge for treatments that move together."""
+    matrix = gram(lever, weight, lever)
+    return inverse(add_ridge(matrix, _RIDGE * or_one(xp.diag(matrix))))
 
 
 def _confirmed(rows: tuple[Values, Values, Values]) -> Values:

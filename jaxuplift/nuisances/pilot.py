@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from jaxuplift.core.arrays import Values, each, inverse, pick, stack, xp
-from jaxuplift.core.linalg import add_ridge, dot, gram, or_one, ratio
+from jaxuplift.core.arrays import Values, each, pick, stack, xp
+from jaxuplift.core.linalg import dot, ratio
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, Regression, regress, shifted
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
-from jaxuplift.nuisances.lever import Lever
+from jaxuplift.nuisances.lever import Lever, lever_solver
 from jaxuplift.nuisances.strength import IDENTIFIED
 
 EFFORT = Effort(8, RULES)
@@ -77,11 +77,8 @@ def fit_pilot(
     uplift = found.held_out.T * gains[None]
     levels = xp.zeros(1)
     if treatments > 1:
-        matrix = gram(d, precision, d)
         left = label - xp.sum(expected * uplift, axis=1)
-        levels = dot(
-            inverse(add_ridge(matrix, 1e-3 * or_one(xp.diag(matrix)))), dot(precision * left, d)
-        )
+        levels = dot(lever_solver(d, precision), dot(precision * left, d))
     uplift = uplift + levels[None]
     regressions = [
         shifted(pick(found.regression, j), trust[j] * levels[j], trust[j] * gains[j])
