@@ -84,6 +84,12 @@ def finish(process):
     return output
 
 
+def reference_table(frame, label, columns=(), population="k"):
+    """A frame as `reference.two_stage` takes it, with the column w as its weight if it has one."""
+    parts = frame[list(columns)], frame[label], frame[population]
+    return [part.to_numpy() for part in (*parts, *([frame.w] if "w" in frame else []))]
+
+
 def textbook_error(data):
     """The reference's standard error for a constant uplift, worked out apart from the estimator."""
     tables = [(t.x, t.label, t.population, t.weight) for t in data.tables().values()]

@@ -9,16 +9,13 @@ from scipy import stats
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
-from tests.helpers import build, campaign
+from tests.helpers import build, campaign, reference_table
 
 STORES = 150
 
 
-def reference(sales, ads, controls=(), clustered=False):
-    tables = [
-        (frame[list(controls)].to_numpy(), frame[label].to_numpy(), frame.k.to_numpy())
-        for frame, label in ((sales, "y"), (ads, "t"))
-    ]
+def reference(sales, ads, clustered=False):
+    tables = reference_table(sales, "y"), reference_table(ads, "t")
     clusters = [sales.store.to_numpy(), ads.store.to_numpy()] if clustered else None
     return np.array(two_stage(*tables, clusters=clusters))
 

@@ -7,7 +7,7 @@ from scipy import stats
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
-from tests.helpers import real_file, warns
+from tests.helpers import real_file, reference_table, warns
 
 
 def data_of(regions, controls=("before",)):
@@ -17,10 +17,8 @@ def data_of(regions, controls=("before",)):
 
 
 def least_squares(regions, controls=("before",)):
-    return two_stage(
-        (regions[list(controls)].to_numpy(), regions.sales.to_numpy(), regions.geo.to_numpy()),
-        (regions[[]].to_numpy(), regions.cost.to_numpy(), regions.geo.to_numpy()),
-    )
+    outcomes = reference_table(regions, "sales", controls, "geo")
+    return two_stage(outcomes, reference_table(regions, "cost", population="geo"))
 
 
 def experiment(seed):

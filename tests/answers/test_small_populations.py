@@ -6,6 +6,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
+from tests.helpers import reference_table
 
 COUNT = 1000
 
@@ -27,10 +28,7 @@ def tables(followed):
 def test_the_uplift_of_1_is_found(key, route, column):
     sales, ads = tables(0.3 * (column != "none"))
     controls = ["s"] * (column != "none")
-    textbook, error = two_stage(
-        (sales[controls].to_numpy(), sales.y.to_numpy(), sales.k.to_numpy()),
-        (ads[[]].to_numpy(), ads.t.to_numpy(), ads.k.to_numpy()),
-    )
+    textbook, error = two_stage(reference_table(sales, "y", controls), reference_table(ads, "t"))
     keys, options = ["k", *["s"] * (column == "shared")], {"features": [], "controls": controls}
     if route == "rows":
         data = ju.from_frames(sales, ads[[*keys, "t"]], "y", "t", "k", **options)

@@ -5,7 +5,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
-from tests.helpers import build, campaign, warns
+from tests.helpers import build, campaign, reference_table, warns
 
 
 def regions(count):
@@ -23,12 +23,7 @@ def test_the_total_weight_of_a_populations_treatment_rows_changes_nothing(key, c
 def test_one_heavy_region_of_outcomes_gives_the_reference_until_it_is_all_the_weight(key):
     sales, ads = (frame.assign(w=1.0) for frame in regions(6))
     sales["w"] = np.where(sales.k == 1, 100.0, 1.0)
-    value, error = two_stage(
-        *(
-            [np.zeros((len(d), 0)), *d[[label, "k", "w"]].to_dict("series").values()]
-            for d, label in ((sales, "y"), (ads, "t"))
-        )
-    )
+    value, error = two_stage(reference_table(sales, "y"), reference_table(ads, "t"))
     found = ju.average_uplift(key, build(sales, ads, features=[], weight="w"))
     assert found.value == pytest.approx(value, abs=0.1 * error)
     assert found.std_error == pytest.approx(error, rel=0.05)
