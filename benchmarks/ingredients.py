@@ -12,7 +12,7 @@ import jaxuplift as ju
 from benchmarks import report
 from benchmarks.cases import SUITES, from_rows
 from jaxuplift.learner import candidates
-from jaxuplift.nuisances import crossfit, pilot
+from jaxuplift.uplift import crossfit, pilot
 
 
 def removals():

@@ -13,7 +13,7 @@ import jaxuplift as ju
 from benchmarks import report
 from benchmarks.timing import jax_megabytes, numpy_megabytes, seconds, tables, warm
 from jaxuplift import reference
-from jaxuplift.core.linalg import dot
+from jaxuplift.arrays.linalg import dot
 from jaxuplift.scenarios import SCENARIOS
 
 

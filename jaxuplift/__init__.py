@@ -36,26 +36,10 @@ from jaxuplift.answers.planning import Plan, plan
 from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
 from jaxuplift.answers.projection import linear_projection
 from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
-from jaxuplift.core.bases import (
-    ConstantBasis,
-    GaussianBasis,
-    LinearBasis,
-    concatenate,
-    fourier_basis,
-    gaussian_basis,
-)
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.merging import merge
-from jaxuplift.core.model import Model, predict
-from jaxuplift.core.moments import Moments, moments
-from jaxuplift.core.saddle import Saddle, objective, solve
-from jaxuplift.core.sampling import split
-from jaxuplift.core.status import NumericalError, Status, UpliftWarning
-from jaxuplift.edges.arrays import separate_labels
-from jaxuplift.edges.cells import cells
-from jaxuplift.edges.exchange import fit_rates
-from jaxuplift.edges.files import load, save
-from jaxuplift.edges.frames import from_frames
+from jaxuplift.data.sampling import split
+from jaxuplift.data.status import NumericalError, Status, UpliftWarning
+from jaxuplift.data.supplied import with_nuisances
+from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.edges.plots import (
     plot_calibration,
     plot_curve,
@@ -67,18 +51,34 @@ from jaxuplift.edges.plots import (
     plot_sweep,
 )
 from jaxuplift.edges.scale import sharded_moments, stream_moments
-from jaxuplift.edges.trials import split_trial
-from jaxuplift.estimators.automatic import fit
 from jaxuplift.estimators.closed_form import fit_minimax
 from jaxuplift.estimators.saddle import fit_saddle
 from jaxuplift.estimators.sweep import Sweep, select, summarize, sweep
 from jaxuplift.estimators.updates import batch, batch_objective, saddle_updates
-from jaxuplift.nuisances.adjustments import with_nuisances
-from jaxuplift.nuisances.crossfit import cross_fit
-from jaxuplift.nuisances.loss import held_out_loss
-from jaxuplift.nuisances.rates import Rates
-from jaxuplift.nuisances.residuals import fit_gap, residualize
-from jaxuplift.nuisances.reweighting import effective_sizes, reweight
+from jaxuplift.files.archive import load, save
+from jaxuplift.files.exchange import fit_rates
+from jaxuplift.models.bases import (
+    ConstantBasis,
+    GaussianBasis,
+    LinearBasis,
+    concatenate,
+    fourier_basis,
+    gaussian_basis,
+)
+from jaxuplift.models.model import Model, predict
+from jaxuplift.paper.loss import held_out_loss
+from jaxuplift.paper.merging import merge
+from jaxuplift.paper.moments import Moments, moments
+from jaxuplift.paper.residuals import fit_gap, residualize
+from jaxuplift.paper.reweighting import effective_sizes, reweight
+from jaxuplift.paper.saddle import Saddle, objective, solve
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.reading.arrays import separate_labels
+from jaxuplift.reading.cells import cells
+from jaxuplift.reading.frames import from_frames
+from jaxuplift.reading.trials import split_trial
+from jaxuplift.uplift.automatic import fit
+from jaxuplift.uplift.crossfit import cross_fit
 
 __version__ = "0.2.0"
 

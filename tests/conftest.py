@@ -13,7 +13,11 @@ matplotlib.use("Agg")
 settings.register_profile("quick", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("quick")
 
-FEW_ROWS = ("core/*", "test_closed_form.py", "test_files.py", "test_joint.py", "test_scale.py")
+FEW_ROWS = (
+    *("arrays/*", "data/*", "models/*", "test_*moments.py", "paper/test_saddle.py"),
+    *("test_accelerators.py", "test_manners.py", "test_closed_form.py", "test_files.py"),
+    *("test_joint.py", "test_scale.py"),
+)
 
 
 def pytest_configure():

@@ -4,7 +4,10 @@ import pytest
 
 from tests.helpers import ROOT
 
-LAYERS = ["core", "learner", "nuisances", "estimators", "answers", "edges"]
+LAYERS = [
+    *("arrays", "data", "models", "learner", "rates", "lever", "uplift"),
+    *("paper", "estimators", "answers", "reading", "files", "edges"),
+]
 PACKAGE = ROOT / "jaxuplift"
 EDGE_ONLY = {"narwhals", "matplotlib"}
 
@@ -24,7 +27,7 @@ def test_imports_point_down(layer):
     for path in (PACKAGE / layer).glob("*.py"):
         for parts in imports(path):
             assert parts[0] != "jaxuplift" or parts[1] in allowed, (path, parts)
-            assert parts[0] not in EDGE_ONLY or layer == "edges", (path, parts)
+            assert parts[0] not in EDGE_ONLY or layer in ("reading", "edges"), (path, parts)
             assert not any(part.startswith("_") for part in parts), (path, parts)
 
 

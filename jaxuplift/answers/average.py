@@ -11,15 +11,15 @@ from jaxuplift.answers.errors import count_clusters
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
 from jaxuplift.answers.groups import Groups, groups_of
 from jaxuplift.answers.scores import Mean, Measured, Score, Scores, response, row_scores
-from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels, check_data
-from jaxuplift.core.linalg import or_one, ratio
-from jaxuplift.core.status import warn
-from jaxuplift.core.tracing import host_only
-from jaxuplift.estimators.automatic import uplift_limit
-from jaxuplift.nuisances.crossfit import overall_lever
-from jaxuplift.nuisances.lever import LEAST_OVERLAP
-from jaxuplift.nuisances.strength import IDENTIFIED, is_identified
+from jaxuplift.arrays.linalg import or_one, ratio
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.data import checks
+from jaxuplift.data.status import warn
+from jaxuplift.data.tables import SeparateLabels, check_data
+from jaxuplift.lever.centring import LEAST_OVERLAP
+from jaxuplift.rates.strength import IDENTIFIED, is_identified
+from jaxuplift.uplift.automatic import uplift_limit
+from jaxuplift.uplift.crossfit import overall_lever
 
 CLEAR = 8.0  # standard errors from zero at which a lever can be divided by
 TARGETS = ("all rows", "trimmed rows", "gap-weighted", "squared-gap-weighted")

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxuplift.core.arrays import group_sums
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.linalg import ratio
-from jaxuplift.nuisances.inputs import Inputs, inputs, population_columns
+from jaxuplift.arrays.linalg import ratio
+from jaxuplift.arrays.values import group_sums
+from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.tables import SeparateLabels
 
 FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
 

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.core import checks
-from jaxuplift.core.bases import Basis, as_pytree, basis_size
-from jaxuplift.core.blocks import sum_groups
-from jaxuplift.core.linalg import dot
+from jaxuplift.arrays.blocks import sum_groups
+from jaxuplift.arrays.linalg import dot
+from jaxuplift.data import checks
+from jaxuplift.models.bases import Basis, as_pytree, basis_size
 
 
 class Bound(NamedTuple):

@@ -11,19 +11,19 @@ from scipy import special
 from jaxuplift.answers.average import CLEAR
 from jaxuplift.answers.balance import FEW_ROWS, imbalance
 from jaxuplift.answers.scores import Scores, row_scores
-from jaxuplift.core import checks
-from jaxuplift.core.arrays import group_sums
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.labels import Label
-from jaxuplift.core.linalg import mean, or_one, ratio
-from jaxuplift.core.printing import LINE_WIDTH, aligned, gap_line, number
-from jaxuplift.nuisances.crossfit import policy_gap
-from jaxuplift.nuisances.doubts import doubts
-from jaxuplift.nuisances.lever import SMALL_LEVER
-from jaxuplift.nuisances.rate_errors import FEW_POPULATIONS
-from jaxuplift.nuisances.rates import PRINTED_POPULATIONS
-from jaxuplift.nuisances.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
-from jaxuplift.nuisances.strength import is_identified
+from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.arrays.values import group_sums
+from jaxuplift.data import checks
+from jaxuplift.data.labels import Label
+from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, number
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.lever.centring import SMALL_LEVER
+from jaxuplift.paper.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
+from jaxuplift.rates.errors import FEW_POPULATIONS
+from jaxuplift.rates.fitting import PRINTED_POPULATIONS
+from jaxuplift.rates.strength import is_identified
+from jaxuplift.uplift.crossfit import policy_gap
+from jaxuplift.uplift.doubts import doubts
 
 _IMBALANCE = 0.25  # standard deviations between two samples' means
 _CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the samples' means

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxuplift.core.arrays import apply
-from jaxuplift.nuisances.rate_errors import Influence
-from jaxuplift.nuisances.saved_rates import RateErrors
+from jaxuplift.arrays.values import apply
+from jaxuplift.rates.errors import Influence
+from jaxuplift.rates.saved import RateErrors
 
 
 class Error(NamedTuple):

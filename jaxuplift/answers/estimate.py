@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxuplift.core import checks
-from jaxuplift.core.printing import aligned, number
+from jaxuplift.data import checks
+from jaxuplift.data.printing import aligned, number
 
 
 class Estimate(NamedTuple):

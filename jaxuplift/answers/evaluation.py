@@ -10,15 +10,15 @@ from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.scores import Score, Scores, row_scores
-from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.encoding import check_agree
-from jaxuplift.core.linalg import mean, normalised
-from jaxuplift.core.model import Model, check_model, predict_rows
-from jaxuplift.core.printing import aligned
-from jaxuplift.core.ranking import sums_from_the_top
-from jaxuplift.core.treatments import check_comparable
-from jaxuplift.nuisances.adjustments import at_outcome_rows
+from jaxuplift.arrays.linalg import mean, normalised
+from jaxuplift.arrays.ranking import sums_from_the_top
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.printing import aligned
+from jaxuplift.data.supplied import at_outcome_rows
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.treatments import check_comparable
+from jaxuplift.models.model import Model, check_model, predict_rows
 
 _SHARES = np.linspace(0, 1, 21)
 _NEAR = 0.025  # the rows within this part of a threshold give the uplift at it

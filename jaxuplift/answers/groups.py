@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.labels import Label, distinct, label_key
+from jaxuplift.data import checks
+from jaxuplift.data.labels import Label, distinct, label_key
+from jaxuplift.data.tables import SeparateLabels
 
 MAX_GROUPS = 1_000
 

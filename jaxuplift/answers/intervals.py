@@ -6,13 +6,20 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.estimate import critical_value
-from jaxuplift.core.arrays import Values, local, xp
-from jaxuplift.core.bases import Basis
-from jaxuplift.core.blocks import map_blocks, map_rows
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import dot, or_one
-from jaxuplift.core.model import Model, as_result, check_model, combine, encoded_rows, predict_rows
-from jaxuplift.nuisances.strength import is_identified
+from jaxuplift.arrays.blocks import map_blocks, map_rows
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import dot, or_one
+from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.models.bases import Basis
+from jaxuplift.models.model import (
+    Model,
+    as_result,
+    check_model,
+    combine,
+    encoded_rows,
+    predict_rows,
+)
+from jaxuplift.rates.strength import is_identified
 
 # SciPy cannot be traced, so Student's quantile is looked up among these degrees of freedom.
 _FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.core import checks
-from jaxuplift.core.linalg import dot, mean, ratio
-from jaxuplift.core.ranking import sums_from_the_top
-from jaxuplift.core.tracing import is_traced
-from jaxuplift.core.treatments import treatment_indicator
+from jaxuplift.arrays.linalg import dot, mean, ratio
+from jaxuplift.arrays.ranking import sums_from_the_top
+from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.data import checks
+from jaxuplift.data.treatments import treatment_indicator
 
 
 class Curve(NamedTuple):

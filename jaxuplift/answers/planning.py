@@ -9,12 +9,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxuplift.core import checks
-from jaxuplift.core.arrays import as_diagonals, diagonals
-from jaxuplift.core.linalg import dot, normalised, or_one, ratio
-from jaxuplift.core.printing import number
-from jaxuplift.core.solvers import cholesky, unwhiten, whiten
-from jaxuplift.core.tracing import is_traced
+from jaxuplift.arrays.linalg import dot, normalised, or_one, ratio
+from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten
+from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.arrays.values import as_diagonals, diagonals
+from jaxuplift.data import checks
+from jaxuplift.data.printing import number
 
 _KINDS = ("flags", "arms", "doses")
 _SINGULAR = 1e-4  # of a rate's variance: with less of it to itself, a treatment is not identified

@@ -9,9 +9,9 @@ from jax import Array
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Results, by_treatment
 from jaxuplift.answers.scores import Scores, row_scores
-from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.linalg import gram, mean, normalised, ratio
+from jaxuplift.arrays.linalg import gram, mean, normalised, ratio
+from jaxuplift.data import checks
+from jaxuplift.data.tables import SeparateLabels
 
 _COLLINEAR = 1e-5  # an eigenvalue of the columns' correlations that float32 cannot tell from 0
 

@@ -17,17 +17,17 @@ from jax import Array
 
 from jaxuplift.answers.errors import Error, cluster_products, population_products, rate_covariance
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
-from jaxuplift.core.arrays import group_sums
-from jaxuplift.core.data import SeparateLabels, check_data
-from jaxuplift.core.linalg import effective_size, mean, normalised
-from jaxuplift.core.tracing import host_only
-from jaxuplift.nuisances.crossfit import CrossFit, Levered, fit_nuisances
-from jaxuplift.nuisances.doubts import FEW, warn_of_doubts
-from jaxuplift.nuisances.effects import satterthwaite
-from jaxuplift.nuisances.inputs import orthonormal
-from jaxuplift.nuisances.pilot import gain
-from jaxuplift.nuisances.rate_errors import exposure_sums
-from jaxuplift.nuisances.strength import is_identified
+from jaxuplift.arrays.linalg import effective_size, mean, normalised
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import group_sums
+from jaxuplift.data.tables import SeparateLabels, check_data
+from jaxuplift.rates.columns import orthonormal
+from jaxuplift.rates.errors import exposure_sums
+from jaxuplift.rates.strength import is_identified
+from jaxuplift.uplift.crossfit import CrossFit, Levered, fit_nuisances
+from jaxuplift.uplift.doubts import FEW, warn_of_doubts
+from jaxuplift.uplift.effects import satterthwaite
+from jaxuplift.uplift.pilot import gain
 
 _MOST_LEVERAGE = 0.9  # a row with more has next to no residual that could be scaled back up
 

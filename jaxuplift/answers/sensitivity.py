@@ -10,10 +10,10 @@ from jax import Array
 from jaxuplift.answers.average import check_request, measure
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.scores import row_scores
-from jaxuplift.core import checks
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.printing import LINE_WIDTH, number
-from jaxuplift.estimators.automatic import uplift_limit
+from jaxuplift.data import checks
+from jaxuplift.data.printing import LINE_WIDTH, number
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.uplift.automatic import uplift_limit
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

@@ -1,1 +1,1 @@
-"""Frames, files, devices, plots and the demo: knows people and other libraries."""
+"""Streams and devices, plots, and the demo."""

@@ -9,11 +9,11 @@ import numpy as np
 
 from jaxuplift.answers.diagnostics import diagnose
 from jaxuplift.answers.evaluation import evaluate
-from jaxuplift.core.model import predict
-from jaxuplift.edges.arrays import separate_labels
 from jaxuplift.edges.plots import plot_curve, plot_gap, pyplot
-from jaxuplift.estimators.automatic import fit
+from jaxuplift.models.model import predict
+from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.scenarios import SCENARIOS
+from jaxuplift.uplift.automatic import fit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -10,12 +10,12 @@ from jaxuplift.answers.evaluation import Evaluation
 from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std_error_of
 from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.sensitivity import Sensitivity
-from jaxuplift.core.arrays import as_columns
-from jaxuplift.core.model import Model, check_model, encoded_rows, predict_rows
-from jaxuplift.core.printing import number
-from jaxuplift.core.tracing import host_only
-from jaxuplift.edges.columns import SECONDS_PER_DAY
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import as_columns
+from jaxuplift.data.printing import number
 from jaxuplift.estimators.sweep import Sweep
+from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.reading.columns import SECONDS_PER_DAY
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

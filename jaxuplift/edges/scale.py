@@ -11,14 +11,14 @@ import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxuplift.core.bases import Basis
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.merging import merge
-from jaxuplift.core.moments import Moments, as_bases, moments_of, table_sums
-from jaxuplift.core.progress import progress_bar
-from jaxuplift.core.sampling import pad, round_size
-from jaxuplift.core.signals import Layout, residualized, sources
-from jaxuplift.core.tracing import host_only, is_traced
+from jaxuplift.arrays.tracing import host_only, is_traced
+from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.sampling import pad, round_size
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.models.bases import Basis
+from jaxuplift.paper.merging import merge
+from jaxuplift.paper.moments import Moments, as_bases, moments_of, table_sums
+from jaxuplift.paper.signals import Layout, residualized, sources
 
 
 def stream_moments(

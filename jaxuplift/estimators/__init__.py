@@ -1,1 +1,1 @@
-"""The ways to fit an uplift model: knows moments and nuisance fits."""
+"""The estimators that solve the paper's objective."""

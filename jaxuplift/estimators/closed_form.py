@@ -6,16 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxuplift.core.bases import Basis
-from jaxuplift.core.data import SeparateLabels
-from jaxuplift.core.model import Model
-from jaxuplift.core.moments import Moments, moments
-from jaxuplift.core.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
-from jaxuplift.core.signals import sources
-from jaxuplift.core.status import raise_on_failure
-from jaxuplift.core.tracing import is_traced, is_transformed
+from jaxuplift.arrays.tracing import is_traced, is_transformed
+from jaxuplift.data.status import raise_on_failure
+from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.estimators.constrained import solve_within
 from jaxuplift.estimators.moment_checks import warn_if_tables_differ, warn_of_moments
+from jaxuplift.models.bases import Basis
+from jaxuplift.models.model import Model
+from jaxuplift.paper.moments import Moments, moments
+from jaxuplift.paper.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
+from jaxuplift.paper.signals import sources
 
 
 def fit_minimax(

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxuplift.core.bases import Basis
-from jaxuplift.core.blocks import map_rows, sum_groups
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.linalg import add_ridge, dot, gram
-from jaxuplift.core.moments import Moments
-from jaxuplift.core.saddle import Saddle, eliminate_critic
-from jaxuplift.core.solvers import cholesky, unwhiten, whiten, whitener
-from jaxuplift.core.status import Status, status_unless
+from jaxuplift.arrays.blocks import map_rows, sum_groups
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import add_ridge, dot, gram
+from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten, whitener
+from jaxuplift.data.status import Status, status_unless
+from jaxuplift.models.bases import Basis
+from jaxuplift.paper.moments import Moments
+from jaxuplift.paper.saddle import Saddle, eliminate_critic
 
 _MOST_STEPS = 400
 _ROUNDINGS = 500  # the tolerance on f, in roundings of its size: what a pass over the rows reaches

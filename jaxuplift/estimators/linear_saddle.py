@@ -10,14 +10,14 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.core.linalg import add_ridge, dot
-from jaxuplift.core.model import History, Model
-from jaxuplift.core.moments import Moments
-from jaxuplift.core.saddle import check_solvable, eliminate_critic
-from jaxuplift.core.solvers import cholesky, whiten, whitener
-from jaxuplift.core.status import Status, raise_on_failure, status_unless
+from jaxuplift.arrays.linalg import add_ridge, dot
+from jaxuplift.arrays.solvers import cholesky, whiten, whitener
+from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.estimators.closed_form import linear_model
 from jaxuplift.estimators.updates import SaddleState, saddle_updates
+from jaxuplift.models.model import History, Model
+from jaxuplift.paper.moments import Moments
+from jaxuplift.paper.saddle import check_solvable, eliminate_critic
 
 _CHECK_EVERY = 10
 _TOLERANCE = 1e-5  # of the whitened gradient: about what float32 can reach

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.core.bases import Basis, as_pytree
-from jaxuplift.core.learned import Scaler
-from jaxuplift.core.linalg import dot
+from jaxuplift.arrays.linalg import dot
 from jaxuplift.estimators.updates import Apply, output
+from jaxuplift.models.bases import Basis, as_pytree
+from jaxuplift.models.learned import Scaler
 
 _HIDDEN = (64, 64)
 

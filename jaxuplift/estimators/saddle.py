@@ -10,23 +10,18 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.core import checks
-from jaxuplift.core.arrays import local, pick
-from jaxuplift.core.bases import as_pytree
-from jaxuplift.core.blocks import map_rows
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import SeparateLabels, check_complete
-from jaxuplift.core.encoding import check_agree
-from jaxuplift.core.learned import Scaler
-from jaxuplift.core.linalg import add_ridge, mean, ratio
-from jaxuplift.core.model import History, Model
-from jaxuplift.core.moments import moments
-from jaxuplift.core.progress import progress_bar
-from jaxuplift.core.sampling import folds, seed_of, take
-from jaxuplift.core.signals import residualized
-from jaxuplift.core.solvers import cholesky, whitener
-from jaxuplift.core.status import Status, raise_on_failure, status_unless
-from jaxuplift.core.tracing import is_transformed
+from jaxuplift.arrays.blocks import map_rows
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import add_ridge, mean, ratio
+from jaxuplift.arrays.solvers import cholesky, whitener
+from jaxuplift.arrays.tracing import is_transformed
+from jaxuplift.arrays.values import local, pick
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.sampling import folds, seed_of, take
+from jaxuplift.data.status import Status, raise_on_failure, status_unless
+from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.estimators.linear_saddle import train_linear
 from jaxuplift.estimators.networks import Linear, Network, as_network, own_network, perceptron
 from jaxuplift.estimators.updates import (
@@ -39,9 +34,14 @@ from jaxuplift.estimators.updates import (
     saddle_updates,
 )
 from jaxuplift.learner.scaling import fit_scaler
-from jaxuplift.nuisances.crossfit import levered
-from jaxuplift.nuisances.doubts import warn_of_doubts
-from jaxuplift.nuisances.loss import LossRows, loss_rows
+from jaxuplift.models.bases import as_pytree
+from jaxuplift.models.learned import Scaler
+from jaxuplift.models.model import History, Model
+from jaxuplift.paper.loss import LossRows, loss_rows
+from jaxuplift.paper.moments import moments
+from jaxuplift.paper.signals import residualized
+from jaxuplift.uplift.crossfit import levered
+from jaxuplift.uplift.doubts import warn_of_doubts
 
 _RATE_F, _RATE_G = 1e-3, 5e-3  # the critic must keep ahead of f
 _BASIS_RIDGE = 1e-3  # that of `fit_minimax`

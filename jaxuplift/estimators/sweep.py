@@ -9,25 +9,25 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.core import checks
-from jaxuplift.core.arrays import local
-from jaxuplift.core.bases import Basis, has_bandwidth, widened
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.data import SeparateLabels, check_complete
-from jaxuplift.core.encoding import check_agree
-from jaxuplift.core.linalg import dot
-from jaxuplift.core.model import Model, check_model, predict_rows
-from jaxuplift.core.moments import Moments, Sums, as_bases, table_sums
-from jaxuplift.core.saddle import Saddle, solve_unchecked
-from jaxuplift.core.sampling import folds, seed_of
-from jaxuplift.core.signals import Layout, Source, on_lever, residualized, sources
-from jaxuplift.core.status import Status
-from jaxuplift.core.tracing import is_transformed
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.tracing import is_transformed
+from jaxuplift.arrays.values import local
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.sampling import folds, seed_of
+from jaxuplift.data.status import Status
+from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.estimators.closed_form import linear_model
 from jaxuplift.estimators.moment_checks import warn_if_tables_differ
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.nuisances.loss import LossRows
-from jaxuplift.nuisances.residuals import fit_gap, residualize
+from jaxuplift.models.bases import Basis, has_bandwidth, widened
+from jaxuplift.models.model import Model, check_model, predict_rows
+from jaxuplift.paper.loss import LossRows
+from jaxuplift.paper.moments import Moments, Sums, as_bases, table_sums
+from jaxuplift.paper.residuals import fit_gap, residualize
+from jaxuplift.paper.saddle import Saddle, solve_unchecked
+from jaxuplift.paper.signals import Layout, Source, on_lever, residualized, sources
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
 _RIDGE_F = tuple(np.logspace(-6, 0, 13))

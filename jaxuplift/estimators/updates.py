@@ -8,9 +8,9 @@ import jax
 import optax
 from jax import Array
 
-from jaxuplift.core.data import TABLES, SeparateLabels
-from jaxuplift.core.linalg import dot
-from jaxuplift.core.signals import on_lever, population_scale, residualized, signals, sources
+from jaxuplift.arrays.linalg import dot
+from jaxuplift.data.tables import TABLES, SeparateLabels
+from jaxuplift.paper.signals import on_lever, population_scale, residualized, signals, sources
 
 Apply = Any  # a callable pytree from parameters and rows to one value per row
 

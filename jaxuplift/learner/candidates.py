@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.core.arrays import Values, apply, as_diagonals, diagonals, inverse, xp
-from jaxuplift.core.learned import Kernel
-from jaxuplift.core.linalg import dot, ratio
+from jaxuplift.arrays.linalg import dot, ratio
+from jaxuplift.arrays.values import Values, apply, as_diagonals, diagonals, inverse, xp
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.sparsity import sparse_ridges
+from jaxuplift.models.learned import Kernel
 
 _GRID_STEPS = 6  # the stack is a mean over mixtures, so a coarse grid of them is enough
 _LEAST_VARIANCE = 1e-4  # of the label's, so that an exact fit leaves the softmax finite

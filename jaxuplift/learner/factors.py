@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxuplift.core.blocks import live_block
-from jaxuplift.core.learned import look_up
-from jaxuplift.core.linalg import dot, ratio
+from jaxuplift.arrays.blocks import live_block
+from jaxuplift.arrays.linalg import dot, ratio
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
+from jaxuplift.models.learned import look_up
 
 FACTORS = 3
 KEPT = 3  # a factor keeps only its most probable columns

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxuplift.core.bases import expanded_gaussian
-from jaxuplift.core.blocks import sum_live_blocks
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.learned import Kernel
-from jaxuplift.core.linalg import add_ridge, dot, gram
-from jaxuplift.core.solvers import cholesky, whitener
+from jaxuplift.arrays.blocks import sum_live_blocks
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import add_ridge, dot, gram
+from jaxuplift.arrays.solvers import cholesky, whitener
 from jaxuplift.learner.problem import Sample
+from jaxuplift.models.bases import expanded_gaussian
+from jaxuplift.models.learned import Kernel
 
 # Sizes are in units of the noise, and these priors were set by simulation.
 _INTERCEPT = 3.0  # the prior's standard deviation: wide, since the best constant is taken out first

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.core.arrays import Values, inverse, iterate, map_chunks, pick, xp
-from jaxuplift.core.linalg import (
+from jaxuplift.arrays.linalg import (
     add_ridge,
     dot,
     gram,
@@ -14,7 +13,8 @@ from jaxuplift.core.linalg import (
     or_one,
     ratio,
 )
-from jaxuplift.core.sampling import thinned
+from jaxuplift.arrays.values import Values, inverse, iterate, map_chunks, pick, xp
+from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.problem import CAPACITY, Problem
 
 # Residuals are clipped at 1.5 times their 99.5th percentile, which leaves Gaussian noise alone.

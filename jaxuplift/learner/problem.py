@@ -5,10 +5,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.core.arrays import Values, pick, xp
-from jaxuplift.core.blocks import LIVE_BLOCK
-from jaxuplift.core.sampling import thinned
-from jaxuplift.core.tracing import is_eager
+from jaxuplift.arrays.blocks import LIVE_BLOCK
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Values, pick, xp
+from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.scaling import Columns
 
 FOLDS = 4

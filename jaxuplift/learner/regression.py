@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.core.arrays import Values, group_grams, local, map_chunks, sum_chunks, xp
-from jaxuplift.core.blocks import map_blocks
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.learned import Terms
-from jaxuplift.core.linalg import as_counts, dot, mean, or_one, ratio
-from jaxuplift.core.sampling import sample_rows
+from jaxuplift.arrays.blocks import map_blocks
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import as_counts, dot, mean, or_one, ratio
+from jaxuplift.arrays.values import Values, group_grams, local, map_chunks, sum_chunks, xp
+from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
 from jaxuplift.learner.noise import Tamed, last_word, tame
 from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import SAMPLE, Columns
+from jaxuplift.models.learned import Terms
 
 _CENTER_GRID = 0.25  # standard deviations: far below any length scale, yet nobody's own value
 

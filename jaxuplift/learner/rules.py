@@ -9,13 +9,13 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.core.blocks import map_live_blocks, sum_live_blocks
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.learned import Rules, bin_columns
-from jaxuplift.core.linalg import gram, ratio
+from jaxuplift.arrays.blocks import map_live_blocks, sum_live_blocks
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import gram, ratio
 from jaxuplift.learner.factors import FOLD_AXIS, KEPT, Residuals, Rule, blank, update
 from jaxuplift.learner.problem import FOLDS, Sample
 from jaxuplift.learner.shapes import BINS, LINE, WARP, dictionary
+from jaxuplift.models.learned import Rules, bin_columns
 
 RULES = 12
 _REVISITS = 3  # earlier rules that are refitted after each new one

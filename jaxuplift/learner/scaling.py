@@ -8,13 +8,13 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from jaxuplift.core.arrays import Values, xp
-from jaxuplift.core.blocks import map_blocks
-from jaxuplift.core.compiling import compiled
-from jaxuplift.core.learned import Scaler
-from jaxuplift.core.linalg import mean, ratio
-from jaxuplift.core.sampling import sample_rows
-from jaxuplift.core.tracing import is_eager
+from jaxuplift.arrays.blocks import map_blocks
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Values, xp
+from jaxuplift.data.sampling import sample_rows
+from jaxuplift.models.learned import Scaler
 
 SAMPLE = 2048  # rows: enough to place the outer knots
 LIMIT = 4.0  # standard deviations, so that no row has much more leverage than the others

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxuplift.core.arrays import Values, apply, as_diagonals, diagonals, inverse, iterate, xp
+from jaxuplift.arrays.values import Values, apply, as_diagonals, diagonals, inverse, iterate, xp
 
 # The prior is a mean over every pair of these: the part of the columns that matter, and the
 # standard deviation of their slopes in units of the noise.

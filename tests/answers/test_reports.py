@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.core.printing import number
+from jaxuplift.data.printing import number
 from jaxuplift.scenarios import SCENARIOS, constant, expit
 from tests.helpers import build, campaign, labels, real_file, textbook_error, variant, within
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.core.sampling import folds, seed_of
+from jaxuplift.data.sampling import folds, seed_of
 from tests.helpers import relative, rmse
 
 

@@ -2,7 +2,6 @@ import jax
 import numpy as np
 import pytest
 
-from jaxuplift.core.learned import Kernel
 from jaxuplift.learner.candidates import CANDIDATES, fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
 from jaxuplift.learner.noise import clipped, last_word, tame
@@ -11,6 +10,7 @@ from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import LIMIT, Columns, fit_scaler, round_width, scaled
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
 from jaxuplift.learner.sparsity import sparse_ridges
+from jaxuplift.models.learned import Kernel
 
 ROWS = 4000
 RNG = np.random.default_rng(0)

@@ -1,0 +1,1 @@
+"""Array plumbing, which knows nothing of uplift."""

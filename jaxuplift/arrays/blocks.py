@@ -1,0 +1,209 @@
+"""Loops over blocks of rows, so that no rows-by-features matrix is ever whole in memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.tracing import is_eager
+
+# One request, a batch, and a long table: each is about the most whose time is still overhead for
+# the next.
+_BLOCKS = (128, 2048, 65_536)
+_FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
+_BLOCKS_PER_GROUP = 4  # at least, since half of each group's last block is wasted
+_RUN = 32  # rows that one small product counts through
+_FEWEST_ROWS = 4096  # in a block: with fewer, adding up wide sums takes longer than making them
+LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its last block
+
+
+def block_rows(width: int) -> int:
+    """Rows per block: a block fits a CPU's cache, or fills an accelerator."""
+    cells = 2**20 if jax.default_backend() == "cpu" else 2**25
+    return max(_FEWEST_ROWS, cells // width)
+
+
+def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
+    """Apply `function` to a pytree of row arrays. `width` is the size of its widest row."""
+    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width)
+    if jax.export.is_symbolic_dim(n) or n <= block:
+        return function(rows)
+    count = -(-n // block)
+
+    @jax.checkpoint
+    def one(start: Array) -> Any:
+        return function(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), rows))
+
+    def join(blocks: Array) -> Array:
+        whole = blocks[:-1].reshape(-1, *blocks.shape[2:])
+        return jnp.concatenate([whole, blocks[-1, count * block - n :]])
+
+    # The last block steps back to end at the last row, which spares a padded copy of the input.
+    return jax.tree.map(join, lax.map(one, jnp.minimum(jnp.arange(count) * block, n - block)))
+
+
+def map_blocks(program: Callable[[Any, Any], Any], shared: Any, x: Any) -> Any:
+    """`program(shared, x)`, whose results have an entry per row, compiled for no length of x.
+
+    A plain call feeds it blocks of one of three sizes, and returns NumPy arrays.
+    """
+    if not is_eager():
+        return program(shared, unsharded(jnp.asarray(x, float)))
+    x, shared = np.asarray(x, jnp.result_type(float)), jax.device_put(shared)
+    small, medium, large = _BLOCKS
+    block = small if len(x) <= small else medium if len(x) <= large else large
+    results = [
+        program(shared, pad_rows(x[start : start + block], block))
+        for start in range(0, max(len(x), 1), block)
+    ]
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *results)
+
+
+def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
+    """Extend an array to so many rows on the host, with its last row or with zeros."""
+    if len(array) == rows:
+        return array
+    array = np.asarray(array)
+    padded = np.zeros((rows, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    if repeat and len(array):
+        padded[len(array) :] = array[-1]
+    return padded
+
+
+def unsharded(tree: Any) -> Any:
+    """Traced arrays, whole on each device of their mesh: a loop takes rows from anywhere."""
+
+    def whole(array: Any) -> Any:
+        sharding = jax.typeof(array).sharding
+        if not any(sharding.spec):
+            return array
+        return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
+
+    return jax.tree.map(whole, tree)
+
+
+def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Array) -> Any:
+    """The sum of `function` over the blocks that hold the first `live` rows, which is traced.
+
+    Rows lie on the last axis. Those past `live` must add nothing, and cost no arithmetic.
+    """
+    block = live_block(rows)
+
+    def add(i: Array, total: Any) -> Any:
+        return jax.tree.map(jnp.add, total, function(_block_at(rows, i, block)))
+
+    # Tracing the function once more for its shapes would double the time to trace it.
+    function = jax.jit(function)
+    shapes = jax.eval_shape(function, _block_at(rows, 0, block))
+    return lax.fori_loop(0, -(-live // block), add, optax.tree.zeros_like(shapes))
+
+
+def map_live_blocks(function: Callable[[Any], Array], rows: Any, live: Array, out: Array) -> Array:
+    """`out`, with `function` of the rows written into the blocks of `sum_live_blocks`."""
+    block = live_block(rows)
+
+    def write(i: Array, out: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(
+            out, function(_block_at(rows, i, block)), i * block, -1
+        )
+
+    return lax.fori_loop(0, -(-live // block), write, out)
+
+
+def live_block(rows: Any) -> int:
+    return min(jax.tree.leaves(rows)[0].shape[-1], LIVE_BLOCK)
+
+
+def _block_at(rows: Any, index: Any, block: int) -> Any:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * block, block, -1), rows)
+
+
+def add_exactly(total: Any, error: Any, term: Any) -> tuple[Any, Any]:
+    """Add pytrees, keeping in `error` what rounding drops from `total` (Knuth's two-sum)."""
+
+    def dropped(a: Array, b: Array, rounded: Array, error: Array) -> Array:
+        part = rounded - a
+        return error + lax.stop_gradient((a - (rounded - part)) + (b - part))
+
+    rounded = jax.tree.map(jnp.add, total, term)
+    return rounded, jax.tree.map(dropped, total, term, rounded, error)
+
+
+def sum_groups(
+    function: Callable[[Any, Array], Any],
+    x: Any,
+    values: Array,
+    group: Array,
+    groups: int,
+    width: int,
+) -> Any:
+    """Sum `function(x, values)` over the rows of each group; results gain a leading group axis.
+
+    `values` is k by rows, and a row whose values are all 0 must add nothing. Each block is
+    gathered from a single group, so groups cost no more than one pass over the rows.
+    """
+    n, most = len(group), block_rows(width)
+    block = min(most, -(-n // (_BLOCKS_PER_GROUP * groups)) if groups > 1 else n)
+    count = -(-n // block) + groups - 1
+    order, owner = _arrange(group, groups, block, count)
+    values = values.at[:, order].get(mode="fill", fill_value=0).swapaxes(0, 1)
+
+    @jax.checkpoint
+    def one(rows: Array, values: Array) -> Any:
+        return function(jax.tree.map(lambda part: part.at[rows].get(mode="clip"), x), values)
+
+    def add(carry: tuple[Any, Any], job: tuple[Array, Array, Array]) -> tuple[Any, None]:
+        rows, values, owner = job
+        total, error = jax.tree.map(lambda sums: sums[owner], carry)
+        added = add_exactly(total, error, one(rows, values))
+        return jax.tree.map(lambda sums, new: sums.at[owner].set(new), carry, added), None
+
+    if count * max(block, width) <= most:  # a loop would take longer than the arithmetic
+        parts = jax.vmap(one)(order, values)
+        return jax.tree.map(lambda part: jax.ops.segment_sum(part, owner, groups), parts)
+    shapes = jax.eval_shape(one, order[0], values[0])
+    # Inside a `shard_map`, the start must vary over the devices as the rows do.
+    varying = 0 * sum(jnp.isnan(part.ravel()[0]) for part in jax.tree.leaves((x, values, group)))
+    zero = jax.tree.map(lambda s: jnp.full((groups, *s.shape), varying, s.dtype), shapes)
+    (total, error), _ = lax.scan(add, (zero, zero), (order, values, owner))
+    return jax.tree.map(jnp.add, total, error)
+
+
+def _running_counts(flags: Array) -> Array:
+    """The cumulative sum along each line. On a CPU, a product does most of it faster."""
+    lines, n = flags.shape
+    runs = jnp.pad(flags, ((0, 0), (0, -n % _RUN))).reshape(-1, _RUN).astype(jnp.float32)
+    within = (
+        dot(runs, jnp.tri(_RUN, dtype=jnp.float32).T).astype(jnp.int32).reshape(lines, -1, _RUN)
+    )
+    before = jnp.cumsum(within[:, :, -1:], axis=1) - within[:, :, -1:]
+    return (before + within).reshape(lines, -1)[:, :n]
+
+
+def _arrange(group: Array, groups: int, block: int, count: int) -> tuple[Array, Array]:
+    """Row numbers as blocks by rows, padded past n, and the group that owns each block."""
+    n = len(group)
+    if groups == 1:
+        return jnp.arange(count * block).reshape(count, block), jnp.zeros(count, jnp.int32)
+    search = "compare_all" if groups <= _FEW_GROUPS else "scan"
+    if groups <= _FEW_GROUPS:
+        member = group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]
+        running = _running_counts(member)
+        sizes, rank = running[:, -1], jnp.sum(jnp.where(member, running - 1, 0), axis=0)
+    else:
+        sizes, by_group = jnp.bincount(group, length=groups), jnp.argsort(group)
+        rank = jnp.zeros(n, jnp.int32).at[by_group].set(jnp.arange(n, dtype=jnp.int32))
+        rank -= (jnp.cumsum(sizes) - sizes)[group]
+    blocks = -(-sizes // block)
+    ends = jnp.cumsum(blocks)
+    place = ((ends - blocks) * block)[group] + rank
+    order = jnp.full(count * block, n, jnp.int32)
+    order = order.at[place].set(jnp.arange(n, dtype=jnp.int32), unique_indices=True)
+    owner = jnp.searchsorted(ends[:-1], jnp.arange(count), side="right", method=search)
+    return order.reshape(count, block), owner

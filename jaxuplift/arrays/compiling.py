@@ -1,0 +1,60 @@
+"""`jax.jit`, with the options under which this library compiles and runs fastest on a CPU."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache, wraps
+from typing import Any, TypeVar, cast
+
+import jax
+
+from jaxuplift.arrays.tracing import is_eager
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# A program holds up to some hundreds of memory mappings, and Linux allows a process 65,530. So only
+# this many of the most recently used are kept.
+MOST_PROGRAMS = 64
+
+# XLA's plain loop emitter halves both the compile time and the run time of `fit`.
+_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+
+
+@cache
+def _options() -> dict[str, Any] | None:
+    """XLA's options come and go between releases, and an unknown one is an error."""
+    if jax.default_backend() != "cpu":
+        return None
+    try:
+        jax.jit(lambda: None, compiler_options=_CPU_OPTIONS).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return None
+    return _CPU_OPTIONS
+
+
+@lru_cache(maxsize=MOST_PROGRAMS)
+def _program(function: Callable[..., Any], static: tuple[str, ...], signature: Any) -> Any:
+    """JAX keeps a program for as long as its function lives, so each signature gets its own."""
+
+    @wraps(function)
+    def own(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    return jax.jit(own, static_argnames=static, compiler_options=_options())
+
+
+def compiled(*static: str) -> Callable[[Function], Function]:
+    """Jit a function, given the names of its static arguments. No setting of JAX is changed."""
+
+    def decorate(function: Function) -> Function:
+        nested = jax.jit(function, static_argnames=static)
+
+        @wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not is_eager():  # only an outermost jit takes options
+                return nested(*args, **kwargs)
+            leaves, structure = jax.tree.flatten((args, kwargs))
+            shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
+            return _program(function, static, (structure, shapes))(*args, **kwargs)
+
+        return cast(Function, call)
+
+    return decorate

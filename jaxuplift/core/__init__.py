@@ -1,1 +1,0 @@
-"""Data, bases, moments, the objective and linear algebra: knows only arrays."""

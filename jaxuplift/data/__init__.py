@@ -1,0 +1,1 @@
+"""The two tables, their encoding, and the checks on input."""

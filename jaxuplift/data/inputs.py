@@ -1,0 +1,64 @@
+"""A table as the nuisances read it, and the columns that describe whole populations."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import as_counts, ratio
+from jaxuplift.arrays.values import Values, as_columns, group_sums, local, xp
+from jaxuplift.data.sampling import thinned
+from jaxuplift.data.tables import SeparateLabels
+
+_COMPARED_ROWS = 2**17
+_ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one another
+
+
+class Inputs(NamedTuple):
+    x: Values  # the features, and then the controls
+    label: Values  # rows by treatments, in the treatment table
+    population: Values
+    count: Values  # the mass, scaled so that it sums to the effective number of rows
+    cluster: Values | None
+
+
+def inputs(data: SeparateLabels, name: str) -> Inputs:
+    table, controls = local((data.tables()[name], data.annex(name).controls))
+    x = table.x if controls is None else xp.concatenate([table.x, controls], axis=1)
+    label = xp.asarray(table.label, float)
+    label = label if name == "outcomes" else as_columns(label)
+    return Inputs(
+        x, label, table.population, as_counts(xp.asarray(table.mass, float)), table.cluster
+    )
+
+
+def counted_by_population(rows: Inputs, count: int) -> Inputs:
+    """The rows, with counts that sum to each population's own effective number of rows.
+
+    A population's total weight says whom it stands for, and not how well its rate is known.
+    """
+    part = ratio(rows.count, group_sums(rows.count, rows.population, count)[rows.population])
+    return rows._replace(
+        count=ratio(part, group_sums(part**2, rows.population, count)[rows.population])
+    )
+
+
+def population_columns(rows: Inputs) -> Values:
+    """Whether each column varies, yet is constant within every population."""
+    kept = thinned(rows.count, _COMPARED_ROWS)
+    population = xp.where(rows.count[kept] > 0, rows.population[kept], -1)
+    order = xp.argsort(population, stable=True)
+    x, population = rows.x[xp.asarray(kept)[order]], population[order]
+    changes = (x[1:] != x[:-1]) & (population[:-1] >= 0)[:, None]
+    within = (population[1:] == population[:-1])[:, None]
+    return xp.any(changes, axis=0) & ~xp.any(changes & within, axis=0)
+
+
+def giveaway_columns(rows: Inputs, count: int) -> Values:
+    """Whether each population has a range of the column to itself, as with serial numbers."""
+    kept = thinned(rows.count, int(np.clip(_ROWS_PER_POPULATION * count, 2048, _COMPARED_ROWS)))
+    kept = xp.asarray(kept)[np.random.default_rng(0).permutation(len(kept))]  # mixes tied rows
+    population = rows.population[kept]
+    ordered = population[xp.argsort(rows.x[kept], axis=0, stable=True)]
+    changes, by_chance = (xp.sum(p[1:] != p[:-1], axis=0) for p in (ordered, population))
+    present = xp.sum(group_sums(rows.count, rows.population, count) > 0)
+    return (changes < 2 * present) & (by_chance > _ROWS_PER_POPULATION / 2 * present)

@@ -1,0 +1,107 @@
+"""Labels and names as people type them, and when two of them are the same."""
+
+import datetime
+import re
+import unicodedata
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from jaxuplift.data import checks
+
+Label = str | int | float
+
+_WHOLE_NUMBER = re.compile(r"([-+]?\d{1,30})(\.0*)?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")
+
+
+def fold(text: Any) -> str:
+    """The form in which texts are compared: case, spacing and Unicode form do not count."""
+    return " ".join(unicodedata.normalize("NFKC", str(text)).casefold().split())
+
+
+def label_key(label: Any) -> str:
+    """`fold`, for a label that one table may hold as text, and another as a number or a date."""
+    text = fold(label_of(label))
+    if number := _WHOLE_NUMBER.fullmatch(text):
+        return str(int(number[1]))
+    if (moment := iso_moment(text.upper())) is not None:
+        return str(int(np.datetime64(moment, "us").astype(np.int64)) * 1000)  # nanoseconds
+    return {"true": "1", "false": "0"}.get(text, text)
+
+
+def name_key(name: Any) -> str:
+    """`fold`, for a column's name, in which separators do not count either."""
+    return re.sub(r"[\s_.-]", "", fold(name))
+
+
+def iso_moment(text: str) -> datetime.datetime | None:
+    """The time in UTC that an ISO 8601 date or time stamp names, if the text is one."""
+    try:
+        moment = datetime.datetime.fromisoformat(text) if _ISO_DATE.fullmatch(text) else None
+    except ValueError:
+        return None
+    if moment is not None and moment.tzinfo is not None:
+        return moment.astimezone(datetime.UTC).replace(tzinfo=None)
+    return moment
+
+
+def label_of(value: Any) -> Label:
+    """A cell as a label: text is trimmed, a whole number is an int, and a missing one is ""."""
+    if isinstance(value, np.datetime64 | np.timedelta64):
+        value = value.astype(f"{value.dtype.kind}8[us]").item()
+    if isinstance(value, bool | np.bool_ | int | np.integer):
+        return int(value)
+    if isinstance(value, float | np.floating) and np.isfinite(value):
+        # Through float32's shortest form, 0.1 is one label whichever precision held it.
+        return int(value) if value == int(value) else float(str(np.float32(value)))
+    text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    return "" if not isinstance(value, str) and text in ("None", "nan", "<NA>", "NaT") else text
+
+
+def in_order(labels: Iterable[Label]) -> list[Label]:
+    return sorted(set(labels), key=lambda label: (isinstance(label, str), label))
+
+
+def distinct(values: np.ndarray, name: str) -> tuple[list[Label], np.ndarray]:
+    """The sorted labels as they are spelled, and each row's position among them."""
+    if values.dtype.kind in "biuf":
+        checks.numbers(values, name)
+        low, high = values.min(), values.max()
+        if np.all((values == low) | (values == high)):
+            raw, codes = np.unique([low, high]), (values != low).astype(np.int32)
+        else:
+            raw, codes = np.unique(values, return_inverse=True)
+        found = raw.tolist()
+    elif values.dtype.kind in "mM":
+        raw, codes = np.unique(values, return_inverse=True)
+        found = raw.astype(
+            "M8[D]" if values.dtype == "M8[D]" else f"{raw.dtype.kind}8[us]"
+        ).tolist()
+    else:
+        seen: dict[Any, int] = {}
+        codes = np.array([seen.setdefault(value, len(seen)) for value in values.tolist()])
+        found = list(seen)
+    labels = [label_of(value) for value in found]
+    checks.refuse_rows(np.array([label == "" for label in labels])[codes], name, "an empty label")
+    ordered = in_order(labels)
+    position = {label: i for i, label in enumerate(ordered)}
+    return ordered, np.array([position[label] for label in labels], np.int32)[codes]
+
+
+def unique(labels: Iterable[Label]) -> list[Label]:
+    """The first spelling of each label."""
+    first: dict[str, Label] = {}
+    for label in labels:
+        first.setdefault(label_key(label), label)
+    return list(first.values())
+
+
+def positions(labels: Iterable[Any], known: Iterable[Label]) -> np.ndarray:
+    """Where each label stands among the known ones, or -1. An exact spelling goes first."""
+    exact = {label: i for i, label in enumerate(known)}
+    labels = [label_of(label) for label in labels]
+    loose = {} if set(labels) <= set(exact) else {label_key(k): i for k, i in exact.items()}
+    found = [exact[v] if v in exact else loose.get(label_key(v), -1) for v in labels]
+    return np.array(found, np.int32)

@@ -1,0 +1,150 @@
+"""Random parts of the rows: folds, holdouts and weighted samples."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxuplift.arrays.blocks import pad_rows
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import or_one
+from jaxuplift.arrays.tracing import host_only, is_eager
+from jaxuplift.arrays.values import Values, group_sums, local, xp
+from jaxuplift.data import checks
+from jaxuplift.data.tables import TABLES, SeparateLabels, check_complete
+
+# Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
+# would have too few to compare.
+_FEWEST_TO_SPLIT = 20
+
+
+@compiled()
+def _bits(key: Array) -> Array:
+    return jax.random.bits(key, (4,), jnp.uint32)
+
+
+def seed_of(key: Array) -> Values:
+    """Four random words, from which folds follow without a program for each length of table."""
+    return local(_bits(key))
+
+
+def host_generator(key: Array) -> np.random.Generator:
+    return np.random.default_rng(np.asarray(_bits(key)))
+
+
+def _scrambled(seed: Values, counter: Values) -> Values:
+    """A well-mixed word for each counter, by the finaliser of MurmurHash3."""
+    word = counter.astype(np.uint32) * np.uint32(0x9E3779B9) + seed
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        word = (word ^ (word >> np.uint32(shift))) * np.uint32(factor)
+    return word
+
+
+def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
+    """Each row's fold: balanced within its population, or shared by its whole cluster.
+
+    They do not depend on the other table, on the order of the labels, or on rows of no weight.
+    """
+    table = data.tables()[name]
+    counted = local(table.weight) > 0
+    if table.cluster is None or data.nested:
+        seed = seed[TABLES.index(name)]
+        population = xp.where(counted, local(table.population), -1)
+        order = xp.argsort(population, stable=True)
+        first_row = order[xp.searchsorted(population[order], population)]
+        order = xp.argsort(xp.where(counted, first_row, len(order)), stable=True)
+        position = xp.argsort(order, stable=True)
+    else:
+        seed, cluster = seed[len(TABLES)], local(table.cluster)
+        position = xp.cumsum(group_sums(counted, cluster, data.clusters) > 0)[cluster]
+        position = xp.maximum(position - 1, 0)
+    # Each run of `count` positions is dealt out from a random start.
+    start = (_scrambled(seed, position // count) >> np.uint32(16)).astype(np.int32)
+    return ((position + start) % count).astype(np.int32)
+
+
+def sample_rows(weight: Values, size: int) -> Values:
+    """Indices in proportion to weight, one from each of `size` equal strata.
+
+    The place in each stratum follows the golden ratio, which no period in the rows can match.
+    """
+    weight = xp.asarray(weight, float)
+    total = xp.cumsum(weight / or_one(weight.max()))
+    place = np.arange(1, size + 1) * (5**0.5 - 1) / 2 % 1
+    points = (np.arange(size) + 0.01 + 0.98 * place) / size
+    return xp.minimum(xp.searchsorted(total, points * total[-1]), xp.argmax(total))
+
+
+def thinned(weight: Values, most: int) -> Values:
+    """The indices of at most so many rows, spread evenly over those that have weight."""
+    if is_eager():
+        rows = np.flatnonzero(weight > 0) if weight.any() else np.zeros(1, int)
+        return rows if len(rows) <= most else rows[sample_rows(np.ones(len(rows)), most)]
+    return (
+        np.arange(len(weight)) if len(weight) <= most else sample_rows(np.ones(len(weight)), most)
+    )
+
+
+def round_size(rows: int) -> int:
+    """The next of a few sizes per doubling, so that similar tables share compiled code."""
+    step = max(256, 2 ** (rows.bit_length() - 3))
+    return -(-rows // step) * step
+
+
+def pad(source: Any, rows: int) -> Any:
+    """Extend a table and its annex to so many rows, with copies of the last that have no weight."""
+    padded = jax.tree.map(lambda field: pad_rows(field, rows), source)
+    weight = pad_rows(source.table.weight, rows, repeat=False)
+    return padded._replace(table=padded.table._replace(weight=weight))
+
+
+def take(data: SeparateLabels, chosen: dict[str, np.ndarray]) -> SeparateLabels:
+    """The data with only the chosen rows of the named tables, picked on the host."""
+
+    def rows(name: str, fields: Any) -> Any:
+        if name not in chosen:
+            return fields
+        return jax.tree.map(lambda field: jax.device_put(np.asarray(field)[chosen[name]]), fields)
+
+    return data.map(rows).map_annexes(rows)
+
+
+def split(
+    key: Array, data: SeparateLabels, holdout: float = 0.3
+) -> tuple[SeparateLabels, SeparateLabels]:
+    """Split each population's rows, or the clusters, into a training and a held-out part.
+
+    Both parts get the whole of a report's cells, or of fitted rates. The sizes depend on the
+    values, so this runs outside `jit`.
+
+    >>> train, test = ju.split(key, data, holdout=0.25)
+    >>> len(test.outcomes.x) / len(data.outcomes.x)
+    0.25
+    """
+    host_only("split", key, data, holdout)
+    checks.within(holdout, 0, 1, "holdout")
+    check_complete(data, fewest=2)
+    rng = host_generator(key)
+
+    def choose(size: int) -> np.ndarray:
+        if size == 1:
+            return rng.random(1) < holdout
+        return rng.permutation(size) < np.clip(round(holdout * size), 1, size - 1)
+
+    tables = {n: t for n, t in data.tables().items() if n == "outcomes" or not data.has_cells}
+    held_clusters = np.zeros(data.clusters, bool)
+    if data.clusters:
+        present = np.unique(np.concatenate([table.cluster for table in tables.values()]))
+        held_clusters[present] = choose(len(present))
+    held = {}
+    for name, table in tables.items():
+        if table.cluster is None or (data.nested and data.clusters < _FEWEST_TO_SPLIT):
+            population = np.asarray(table.population)
+            held[name] = np.empty(len(population), bool)
+            sizes = np.bincount(population)
+            held[name][np.argsort(population, stable=True)] = np.concatenate([*map(choose, sizes)])
+        else:
+            held[name] = held_clusters[np.asarray(table.cluster)]
+    return take(data, {name: ~rows for name, rows in held.items()}), take(data, held)

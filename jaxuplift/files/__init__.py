@@ -1,0 +1,1 @@
+"""What is saved, and what is sent to the other party."""

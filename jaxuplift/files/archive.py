@@ -1,0 +1,190 @@
+"""Models, bases, moments, rates and policies as one .npz file with a JSON header, and no pickle."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import shutil
+import uuid
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxuplift.answers.policies import Policy
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.data import checks
+from jaxuplift.files.migrations import migrated, without_steps_of_rounding
+from jaxuplift.files.tags import TAGS, VERSION, version_of_meaning
+from jaxuplift.files.validation import check_learned, check_rates
+from jaxuplift.models.model import Model, predict_rows
+from jaxuplift.paper.moments import Moments
+from jaxuplift.rates.fitting import Rates
+
+MAX_BYTES = 2**31
+_MAX_HEADER_BYTES = 2**24
+_MEMBER_BYTES = 256  # at most, of a member's own header
+_NAMES = {tag.kind: name for name, tag in TAGS.items()}
+_SAVED = "a model, a basis, moments, rates or a policy"
+
+
+def _is_savable(value: Any) -> bool:
+    return isinstance(value, Model | Moments | Rates | Policy) or callable(value)
+
+
+def save(path: str | os.PathLike, value: Any) -> None:
+    """Write a model, a basis, moments, rates or a policy to exactly `path`.
+
+    A failure leaves an old file whole, and success keeps its permissions. A model keeps its
+    encoding, intervals and history, but not the optimisers' state.
+
+    >>> ju.save("basis.npz", ju.gaussian_basis(key, data, 20))
+    >>> ju.load("basis.npz").centers.shape
+    (20, 5)
+    """
+    if not _is_savable(value):
+        raise ValueError(f"save takes {_SAVED}, not {type(value).__name__}.")
+    host_only("save", value)
+    arrays: dict[str, Any] = {}
+    versions = {1}
+    described = _describe(value, arrays, versions)
+    header = {"format": "jaxuplift", "version": max(versions), "value": described}
+    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    checks.refuse_past(
+        _MAX_HEADER_BYTES - _MEMBER_BYTES, arrays["header"].nbytes, "bytes of header"
+    )
+    checks.refuse_past(MAX_BYTES, sum(a.nbytes + _MEMBER_BYTES for a in arrays.values()), "bytes")
+    try:
+        with _replacing(Path(path).resolve()) as file:
+            np.savez(file, allow_pickle=False, **arrays)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+
+@contextlib.contextmanager
+def _replacing(target: Path) -> Iterator[Any]:
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if target.is_file():
+                shutil.copymode(target, temporary)
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(target)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _describe(value: Any, arrays: dict[str, Any], versions: set[int]) -> Any:
+    if type(value) in _NAMES:
+        name = _NAMES[type(value)]
+        kept = dataclasses.replace(value, state=None) if isinstance(value, Model) else value
+        fields, version = TAGS[name].write(kept)
+        versions.update((version, version_of_meaning(value)))
+        return {"type": name, "fields": _describe(fields, arrays, versions)["dict"]}
+    if isinstance(value, jax.Array | np.ndarray | np.number):
+        arrays[name := f"a{len(arrays)}"] = np.asarray(value)
+        return {"array": name}
+    if type(value) is dict:
+        return {"dict": {key: _describe(part, arrays, versions) for key, part in value.items()}}
+    if type(value) is tuple:
+        return [_describe(part, arrays, versions) for part in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise ValueError(
+        f"This holds your own function or class ({type(value).__name__}), which a file cannot. "
+        "Save its arrays with numpy.savez, such as model.alpha, or model.basis.params for a "
+        "network, and rebuild it in code."
+    )
+
+
+def load(path: str | os.PathLike) -> Any:
+    """Read what `save` wrote, at JAX's current precision. No code in the file is ever run.
+
+    >>> ju.save("model.npz", ju.fit_minimax(data, ju.LinearBasis()))
+    >>> ju.load("model.npz").alpha.shape
+    (5,)
+    """
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                checks.refuse_past(MAX_BYTES, sum(m.file_size for m in archive.filelist), "bytes")
+                header = _header(archive)
+                value = _rebuild(migrated(header["value"], header["version"]), archive, set())
+            return _checked(value)
+        except Exception as error:  # damage can surface as almost anything
+            reason = error if isinstance(error, ValueError) else f"it is damaged ({error!r:.200})"
+            raise ValueError(
+                f"Cannot load {os.fspath(path)} as a jaxuplift file: {reason}"
+            ) from error
+
+
+def _header(archive: zipfile.ZipFile) -> dict[str, Any]:
+    header = None
+    if "header.npy" in archive.namelist():
+        checks.refuse_past(
+            _MAX_HEADER_BYTES, archive.getinfo("header.npy").file_size, "bytes of header"
+        )
+        header = json.loads(_array(archive, "header").tobytes())
+    if not isinstance(header, dict) or header.get("format") != "jaxuplift":
+        raise ValueError("it has no jaxuplift header, so another program wrote it.")
+    if header["version"] > VERSION:
+        raise _newer(
+            f"its format version is {header['version']}, and this one reads up to {VERSION}"
+        )
+    return header
+
+
+def _newer(sign: str) -> ValueError:
+    return ValueError(f"a newer release wrote it: {sign}. Upgrade jaxuplift.")
+
+
+def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
+    with archive.open(f"{name}.npy") as member:
+        np.lib.format.read_magic(member)
+        shape, _, dtype = np.lib.format.read_array_header_1_0(member)
+        size = archive.getinfo(f"{name}.npy").file_size - member.tell()
+        if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize != size:
+            raise ValueError(f"it is damaged: array {name} is not what its own header says.")
+        member.seek(0)
+        return np.lib.format.read_array(member, allow_pickle=False)
+
+
+def _rebuild(node: Any, archive: zipfile.ZipFile, seen: set[str]) -> Any:
+    if isinstance(node, list):
+        return tuple(_rebuild(part, archive, seen) for part in node)
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        if node["array"] in seen:
+            raise ValueError("it is damaged: an array is used twice.")
+        seen.add(node["array"])
+        return _array(archive, node["array"])
+    if "dict" in node:
+        return {key: _rebuild(part, archive, seen) for key, part in node["dict"].items()}
+    if node["type"] not in TAGS:
+        raise _newer(f"it holds a {node['type']!r:.40}, which this one does not know")
+    return TAGS[node["type"]].read(_rebuild({"dict": node["fields"]}, archive, seen))
+
+
+def _checked(value: Any) -> Any:
+    """On the device. The parts must fit together now, and not fail at the first prediction."""
+    if not _is_savable(value):
+        raise ValueError(f"it does not hold {_SAVED}.")
+    if isinstance(value, Policy):
+        return value._replace(model=_checked(value.model))
+    check_learned(value)
+    if isinstance(value, Rates):
+        check_rates(value)
+        value = without_steps_of_rounding(value)
+    value = checks.tree_on_device(value)
+    if isinstance(value, Model) and np.ndim(value.alpha) == 1:
+        jax.eval_shape(predict_rows, value, np.zeros((2, len(value.encoding.names))))
+    return value

@@ -1,0 +1,147 @@
+"""`fit_rates`: the treatment side as one file, which holds nobody's row or value."""
+
+import dataclasses
+
+import numpy as np
+from jax import Array
+
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.data import checks
+from jaxuplift.data.sampling import seed_of, take
+from jaxuplift.data.status import warn
+from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
+from jaxuplift.paper.reweighting import effective_sizes
+from jaxuplift.rates.fitting import CROWD, Rates, learn_rates
+from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified
+from jaxuplift.reading.columns import Column, FrameEncoding
+from jaxuplift.uplift.crossfit import FEWEST_ROWS
+
+
+def fit_rates(key: Array, data: SeparateLabels) -> Rates:
+    """Reduce the treatment side to each population's rates and their uncertainty.
+
+    Save the result and send it to whoever holds the outcomes, who passes it in place of the
+    treatment table. Its size does not grow with the rows. It holds no row, no person's value, and
+    no level or cell of fewer than 20 rows, but it is not differentially private. Print it for the
+    first stage.
+
+    >>> rates = ju.fit_rates(key, ju.separate_labels(treatments=draw.treatments))
+    >>> ju.average_uplift(key, ju.separate_labels(draw.outcomes, rates)).target
+    'all rows'
+    """
+    host_only("fit_rates", key, data)
+    check_complete(data, FEWEST_ROWS)
+    if data.treatments is None:
+        raise ValueError("fit_rates needs the treatment table, which the data lack.")
+    if data.annex("treatments").known is not None:
+        raise ValueError("A file cannot hold known policies. Leave them out, or use cells(rate=).")
+    data = dataclasses.replace(data, outcomes=None, annexes=(Annex(), data.annex("treatments")))
+    data = _without_small_cells(data) if data.has_cells else data
+    if isinstance(data.encoding, FrameEncoding):
+        data = _coarsened(data, data.encoding)
+    rates, _ = learn_rates(seed_of(key), data if data.has_cells else _without_rare_values(data))
+    small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < CROWD]
+    if small and _counts_people(data):
+        warn(
+            f"{len(small):,} population(s) have in effect fewer than {CROWD} rows, such as "
+            f"{checks.show(small)}. Their rates can expose a person, so merge or drop them before "
+            "you send this."
+        )
+    if not is_identified(rates.first_stage.strength).any():
+        warn(NOT_IDENTIFIED)
+    return checks.tree_on_device(rates)
+
+
+def _counts_people(data: SeparateLabels) -> bool:
+    """Exact rates that come with no sizes are a plan, and describe nobody."""
+    return not data.has_cells or bool(np.any(np.asarray(data.tables()["treatments"].weight) != 1))
+
+
+def _without_small_cells(data: SeparateLabels) -> SeparateLabels:
+    small = (np.asarray(data.tables()["treatments"].weight) < CROWD) & _counts_people(data)
+    if small.any():
+        warn(f"{small.sum():,} cell(s) of fewer than {CROWD} people are left out of the rates.")
+    kept = take(data, {"treatments": ~small})
+    check_complete(kept)
+    return kept
+
+
+def _without_rare_values(data: SeparateLabels) -> SeparateLabels:
+    """Make a column constant if few rows depart from the rest: its mean would give theirs away."""
+    table, annex = data.tables()["treatments"], data.annex("treatments")
+    counted = np.asarray(table.weight) > 0
+
+    def levelled(matrix: Array) -> Array:
+        x = np.asarray(matrix)[counted]
+        usual = np.quantile(x, 0.5, axis=0, method="lower")
+        is_flag = np.all((x == 0) | (x == 1), axis=0)
+        rare = ~is_flag & (np.sum(x != usual, axis=0) < min(CROWD, len(x) / 2))
+        return checks.on_device(np.where(rare, usual, matrix)) if rare.any() else matrix
+
+    controls = None if annex.controls is None else levelled(annex.controls)
+    return dataclasses.replace(
+        data,
+        treatments=table._replace(x=levelled(table.x)),
+        annexes=(Annex(), annex._replace(controls=controls)),
+    )
+
+
+def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
+    """The treatment table in an encoding of its own columns that gives nobody away."""
+    table, annex = data.tables()["treatments"], data.annex("treatments")
+    counted = np.asarray(table.weight) > 0
+    people = CROWD * counted if data.has_cells else counted  # a cell is a crowd
+
+    def coarsen(columns: list[Column], matrix: Array | None) -> tuple[list[Column], Array | None]:
+        if matrix is None or not columns:
+            return columns, matrix
+        ends = np.cumsum([len(column.names()) for column in columns])[:-1]
+        found = [
+            _without_rare_levels(c, x, people)
+            if c.kind == "category"
+            else _with_common_fill(c, x, people)
+            for c, x in zip(columns, np.split(np.asarray(matrix), ends, axis=1), strict=True)
+        ]
+        return [column for column, _ in found], checks.on_device(np.hstack([x for _, x in found]))
+
+    columns, x = coarsen(encoding.shared(encoding.columns), table.x)
+    controls, held = coarsen(encoding.shared(encoding.controls), annex.controls)
+    return dataclasses.replace(
+        data,
+        treatments=table._replace(x=x),  # type: ignore[arg-type]
+        annexes=(Annex(), annex._replace(controls=held)),
+        encoding=encoding.with_columns(columns, controls, columns + controls),
+    )
+
+
+def _without_rare_levels(
+    column: Column, flags: np.ndarray, people: np.ndarray
+) -> tuple[Column, np.ndarray]:
+    common = np.flatnonzero((people @ flags)[: len(column.levels)] >= CROWD)
+    other = flags[:, common].sum(axis=1, keepdims=True) == 0
+    flagged = bool(other.any())
+    coarse = dataclasses.replace(
+        column, levels=tuple(column.levels[i] for i in common), flagged=flagged
+    )
+    return coarse, np.hstack([flags[:, common], other[:, : int(flagged)]])
+
+
+def _with_common_fill(
+    column: Column, x: np.ndarray, people: np.ndarray
+) -> tuple[Column, np.ndarray]:
+    """A median is one person's value. Unless a crowd shares it, take the mean of one about it."""
+    empty = x[:, 1:].any(axis=1)
+    values = x[~empty & (people > 0), 0].astype(float)
+    median = np.float32(column.fill - column.origin)
+    if people.max() >= CROWD or np.sum(values == median) >= CROWD or not len(values):
+        return column, x
+    if len(values) < CROWD:
+        warn(f"Column {column.name!r} has under {CROWD} values, so the rates leave them out.")
+        return dataclasses.replace(column, fill=0.0, origin=0.0), np.hstack(
+            [0 * x[:, :1], x[:, 1:]]
+        )
+    nearest = values[np.argsort(np.abs(values - median))[: max(CROWD, len(values) // 10)]]
+    fill = float(nearest.mean()) + column.origin
+    origin = fill if column.origin else 0.0
+    value = np.where(empty, fill - origin, x[:, 0].astype(float) + (column.origin - origin))
+    return dataclasses.replace(column, fill=fill, origin=origin), np.column_stack([value, x[:, 1:]])

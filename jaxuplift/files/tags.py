@@ -1,0 +1,116 @@
+"""The file format: each tag, its fields, and the object that they are read into and written from.
+
+The names on the left are the format and never change. A class may rename or add what it likes, as
+long as its entry here still reads and writes them.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from jaxuplift.answers.policies import Policy, TopPolicy
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.estimators.networks import Linear, Network, Perceptron
+from jaxuplift.models import bases, learned
+from jaxuplift.models.model import History, Model, Report, Scope
+from jaxuplift.paper.moments import Moments, Sums
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.rates.saved import (
+    CellRates,
+    Curves,
+    Design,
+    FirstStage,
+    Function,
+    RateErrors,
+    Support,
+)
+from jaxuplift.reading.columns import Column, FrameEncoding
+
+VERSION = 2
+Fields = dict[str, Any]
+
+
+class Tag(NamedTuple):
+    kind: type
+    read: Callable[[Fields], Any]
+    write: Callable[[Any], tuple[Fields, int]]  # also gives the oldest version that can hold them
+
+
+def _tag(kind: type, version: int, fields: str, since_2: Mapping[str, Any] | None = None) -> Tag:
+    """A tag whose fields are the attributes of the same names.
+
+    Those `since_2` are left out while they have the value given, which format 1 implies.
+    """
+    names, later = fields.split(), dict(since_2 or {})
+
+    def read(found: Fields) -> Any:
+        if not set(names) <= set(found) <= {*names, *later}:
+            raise ValueError(
+                f"it is damaged: {sorted(found)} are not the fields of a {kind.__name__}."
+            )
+        return kind(**later | found)
+
+    def write(value: Any) -> tuple[Fields, int]:
+        added = {
+            name: getattr(value, name) for name in later if getattr(value, name) != later[name]
+        }
+        return {name: getattr(value, name) for name in names} | added, 2 if added else version
+
+    return Tag(kind, read, write)
+
+
+_TREATMENTS = {"treatments": ("t",), "kind": "flags", "untreated": None}
+_ROLES = {"controls": (), "control_names": (), "shared_names": None}
+
+TAGS = {
+    "model": _tag(
+        Model,
+        1,
+        "basis alpha status encoding limit covariance report history state",
+        {"scope": None},
+    ),
+    "report": _tag(Report, 1, "rows importance average spread gap gap_z"),
+    "history": _tag(History, 1, "step objective loss"),
+    "moments": _tag(Moments, 1, "sums errors basis critic encoding residualized scales"),
+    "sums": _tag(Sums, 1, "weight gram signal noise cross loss"),
+    "encoding": _tag(Encoding, 1, "names populations treated named", _TREATMENTS),
+    "frame_encoding": _tag(
+        FrameEncoding, 1, "names populations treated named columns", _TREATMENTS | _ROLES
+    ),
+    "column": _tag(Column, 1, "name kind levels fill origin flagged"),
+    "gaussian": _tag(bases.GaussianBasis, 1, "centers bandwidth"),
+    "fourier": _tag(bases.FourierBasis, 1, "frequencies phases origin bandwidth"),
+    "linear": _tag(bases.LinearBasis, 1, ""),
+    "constant": _tag(bases.ConstantBasis, 1, ""),
+    "concatenation": _tag(bases.Concatenation, 1, "parts"),
+    "scaler": _tag(learned.Scaler, 1, "knots values"),
+    "network": _tag(Network, 1, "apply params"),
+    "perceptron": _tag(Perceptron, 1, "scaler unit"),
+    "linear_network": _tag(Linear, 1, "basis whitener"),
+    "learned": _tag(learned.Features, 2, "scaler terms"),
+    "terms": _tag(learned.Terms, 2, "kernel rules"),
+    "kernel_terms": _tag(learned.Kernel, 2, "intercept slopes rates centers mixing"),
+    "rule_terms": _tag(learned.Rules, 2, "warp intercept size columns tables"),
+    "per_treatment": _tag(learned.PerTreatment, 2, "bases"),
+    "scope": _tag(Scope, 2, "lowest highest basis alpha freedom"),
+    "policy": _tag(Policy, 2, "treat model cost hurdle tie"),
+    "top_policy": _tag(TopPolicy, 2, "treat model cost hurdle tie"),
+    "rates": _tag(Rates, 2, "model errors support first_stage encoding"),
+    "curves": _tag(Curves, 2, "scaler design common shared deviations leaders own blend"),
+    "design": _tag(Design, 2, "size steps sharpness columns"),
+    "function": _tag(Function, 2, "terms alpha"),
+    "cell_rates": _tag(CellRates, 2, "x population segment rate"),
+    "rate_errors": _tag(
+        RateErrors,
+        2,
+        "step covariance stepped owner calibration calibration_covariance dual_calibration",
+    ),
+    "support": _tag(Support, 2, "location width rows empty"),
+    "first_stage": _tag(FirstStage, 2, "rows rate std_error shrunk strength"),
+}
+
+
+def version_of_meaning(value: Any) -> int:
+    """Some old fields have values that format 1 would open and misread."""
+    if isinstance(value, Encoding) and len(value.populations) > 2:
+        return 2
+    return 2 if isinstance(value, Sums) and value.weight.shape[-1] != 2 else 1

@@ -1,0 +1,127 @@
+"""A file may come from another party, so its arrays are checked like any input.
+
+Compiled code trusts its indices, and one that is out of range reads other memory.
+"""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxuplift.models.learned import Features, Rules, Scaler, Terms
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.rates.saved import CellRates, Curves, Function, Support, curves_at
+
+
+def _require(holds: Any, fault: str) -> None:
+    if not holds:
+        raise ValueError(f"it is damaged: {fault}.")
+
+
+def _shapes(part: Any, **shapes: tuple[int, ...]) -> None:
+    for name, wanted in shapes.items():
+        found = np.shape(getattr(part, name))
+        _require(found == wanted, f"{name} has the shape {found}, and not {wanted}")
+
+
+def _indices(part: Any, name: str, limit: int) -> None:
+    index = np.asarray(getattr(part, name))
+    inside = index.dtype.kind in "iu" and np.all((index >= 0) & (index < limit))
+    _require(inside, f"{name} has an index that is not among 0 to {limit - 1}")
+
+
+def check_learned(value: Any) -> None:
+    """Every learned basis anywhere in the value."""
+    for part in jax.tree.leaves(value, lambda part: isinstance(part, Features | Terms | Rules)):
+        _require(not isinstance(part, Rules), "it holds rules without their columns")
+        if isinstance(part, Features):
+            _check_terms(part.terms, _width(part.scaler))
+        elif isinstance(part, Terms):
+            _check_terms(part, part.kernel.slopes.shape[-1])
+
+
+def _width(scaler: Scaler) -> int:
+    _shapes(scaler, values=scaler.knots.shape)
+    return scaler.knots.shape[-1]
+
+
+def _check_terms(terms: Terms, width: int) -> None:
+    kernel, rules = terms
+    _require(kernel.slopes.shape[-1] == width, "a basis has other columns than its scaler")
+    _require(rules.tables.shape[-1] > 0, "a table of rules is empty")
+    _shapes(rules, columns=rules.tables.shape[:-1])
+    _indices(rules, "columns", width)
+
+
+def check_rates(rates: Rates) -> None:
+    encoding, errors = rates.encoding, rates.errors
+    count, treatments = len(encoding.populations), len(encoding.treatments)
+    width, by_population = len(encoding.shared_columns()), (count, treatments)
+    is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rates))
+    _require(is_finite, "a number is not finite")
+    _shapes(rates.first_stage, rows=(count,), strength=(treatments,))
+    _shapes(rates.first_stage, rate=by_population, std_error=by_population, shrunk=by_population)
+    if isinstance(rates.model, CellRates):
+        groups, features = _check_cells(rates.model, count, treatments, width), 1
+    else:
+        groups, features = count, _check_curves(rates.model, count, treatments, width)
+    _shapes(
+        errors,
+        step=(groups, treatments, features),
+        covariance=(groups, treatments * features, treatments * features),
+        stepped=(groups,),
+        owner=(groups,),
+        calibration=(treatments,) * 2,
+        calibration_covariance=(treatments,) * 3,
+        dual_calibration=(treatments,) * 2,
+    )
+    _require(errors.stepped.dtype == bool, "stepped is not a mask")
+    _indices(errors, "owner", count)
+    if rates.support is not None:
+        _check_support(rates.support, count, width)
+
+
+def _check_cells(cells: CellRates, count: int, treatments: int, width: int) -> int:
+    """Returns their number."""
+    size = len(cells.x)
+    _shapes(cells, x=(size, width), population=(size,), segment=(size,), rate=(size, treatments))
+    _indices(cells, "population", count)
+    _indices(cells, "segment", size)
+    return size
+
+
+def _check_curves(curves: Curves, count: int, treatments: int, width: int) -> int:
+    """Returns the number of features in their design."""
+    design, scaled = curves.design, _width(curves.scaler)
+    _require(scaled >= width, "the scaler lacks some columns")
+    _shapes(design, size=(treatments,), sharpness=(treatments,))
+    _shapes(design, steps=(len(design.steps), treatments), columns=(len(design.columns),))
+    _indices(design, "columns", width)
+    features = 1 + treatments + design.steps.size + len(design.columns)
+    _shapes(curves, shared=(treatments, features), deviations=(count, treatments, features))
+    _check_function(curves.common, treatments, scaled)
+    if curves.own is not None:
+        leaders = len(curves.leaders)
+        _shapes(curves, leaders=(leaders,), blend=(leaders, treatments))
+        _indices(curves, "leaders", count)
+        _require(len(np.unique(curves.leaders)) == leaders, "a leader is listed twice")
+        _check_function(curves.own, leaders * treatments, scaled)
+    rows = np.zeros((2, width)), np.zeros(2, int), np.ones(count)
+    jax.eval_shape(curves_at, curves, *rows, None)
+    return features
+
+
+def _check_function(function: Function | None, outputs: int, width: int) -> None:
+    stacked = {len(leaf) for leaf in jax.tree.leaves(function)}
+    _require(stacked == {outputs}, f"it does not hold {outputs} curve(s)")
+    assert function is not None
+    _check_terms(function.terms, width)
+
+
+def _check_support(support: Support, count: int, width: int) -> None:
+    _shapes(support, location=(width,), width=(width,), rows=(len(support.rows),))
+    columns, bins, slices = support.empty.shape
+    halves = range(0, 2 * width + 1, 2)
+    fits = len(support.rows) in (1, 1 + count) and slices - len(support.rows) in halves
+    is_map = support.empty.dtype == bool and columns == width and bins > 0
+    _require(fits and is_map, "the map of its rows does not fit its columns")

@@ -1,0 +1,1 @@
+"""From the rates to a lever on the outcome rows."""

@@ -1,0 +1,1 @@
+"""Bases, and the model that every estimator returns."""

@@ -1,0 +1,121 @@
+"""How a learned basis turns rows into features. Saved models depend on this file, so it is frozen.
+
+Nothing here has a tuning constant: every number that gives a model its meaning is one of its
+fields. A learner that needs other features adds a class and a tag, and leaves these as they are.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxuplift.arrays.linalg import dot, ratio
+from jaxuplift.models.bases import expanded_gaussian
+
+
+class Scaler(NamedTuple):
+    """A piecewise linear map per column, flat beyond the first and last knot."""
+
+    knots: Array  # (knots, columns)
+    values: Array  # (knots, columns)
+
+    def __call__(self, x: Array) -> Array:
+        def add_segment(z: Array, segment: tuple[Array, ...]) -> tuple[Array, None]:
+            start, width, rise = (part[None] for part in segment)
+            return z + rise * jnp.clip(ratio(x - start, width), 0, 1), None
+
+        segments = self.knots[:-1], jnp.diff(self.knots, axis=0), jnp.diff(self.values, axis=0)
+        return lax.scan(add_segment, self.values[:1] + jnp.zeros_like(x), segments)[0]
+
+
+class Kernel(NamedTuple):
+    """An intercept, the columns and Nyström features, scaled so that a unit prior suits them."""
+
+    intercept: Array  # (): the value of the first feature
+    slopes: Array  # (columns,): the prior scale of each linear term
+    rates: Array  # (columns,): one over each length scale
+    centers: Array  # (centres, columns)
+    mixing: Array  # (centres, centres)
+
+    def __call__(self, z: Array) -> Array:
+        bumps = expanded_gaussian(z * self.rates[None], self.centers * self.rates[None])
+        first = jnp.full((z.shape[0], 1), self.intercept)
+        return jnp.concatenate([first, z * self.slopes[None], dot(bumps, self.mixing)], axis=1)
+
+
+class Rules(NamedTuple):
+    """Several sums of rules, each `intercept + sum(size * product of factors)` and one feature.
+
+    A factor adds up look-ups in its tables, by the bins of its columns.
+    """
+
+    warp: Array  # (): see `bin_columns`
+    intercept: Array  # (sums,)
+    size: Array  # (sums, rules)
+    columns: Array  # (sums, rules, factors, look-ups)
+    tables: Array  # (sums, rules, factors, look-ups, bins)
+
+    def __call__(self, z: Array) -> Array:
+        bins = bin_columns(z, self.warp, self.tables.shape[-1])
+
+        def add(total: Array, rule: tuple[Array, ...]) -> tuple[Array, None]:
+            size, columns, tables = rule
+
+            def value() -> Array:
+                return size[:, None] * jax.vmap(look_up, (None, 0, 0))(bins, columns, tables)
+
+            return lax.cond(jnp.any(size != 0), lambda: total + value(), lambda: total), None
+
+        start = self.intercept[:, None] + jnp.zeros_like(z[None, :, 0])
+        rules = tuple(part.swapaxes(0, 1) for part in (self.size, self.columns, self.tables))
+        return lax.scan(add, start, rules)[0].T
+
+
+def bin_columns(z: Array, warp: Any, bins: int) -> Array:
+    """Each value's bin, as columns by rows. Bins are even in sigmoid(z / warp)."""
+    return jnp.clip(jax.nn.sigmoid(z.T / warp) * bins, 0, bins - 1).astype(jnp.int32)
+
+
+def look_up(bins: Array, columns: Array, tables: Array) -> Array:
+    """The product of the given factors at each row."""
+
+    def take(array: Array, index: Array) -> Array:
+        return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+    # Unrolled, the look-ups fuse into one loop over the rows.
+    product = jnp.ones(())
+    for kept, table in zip(columns, tables, strict=True):
+        product *= sum(take(table[i], take(bins, kept[i])) for i in range(len(kept)))
+    return product
+
+
+class Terms(NamedTuple):
+    """The kernel's features and then the rules', of scaled columns."""
+
+    kernel: Kernel
+    rules: Rules
+
+    def __call__(self, z: Array) -> Array:
+        return jnp.concatenate([self.kernel(z), self.rules(z)], axis=1)
+
+
+class Features(NamedTuple):
+    """A learned basis. Its scaler may have more columns than x, and those count as 0."""
+
+    scaler: Scaler
+    terms: Terms
+
+    def __call__(self, x: Array) -> Array:
+        x = jnp.asarray(x, float)
+        missing = self.scaler.knots.shape[1] - x.shape[1]
+        return self.terms(self.scaler(jnp.pad(x, ((0, 0), (0, missing)))))
+
+
+class PerTreatment(NamedTuple):
+    """A stack of bases, one per treatment, which gives rows by treatments by features."""
+
+    bases: Any
+
+    def __call__(self, x: Array) -> Array:
+        return lax.map(lambda basis: basis(x), self.bases).swapaxes(0, 1)

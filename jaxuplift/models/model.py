@@ -1,0 +1,178 @@
+"""The result of every estimator, and prediction from it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxuplift.arrays.blocks import map_blocks, map_rows
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.printing import gap_line, number
+from jaxuplift.data.status import Status, raise_on_failure, warn
+from jaxuplift.models.bases import Basis
+
+_LISTED_FEATURES = 6
+_LISTED_IMPORTANCE = 0.05
+_NARROWEST = 64  # features that a row is taken to need, for a network's hidden layers
+
+
+class Report(NamedTuple):
+    """What `fit` learned. With several treatments, all but `rows` have a leading axis for them."""
+
+    rows: Array  # in the outcome table and on the treatment side
+    importance: Array  # per column: its part in the variation of the estimate, if that is real
+    average: Array  # of the estimate over the outcome rows
+    spread: Array  # its standard deviation there
+    gap: Array  # the root mean square of the policy gap, or twice that of the lever
+    gap_z: Array  # its strength, in standard errors
+
+
+class History(NamedTuple):
+    """The course of `fit_saddle`, one entry per check. `loss` is held out, where there is one."""
+
+    step: Array
+    objective: Array
+    loss: Array | None
+
+
+class Scope(NamedTuple):
+    """Where a model from `fit` has the support of data."""
+
+    lowest: Array  # of each column, in the outcome table
+    highest: Array
+    basis: Basis  # with `alpha`, the chance that the uplift is not identified at x
+    alpha: Array
+    freedom: Array  # (treatments,): the degrees of freedom of the intervals
+
+    def beyond(self, x: Values) -> Values:
+        """Whether each value lies more than its column's whole range outside that range."""
+        lowest, highest = local((self.lowest[None], self.highest[None]))
+        return (x < 2 * lowest - highest) | (x > 2 * highest - lowest)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Model:
+    """An uplift model, `basis(x) @ alpha`. Pass it to `predict`; print it to read about it.
+
+    With several treatments, `alpha` holds one block of coefficients after another.
+    """
+
+    basis: Basis
+    alpha: Array
+    status: ArrayLike
+    encoding: Encoding = dataclasses.field(metadata={"static": True})
+    limit: Array | None = None  # predictions are kept within ±limit
+    covariance: Array | None = None  # of alpha, or of each of its blocks
+    report: Report | None = None
+    history: History | None = None
+    state: Any = None  # where `fit_saddle` stopped
+    scope: Scope | None = None
+
+    def __repr__(self) -> str:
+        leaves = self.alpha, self.status, self.report
+        if is_traced(leaves) or np.ndim(self.alpha) != 1:
+            return f"Model(alpha of shape {np.shape(self.alpha)})"
+        if (status := int(np.asarray(self.status))) != Status.OK:
+            return f"Model(failed: {Status(status).name})"
+        if self.report is None:
+            return f"Model({type(self.basis).__name__} on {len(self.encoding.names)} column(s))"
+        rows, *parts = map(np.asarray, self.report)
+        lines = [f"Uplift model from {rows[0]:,.0f} outcome rows and {rows[1]:,.0f} treatment rows"]
+        if len(self.encoding.treatments) == 1:
+            return "\n".join(lines + _described(self.encoding, *parts))
+        for name, *own in zip(self.encoding.treatments, *parts, strict=True):
+            lines += [f"{name}:", *_described(self.encoding, *own)]
+        return "\n".join(lines)
+
+
+def _described(
+    encoding: Encoding, importance: Any, average: Any, spread: Any, *gap: Any
+) -> list[str]:
+    order = np.argsort(-importance)[:_LISTED_FEATURES]
+    matter = [
+        f"{encoding.names[i]} ({importance[i]:.0%})"
+        for i in order
+        if importance[i] >= _LISTED_IMPORTANCE
+    ]
+    if importance.any():
+        variation = f", with a standard deviation of {number(spread, 3)}"
+        features = f"features that matter: {', '.join(matter) or 'none stands out'}"
+    else:
+        variation, features = "", "held-out rows show no sign that it varies from row to row"
+    uplift = f"  uplift: {number(average, 3)} on average{variation}"
+    return [uplift, f"  {features}", gap_line(*gap)]
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, Model):
+        raise ValueError(f"Expected a Model (a sweep's is .model), not {type(model).__name__}.")
+    if np.ndim(model.alpha) != 1:
+        raise ValueError("This is a stack of models. Use jax.vmap, or take one with jax.tree.map.")
+    raise_on_failure(model.status)
+
+
+def predict(model: Model, x: Any) -> Array:
+    """The estimated uplift: (rows,), or (rows, treatments) for several. x is an array or a frame.
+
+    Under `jit`, a model whose `status` is a failure predicts NaN.
+
+    >>> ju.predict(ju.fit_minimax(data, ju.LinearBasis()), draw.x_test).shape
+    (4000,)
+    """
+    check_model(model)
+    return as_result(predict_rows(model, encoded_rows(model, x)))
+
+
+def as_result(values: Values) -> Array:
+    """Rows by treatments as users get them: a JAX array, with no axis for a single treatment."""
+    return checks.on_device(values[:, 0] if values.shape[1] == 1 else values)
+
+
+def encoded_rows(model: Model, x: Any) -> Values:
+    """The model's features of x, with a warning for rows far from any that it has seen."""
+    rows = local(model.encoding.matrix(x, "x"))
+    if model.scope is not None and not is_traced((rows, model.scope)):
+        beyond = model.scope.beyond(rows)
+        if not is_traced(beyond) and beyond.any():
+            names = [model.encoding.names[i] for i in np.flatnonzero(beyond.any(axis=0))]
+            warn(
+                f"{beyond.any(axis=1).sum():,} row(s) lie far outside the training range of "
+                f"{checks.show(names)}, so their uplift is a guess. Check the columns' units."
+            )
+    return rows
+
+
+def predict_rows(model: Model, x: Values) -> Values:
+    """The uplift of encoded rows, as rows by treatments."""
+    alpha = local(model.alpha).reshape(len(model.encoding.treatments), -1)
+    uplift = combine(model.basis, xp.where(local(model.status) == Status.OK, alpha, np.nan), x)
+    limit = np.inf if model.limit is None else local(model.limit)
+    return xp.clip(uplift, -limit, limit)
+
+
+def combine(basis: Basis, alpha: Values, x: Values) -> Values:
+    """The features at x, times each treatment's row of `alpha`."""
+    return map_blocks(_combine, (basis, alpha), x)
+
+
+@compiled()
+def _combine(shared: tuple[Basis, Array], x: Array) -> Array:
+    basis, alpha = shared
+
+    def block(rows: Array) -> Array:
+        features = basis(rows)
+        if features.ndim == 3:
+            return jnp.sum(features * alpha[None], axis=2)
+        return dot(features, alpha[0])[:, None] if len(alpha) == 1 else dot(features, alpha.T)
+
+    return map_rows(block, x, max(alpha.shape[1], x.shape[1], _NARROWEST))

@@ -1,1 +1,0 @@
-"""Residuals, the policy gap and density ratios: knows rows and bases."""

@@ -1,0 +1,1 @@
+"""The paper's labels, weights, moments and saddle point."""

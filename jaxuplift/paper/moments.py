@@ -1,0 +1,236 @@
+"""The moments A, b and C: all that the minimax objective needs to know about the rows."""
+
+import dataclasses
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxuplift.arrays.blocks import sum_groups, unsharded
+from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.linalg import dot, gram, ratio
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.sampling import pad, round_size
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.models.bases import Basis, as_pytree, basis_size
+from jaxuplift.paper.signals import Layout, Source, population_scale, residualized, signals, sources
+
+MAX_SUMS = 2**27  # numbers in the sums of all populations
+_PADDED_NUMBERS = 2**19  # in x: a larger table is not worth copying to share its program
+
+
+class Sums(NamedTuple):
+    """Weighted sums over one table, with a leading axis for the population. l is z or w.
+
+    Any axes that l has for treatments and critics come next.
+    """
+
+    weight: Array
+    gram: Array  # Σ ψψᵀ
+    signal: Array  # Σ l·ψ
+    noise: Array  # Σ l², with the weights squared
+    cross: Array | None = None  # Σ w·φψᵀ, in the treatment table
+    loss: Array | None = None  # Σ eeᵀ for e = (d·φ, ỹ), in a summary's outcomes; no such axis
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Moments:
+    """Raw sums per table and population. `.A`, `.b` and `.C` normalise them when asked.
+
+    Several treatments stack their blocks of A. With more than two populations, each has a critic
+    of its own, or on the lever each treatment has, and A and b have a leading axis for the critic.
+    """
+
+    sums: dict[str, Sums]
+    errors: dict[str, Sums]  # what rounding has dropped from the sums in merges
+    basis: Basis
+    critic: Basis | None
+    encoding: Encoding = dataclasses.field(metadata={"static": True})
+    residualized: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    scales: Array | None = None  # in a summary, whose sums have axes for the scale and the fold
+
+    def __repr__(self) -> str:
+        shapes = [f"{name} {np.shape(sums.gram)}" for name, sums in self.sums.items()]
+        return f"Moments({', '.join(shapes)})"
+
+    @property
+    def A(self) -> Array:
+        """The mean over treatment rows of r·w·φψᵀ."""
+        cross = self._contrast("treatments", "cross")
+        treatments = len(self.encoding.treatments)
+        if treatments == 1:
+            return cross
+        if self.groups == 1:
+            cross = cross.swapaxes(-4, -3)  # the critics go before the treatments
+        return cross.reshape(*cross.shape[:-3], -1, cross.shape[-1])
+
+    @property
+    def b(self) -> Array:
+        """The mean over outcome rows of r·z·ψ."""
+        return self._contrast("outcomes", "signal")
+
+    @property
+    def C(self) -> Array:
+        """The mean of r·ψψᵀ, with each table counting half."""
+        return (self.mean("outcomes", "gram") + self.mean("treatments", "gram")) / 2
+
+    @property
+    def groups(self) -> int:
+        return next(iter(self.sums.values())).weight.shape[-1]
+
+    def of(self, table: str) -> Sums:
+        if table not in self.sums:
+            raise ValueError(f"These moments hold no {table}. Merge them with that table's.")
+        return self.sums[table]
+
+    def total(self, table: str, field: str) -> Array:
+        return getattr(self.of(table), field) + getattr(self.errors[table], field)
+
+    def mean(self, table: str, field: str, power: int = 1) -> Array:
+        scale = population_scale(self.total(table, "weight"), table in self.residualized) ** power
+        total = self.total(table, field)
+        return jnp.sum(_along(scale, total) * total, axis=scale.ndim - 1)
+
+    def _contrast(self, table: str, field: str) -> Array:
+        """The paper's mean, or each population's own less that of all, times √ω."""
+        if self.groups <= 2:
+            return self.mean(table, field)
+        total, weight = self.total(table, field), self.total("outcomes", "weight")
+        share = ratio(weight, weight.sum(axis=-1, keepdims=True))
+        omega = share / (2 * (1 - jnp.sum(share**2, axis=-1, keepdims=True)))
+        own = ratio(total, _along(self.total(table, "weight"), total))
+        overall = jnp.sum(_along(share, own) * own, axis=share.ndim - 1, keepdims=True)
+        root = jnp.where(omega > 0, jnp.sqrt(jnp.where(omega > 0, omega, 1)), 0)
+        return _along(root, own) * (own - overall)
+
+
+def _along(leading: Array, array: Array) -> Array:
+    """Line an array up with the leading axes of another."""
+    return leading.reshape(leading.shape + (1,) * (array.ndim - leading.ndim))
+
+
+def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> Moments:
+    """Reduce the rows to the moments of f = αᵀφ(x) and g = βᵀψ(x), in blocks.
+
+    `basis` is φ and `critic` is ψ, which defaults to φ. With r the weight of Appendix I,
+
+        A = mean(r·w·φψᵀ),   b = mean(r·z·ψ),   C = mean(r·ψψᵀ) over both tables.
+
+    The data may hold one table, or a batch: `merge` completes the moments.
+
+    >>> m = ju.moments(data, ju.gaussian_basis(key, data, 20), critic=ju.LinearBasis())
+    >>> m.A.shape, m.b.shape, m.C.shape
+    ((20, 5), (5,), (5, 5))
+    """
+    rows, layout = sources(data)
+    if is_eager():
+        rows = {
+            name: pad(s, round_size(len(s.table.x))) if s.table.x.size < _PADDED_NUMBERS else s
+            for name, s in rows.items()
+        }
+    return moments_of(data, rows, layout, basis, critic)
+
+
+def moments_of(
+    data: SeparateLabels,
+    rows: dict[str, Source],
+    layout: Layout,
+    basis: Basis,
+    critic: Basis | None,
+) -> Moments:
+    """`moments`, of the data's rows after any padding."""
+    basis, critic = as_bases(basis, critic)
+    if is_eager():
+        rows = jax.tree.map(_gathered, rows)
+    sums, zeros = _all_sums(rows, layout, basis, critic)
+    return Moments(sums, zeros, basis, critic, data.encoding, residualized(data))
+
+
+def _gathered(array: Any) -> Any:
+    is_spread = isinstance(array, Array) and len(array.sharding.device_set) > 1
+    return np.asarray(array) if is_spread else array
+
+
+def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:
+    return as_pytree(basis), None if critic is None else as_pytree(critic)
+
+
+@compiled("layout")
+def _all_sums(
+    rows: dict[str, Source], layout: Layout, basis: Basis, critic: Basis | None
+) -> tuple[dict[str, Sums], dict[str, Sums]]:
+    sums = {n: table_sums(n, source, layout, basis, critic) for n, source in rows.items()}
+    return sums, jax.tree.map(jnp.zeros_like, sums)
+
+
+def table_sums(
+    name: str,
+    source: Source,
+    layout: Layout,
+    basis: Basis,
+    critic: Basis | None,
+    part: Array | None = None,
+    parts: int = 1,
+) -> Sums:
+    """One table's sums. With `part`, such as each row's fold, they gain a leading axis for it."""
+    source = unsharded(source)
+    x, label, group, weight, mass, noise = signals(name, source, layout)
+    groups, axes, labels = layout.groups * parts, label.shape[1:], label[0].size
+    group = group if part is None else layout.groups * part + group
+    width = sum(basis_size(one, x.shape[1]) for one in (basis, critic) if one is not None)
+    if groups * labels * width**2 > MAX_SUMS:
+        raise ValueError(
+            f"{layout.groups:,} populations with {width:,} basis functions are past the limit of "
+            f"{MAX_SUMS:,} sums. Call residualize first: its labels need no sums per population."
+        )
+
+    def block_sums(x: Array, values: Array, with_cross: bool) -> Sums:
+        (weight, mass), (signal, noise) = values[:2], jnp.split(values[2:], 2)
+        psi = (basis if critic is None else critic)(x).astype(x.dtype)
+        phi = psi if critic is None else basis(x).astype(x.dtype)
+        cross = jnp.stack([gram(phi, one, psi) for one in signal]) if with_cross else None
+        return Sums(
+            weight.sum(),
+            gram(psi, mass, psi),
+            jnp.stack([dot(one, psi) for one in signal]).reshape(*axes, -1),
+            noise.sum(axis=1).reshape(axes),
+            None if cross is None else cross.reshape(*axes, *cross.shape[1:]),
+        )
+
+    def by_group(group: Array, groups: int, with_cross: bool) -> Sums:
+        signal, scatter = (part.reshape(len(x), -1).T for part in (label, noise))
+        values = jnp.vstack([weight, mass, mass[None] * signal, mass[None] ** 2 * scatter])
+        function = partial(block_sums, with_cross=with_cross)
+        return sum_groups(function, x, values, group, groups, width)
+
+    def general() -> Sums:
+        return by_group(group, groups, name == "treatments")
+
+    def by_sign() -> Sums:
+        """With ψ = φ and w = ±1, the Gram matrices of the two signs give both A and C."""
+        sums = by_group(2 * group + (label < 0), 2 * groups, False)
+        both = jax.tree.map(lambda s: s[::2] + s[1::2], sums)
+        return both._replace(cross=sums.gram[::2] - sums.gram[1::2])
+
+    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or source.table.residualized)
+    if name == "treatments" and critic is None and is_raw_flag:
+        sums = lax.cond(_fixed_signs(label) > 0, by_sign, general)
+    else:
+        sums = general()
+    if part is None:
+        return sums
+    return jax.tree.map(lambda s: s.reshape(parts, layout.groups, *s.shape[1:]), sums)
+
+
+@jax.custom_jvp
+def _fixed_signs(label: Array) -> Array:
+    """1 if every label is ±1 and none is being differentiated, since signs have no gradient."""
+    return jnp.all(jnp.abs(label) == 1).astype(label.dtype)
+
+
+_fixed_signs.defjvp(lambda labels, _: (jnp.zeros((), labels[0].dtype),) * 2)

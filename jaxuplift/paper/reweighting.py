@@ -1,0 +1,150 @@
+"""Data whose samples all stand for one distribution of x."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxuplift.arrays.linalg import normalised, ratio
+from jaxuplift.arrays.tracing import host_only, is_eager, is_transformed
+from jaxuplift.arrays.values import Values, each, group_sums, local, xp
+from jaxuplift.data import checks
+from jaxuplift.data.inputs import inputs, population_columns
+from jaxuplift.data.status import warn
+from jaxuplift.data.supplied import per_table
+from jaxuplift.data.tables import SeparateLabels, check_complete, check_data
+from jaxuplift.learner.scaling import fit_scaler, scaled
+from jaxuplift.paper.ratios import density_ratio
+from jaxuplift.paper.residuals import residualize
+from jaxuplift.paper.signals import residualized
+
+POOR_OVERLAP = 0.2  # the part of a sample's effective size that survives its density ratios
+# Each of so many largest populations gets a ratio of its own, if it has the rows. The rest of a
+# table share one.
+_MOST_RATIOS, _FEWEST_ROWS = 256, 50
+
+
+def reweight(
+    key: Array, data: SeparateLabels, *, target: Any = None, ratios: Any = None
+) -> SeparateLabels:
+    """Weight each population of each table to one distribution of x (Appendix I and J).
+
+    The target is the pooled rows, or the sample `target`. Or pass your own `ratios`: for each
+    table, p(x) / p_k(x) at each row, where k is the row's own sample. It warns when overlap is
+    poor. `fit` needs none of this; raw labels do, whenever the samples differ in x.
+
+    >>> shifted = ju.separate_labels(*SCENARIOS["shifted"].draw(0)[:2])
+    >>> sizes = ju.effective_sizes(ju.reweight(key, shifted))
+    >>> 6000 < sizes["outcomes", 0] < 8000
+    True
+    """
+    check_complete(data)
+    if target is not None and ratios is not None:
+        raise ValueError("Give a target to estimate the ratios for, or the ratios, not both.")
+    weighted = with_ratios(data, target, ratios)
+    if not is_transformed(weighted):
+        kept = overlap(weighted)
+        name, label = min(kept, key=kept.__getitem__)
+        if kept[name, label] < POOR_OVERLAP:
+            warn(
+                f"Poor overlap: weighting leaves population {label!r} in the {name} "
+                f"{kept[name, label]:.0%} of its effective sample size. Restrict the tables to "
+                "the range of x that all samples cover."
+            )
+    return residualize(key, weighted) if residualized(data) else weighted
+
+
+def with_ratios(
+    data: SeparateLabels, target: Any = None, ratios: Any = None, most: int = _MOST_RATIOS
+) -> SeparateLabels:
+    if ratios is None:
+        found = [*map(checks.on_device, _sample_ratios(data, target, most))]
+    else:
+        found = [checks.non_negative(r, "ratios") for r in per_table(ratios, data, "ratios")]
+    by_name = dict(zip(data.tables(), found, strict=True))
+    # What x tells of the population changes with the weights, so it must be fitted again.
+    data = data.map_annexes(
+        lambda _, annex: annex._replace(lever=None, contrast=None, expected=None)
+    )
+    return data.map(lambda name, table: table._replace(density_ratio=by_name[name], share=None))
+
+
+def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]:
+    """For each table, the target's density over that of each row's own sample."""
+    tables = local(data.tables())
+    size = len(data.encoding.names)
+    count = len(data.encoding.populations)
+    # No weights can balance a column that describes whole populations, or that one table lacks.
+    shared = np.array([i for i in data.encoding.shared_columns() if i < size], int)
+    personal = 1.0 - population_columns(inputs(data, next(iter(tables))))[:size] * (count > 2)
+    if "outcomes" in tables:
+        personal = personal[shared]
+        tables["outcomes"] = tables["outcomes"]._replace(x=tables["outcomes"].x[:, shared])
+    if target is None:
+        samples = [*tables.values()][: 1 if data.has_cells else 2]
+        goal = xp.concatenate([table.x for table in samples])
+        goal_weight = xp.concatenate([normalised(t.weight) * xp.sum(t.weight > 0) for t in samples])
+    else:
+        goal = local(data.encoding.matrix(target, "target"))[:, shared]
+        goal_weight = xp.ones(len(goal))
+    scaler = fit_scaler(goal, goal_weight)
+
+    def columns(x: Values) -> Values:
+        z = scaled(scaler, x).z[:, : x.shape[1]]
+        return z * personal[None].astype(z.dtype)
+
+    def ratios(z: Values, weight: Values, population: Values) -> Values:
+        sizes = group_sums(weight > 0, population, count)
+        largest = xp.argsort(-sizes, stable=True)[:most]
+        alone = (sizes[largest] >= _FEWEST_ROWS) | (count == 2)
+        is_alone = xp.any((population[:, None] == largest[None]) & alone[None], axis=1)
+        sample = xp.where(is_alone, population, -1)
+        possible = xp.concatenate([largest, xp.full(int(count > 2), -1)])
+        samples = np.unique(sample) if is_eager() else possible
+
+        def one(k: Values) -> Values:
+            own = sample == k
+            if not is_eager():
+                return own * density_ratio(z, weight * own, goal_z, goal_weight)
+            found = np.zeros(len(z), z.dtype)
+            found[own] = density_ratio(z[own], weight[own], goal_z, goal_weight)
+            return found
+
+        return each(one, samples).sum(axis=0)
+
+    goal_z = columns(goal)
+    return [
+        xp.ones(len(t.x))
+        if name == "treatments" and data.has_cells
+        else ratios(columns(t.x), t.weight, t.population)
+        for name, t in tables.items()
+    ]
+
+
+def effective_sizes(data: SeparateLabels) -> dict[tuple[str, Any], float]:
+    """Kish's effective size of each sample, by (table, population), with weights and ratios.
+
+    That of a report's cells is the number of their people.
+
+    >>> round(ju.effective_sizes(data)["outcomes", 0])
+    5000
+    """
+    check_data(data)
+    host_only("effective_sizes", data)
+    labels = data.encoding.populations
+    found: dict[tuple[str, Any], float] = {}
+    for name, table in data.tables().items():
+        mass = np.asarray(jax.device_get(table).mass, float)
+        total, square = (
+            np.bincount(np.asarray(table.population), mass**power, len(labels)) for power in (1, 2)
+        )
+        sizes = total if name == "treatments" and data.has_cells else ratio(total**2, square)
+        found |= {(name, label): size for label, size in zip(labels, sizes.tolist(), strict=True)}
+    return found
+
+
+def overlap(data: SeparateLabels) -> dict[tuple[str, Any], float]:
+    """The part of each sample's effective size that its density ratios leave."""
+    before = effective_sizes(data.map(lambda _, table: table._replace(density_ratio=None)))
+    return {sample: size / before[sample] for sample, size in effective_sizes(data).items() if size}

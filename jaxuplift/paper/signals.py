@@ -1,0 +1,112 @@
+"""The labels z and w that the minimax objective makes of the rows."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.values import as_columns
+from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_data
+
+
+class Signals(NamedTuple):
+    """One table's rows as the objective sees them."""
+
+    x: Array
+    label: Array  # z, as rows [by critics], or w, as rows [by treatments [by critics]]
+    group: Array  # the population, or 0 where the lever has taken its place
+    weight: Array
+    mass: Array
+    noise: Array  # what the row adds to the variance of a mean of the label, at a weight of 1
+
+
+class Source(NamedTuple):
+    """The rows behind one table's `Signals`."""
+
+    table: Table
+    annex: Annex
+
+
+class Layout(NamedTuple):
+    """What a compiled pass over the rows has to know of the encoding."""
+
+    groups: int
+    doses: bool
+
+
+def on_lever(data: SeparateLabels) -> bool:
+    return data.annex("outcomes").lever is not None
+
+
+def sources(data: SeparateLabels) -> tuple[dict[str, Source], Layout]:
+    """The rows that give each table's moments. On the lever, the outcome rows give both."""
+    check_data(data)
+    doses = data.encoding.kind == "doses"
+    if on_lever(data):
+        outcomes = Source(data.outcome_table(), data.annex("outcomes"))
+        return dict.fromkeys(TABLES, outcomes), Layout(1, doses)
+    if data.rates is not None or any(
+        table.x.shape[1] != len(data.encoding.names) for table in data.tables().values()
+    ):
+        raise ValueError(
+            "Raw labels need treatment rows with every feature. For fitted rates or "
+            "extra_features, call residualize first."
+        )
+    found = {name: Source(table, data.annex(name)) for name, table in data.tables().items()}
+    return found, Layout(len(data.encoding.populations), doses)
+
+
+def residualized(data: SeparateLabels) -> tuple[str, ...]:
+    """The tables whose labels are residual ones."""
+    if on_lever(data):
+        return TABLES
+    return tuple(name for name, table in data.tables().items() if table.residualized)
+
+
+def signals(name: str, source: Source, layout: Layout) -> Signals:
+    table, annex = source
+    is_outcomes = name == "outcomes"
+    group = table.population
+    weight = table.weight
+    mass = table.mass
+    if annex.cell is not None:
+        weight, mass = weight * (annex.cell >= 0), mass * (annex.cell >= 0)
+    if annex.lever is not None:
+        label, group = _lever_label(is_outcomes, table, annex), jnp.zeros_like(group)
+        return Signals(table.x, label, group, weight, mass, jnp.zeros_like(label))
+    if table.residualized:
+        residual, sign, variance = table.residuals()
+        label = (1 if is_outcomes else 2) * sign * residual / variance
+        return Signals(table.x, label, group, weight, mass, label**2)
+    label = table.label if is_outcomes else 2 * table.label - 1
+    columns = as_columns(label)
+    if annex.noise is not None:
+        noise = 4 * as_columns(annex.noise)
+    elif layout == Layout(2, False) and label.ndim == 1:
+        noise = columns**2
+    else:
+        noise = (columns - mean(columns, mass)[None]) ** 2
+    if layout.groups == 2:
+        label = (table.sign[:, None] * columns).reshape(label.shape)
+    return Signals(table.x, label, group, weight, mass, noise.reshape(label.shape))
+
+
+def _lever_label(is_outcomes: bool, table: Table, annex: Annex) -> Array:
+    """Each treatment's lever takes the place of s."""
+    contrast = annex.contrast
+    assert contrast is not None
+    assert annex.expected is not None
+    assert table.mean is not None
+    if is_outcomes:
+        label = contrast * (table.label - table.mean)[:, None]
+    else:
+        label = 2 * annex.expected[:, :, None] * contrast[:, None, :]
+    return label.reshape(len(label)) if contrast.shape[1] == 1 else label
+
+
+def population_scale(weights: Array, residualized: bool) -> Array:
+    """What a sum over each group is multiplied by, to make a mean weighted by r."""
+    total = jnp.broadcast_to(weights.sum(axis=-1, keepdims=True), weights.shape)
+    groups = jnp.maximum(jnp.sum(weights > 0, axis=-1, keepdims=True), 2)
+    return ratio(jnp.ones_like(weights), total if residualized else groups * weights)

@@ -1,0 +1,1 @@
+"""From the treatment side to each population's rates and their errors."""

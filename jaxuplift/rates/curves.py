@@ -1,0 +1,154 @@
+"""The rates π(x, k) as functions of x, from treatment rows.
+
+Two models are stacked by their held-out loss. Random coefficients about a common curve serve any
+number of populations. A fit of its own serves each large one, which may follow a rule of its own.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Values, each, group_sums, pick, xp
+from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import RowRates
+from jaxuplift.learner.regression import Effort, out_of_fold, regress
+from jaxuplift.learner.scaling import Columns
+from jaxuplift.models.learned import Scaler
+from jaxuplift.rates.deviations import Deviations, fit_deviations
+from jaxuplift.rates.saved import Curves, Design, Function, along_rows, row_rates
+
+_COMMON_EFFORT, _OWN_EFFORT = Effort(3, 3, tamed=False), Effort(4, 4, tamed=False)
+# A population gets a fit of its own if it is among so many largest, and has both this part of the
+# table and this many rows. Below that, borrowing from the others does better.
+_MOST_LEADERS, _LEADER_ROWS = 24, 200
+# The covariance of the coefficients is kept for each population, so their features are rationed.
+_COVARIANCE_CELLS, _MOST_COLUMNS = 2**19, 64
+_STEPPED_RATES = 256  # populations times treatments, up to which the common curve gets steps
+_STEPS = np.linspace(-1.2, 1.2, 4)  # in its standard deviations
+_STEP_SHARPNESS = 4.0
+_FLAT = 0.05  # a common curve that varies by less than this part of t's spread is no guide
+# Below this part of t's size, its variation may be rounding. Steps along that would get huge
+# coefficients, and mean something else at another precision.
+_ROUNDING = 1e-4
+
+
+class Fitted(NamedTuple):
+    """What a model of the rates says of the treatment side's own rows, or cells."""
+
+    rates: RowRates
+    design: Values
+    leverage: Values  # (rows, treatments): how far the rates here follow the row's own label
+    freedom: Values  # (treatments,)
+    posterior: Values | None  # (treatments, populations, features, features)
+
+
+def fit_design(columns: Columns, rows: Inputs, common: Values, count: int) -> Design:
+    treatments, width = common.shape[1], rows.x.shape[1]
+    centre = mean(common, rows.count)
+    spread, total = (
+        xp.sqrt(mean((v - centre[None]) ** 2, rows.count)) for v in (common, rows.label)
+    )
+    steps = _STEPS if count * treatments <= _STEPPED_RATES else _STEPS[:0]
+    room = int((_COVARIANCE_CELLS / count) ** 0.5 / treatments) - 1 - treatments * (1 + len(steps))
+    kept = min(width, _MOST_COLUMNS, max(room, min(width, 8) * (count <= _MOST_LEADERS)))
+    chosen = xp.arange(width)
+    if kept < width:
+        residual = ratio(rows.label - common, total[None]) * rows.count[:, None]
+        slopes = each(
+            lambda e: group_sums(columns.z * e[:, None], rows.population, count), residual.T
+        )
+        sizes = group_sums(rows.count, rows.population, count)
+        differences = xp.sum(ratio(slopes**2, sizes[None, :, None]), axis=(0, 1))
+        chosen = xp.argsort(-differences[:width])[:kept]
+    sharpness = ratio(_STEP_SHARPNESS, xp.maximum(spread, _FLAT * total))
+    sharpness = sharpness * (spread > _ROUNDING * xp.hypot(centre, total))
+    size = xp.sqrt(centre**2 + spread**2)
+    return Design(size, centre[None] + steps[:, None] * spread[None], sharpness, chosen)
+
+
+def fit_all_deviations(
+    design: Design,
+    phi: Values,
+    free: Values,
+    rows: Inputs,
+    label: Values,
+    weight: Values,
+    count: int,
+    known_noise: bool,
+) -> tuple[Deviations, Values]:
+    """Each treatment's random coefficients, and their fit at each row."""
+    # Features of one family share a prior. The constant and each curve stand alone.
+    alone, columns = 1 + len(design.size), len(design.columns)
+    family = np.repeat(np.arange(alone + 2), [1] * alone + [design.steps.size, columns])
+    free = xp.concatenate([xp.ones(len(family) - columns), 1.0 * free[design.columns]])
+
+    def one(column: tuple[Values, Values]) -> Deviations:
+        return fit_deviations(phi, family, free, *column, rows.population, count, known_noise)
+
+    found = each(one, (label.T, weight.T))
+    coefficients = (found.shared[:, None] + found.own).swapaxes(0, 1)
+    return found, along_rows(coefficients, phi, rows.population)
+
+
+def fit_curves(
+    scaler: Scaler, columns: Columns, rows: Inputs, guide: Values, fold: Values, count: int
+) -> tuple[Curves, Fitted]:
+    """`guide` is what the common curve is fitted to: t, or the user's own prediction of it.
+
+    Columns that are not bendable describe whole populations, and enter only through μ.
+    """
+    personal = columns.only(columns.bendable)
+
+    def common_curve(label: Values) -> tuple[Function, Values]:
+        fit = regress(personal, label, 1.0, rows.count, fold, _COMMON_EFFORT)
+        return Function(fit.regression.terms, fit.regression.alpha()), fit.held_out
+
+    function, held_out = each(common_curve, guide.T)
+    # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
+    common, whole = held_out.T, function(personal.z)
+    design = fit_design(columns, rows, whole, count)
+    phi, weight = design(columns.z, whole), rows.count[:, None] + 0 * common
+    found, departure = fit_all_deviations(
+        design, phi, columns.bendable, rows, rows.label - common, weight, count, False
+    )
+    curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1))
+    leverage, own = found.leverage.T, None
+
+    sizes = group_sums(rows.count, rows.population, count)
+    leaders = xp.argsort(-sizes, stable=True)[:_MOST_LEADERS]
+    large = (sizes[leaders] >= _LEADER_ROWS) & (sizes[leaders] * _MOST_LEADERS >= sizes.sum())
+    large = large & personal.bendable.any()  # or else a fit of its own is the population's mean
+    if is_eager():
+        leaders, large = leaders[large], large[large]
+    if len(leaders):
+        function, own = _own_fits(personal, rows, fold, leaders)
+        member = (rows.population[:, None] == leaders[None]) & large[None]
+        left_out = rows.label - (rows.label - common - departure) / xp.maximum(1 - leverage, 1e-3)
+        change = xp.sum(member[:, :, None] * (own - left_out[:, None]), axis=1)
+        blend = ratio(dot(rows.count, change * (rows.label - left_out)), dot(rows.count, change**2))
+        blend = large[:, None] * xp.clip(blend, 0, 1)[None]
+        curves = curves._replace(leaders=leaders, own=function, blend=blend)
+        leverage = leverage * (1 - dot(1.0 * member, blend))
+    rates = row_rates(curves, phi, common, own, rows.population, normalised(sizes))
+    fitted = Fitted(rates, phi, leverage, found.freedom, found.covariance)
+    return curves, fitted
+
+
+def _own_fits(
+    columns: Columns, rows: Inputs, fold: Values, leaders: Values
+) -> tuple[Function, Values]:
+    """Each leader's fit of each treatment, and its held-out value at every row."""
+    treatments = rows.label.shape[1]
+
+    def one(job: tuple[Values, Values]) -> tuple[Function, Values]:
+        weight = rows.count * (rows.population == job[0])
+        kept = weight > 0 if is_eager() else slice(None)
+        z, label, weight, own_fold = pick((columns.z, rows.label[:, job[1]], weight, fold), kept)
+        fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT).regression
+        return Function(fit.terms, fit.alpha()), out_of_fold(fit, columns.z, fold)
+
+    jobs = xp.repeat(leaders, treatments), xp.tile(xp.arange(treatments), len(leaders))
+    function, values = each(one, jobs)
+    return function, values.T.reshape(len(fold), len(leaders), treatments)

@@ -1,0 +1,123 @@
+"""Random coefficients: how each population's rate departs from the common one.
+
+    label = φ(x)ᵀ(μ + b_k) + noise,    b_k ~ N(0, diag(λ))
+
+A regression on noisy rates is biased towards zero. Posterior means are calibrated, so they have no
+such bias, however few rows each population has.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import add_ridge, dot, or_one, ratio
+from jaxuplift.arrays.values import (
+    Values,
+    apply,
+    as_diagonals,
+    diagonals,
+    group_forms,
+    group_grams,
+    inverse,
+    iterate,
+    sum_chunks,
+    xp,
+)
+
+# MacKay's update raises λ quickly and lowers it slowly. So it starts low: at this part of the noise
+# in a population's own coefficient.
+_FIRST_PRIOR, _ROUNDS = 0.03, 12
+# A feature's λ leans on those of its family as if by so many more populations. Two populations
+# then share one λ among the columns, and cannot pick out the luckiest of many.
+_POOLING = 8.0
+_SHARED_RIDGE = 1e-3  # of the information in μ: keeps collinear features from cancelling wildly
+_LEAST = 1e-7  # of the label's variance: the floor of λ and of the noise
+_ROUNDING = 1e-5  # of the diagonal: keeps a matrix definite in float32
+
+
+class Deviations(NamedTuple):
+    shared: Values  # (features,): μ
+    own: Values  # (populations, features): b_k
+    covariance: Values  # (populations, features, features): of b_k
+    leverage: Values  # (rows,): how far a row's fit follows its own label
+    freedom: Values  # the sum of squares of the hat matrix
+
+
+class _State(NamedTuple):
+    prior: Values  # λ
+    noise: Values
+    shared: Values
+    own: Values
+    solver: Values  # the posterior covariance over the noise
+
+
+def population_grams(design: Values, weight: Values, population: Values, count: int) -> Values:
+    def chunk(rows: tuple[Values, Values], weight: Values) -> Values:
+        return group_grams(rows[0], weight, rows[1], count)
+
+    return sum_chunks(chunk, (design, population), weight)
+
+
+def fit_deviations(
+    design: Values,
+    family: np.ndarray,
+    free: Values,
+    label: Values,
+    weight: Values,
+    population: Values,
+    count: int,
+    known_noise: bool,
+) -> Deviations:
+    """Empirical Bayes for `count` populations. Only the `free` features differ among them.
+
+    A row's noise has a variance of 1 / weight if that is known, and otherwise a multiple of it.
+    """
+    sums = population_grams(xp.column_stack([design, label]), weight, population, count)
+    matrix, vector, total = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1].sum()
+    present = xp.sum(matrix[:, 0, 0] > 0)
+    variance = or_one(ratio(total, weight.sum()))
+    least = _LEAST * variance
+    active = free * (diagonals(matrix).sum(axis=0) > 0)
+    relatives = (family[:, None] == family[None]) * active[None]
+    pooled = _POOLING * ratio(relatives, relatives.sum(axis=1, keepdims=True) * present)
+    # μ takes up one population's worth of each feature.
+    contrasts = ratio(present - 1.0, 1.0 * present)
+
+    def solve(state: _State) -> _State:
+        ridge = (state.noise / state.prior)[None] + _ROUNDING * diagonals(matrix)
+        solver = inverse(matrix + as_diagonals(ridge))
+        # Each population informs μ by what its own coefficients do not take up.
+        left = ridge[:, :, None] * solver
+        information = dot(left, matrix).sum(axis=0)
+        information = (information + information.T) / 2
+        ridged = add_ridge(
+            information, _SHARED_RIDGE * (xp.diag(information) + state.noise / variance)
+        )
+        shared = dot(inverse(ridged), apply(left, vector).sum(axis=0))
+        own = apply(solver, vector - dot(matrix, shared))
+        return state._replace(shared=shared, own=own, solver=solver)
+
+    def update(state: _State) -> _State:
+        used = xp.sum(state.solver * matrix, axis=(0, 2)) * contrasts
+        square = xp.sum(state.own**2, axis=0)
+        prior = ratio(square + dot(pooled, square), used + dot(pooled, used))
+        state = state._replace(prior=free * prior + least)
+        if known_noise:
+            return solve(state)
+        fitted = state.shared[None] + state.own
+        misfit = total - xp.sum(fitted * (2 * vector - apply(matrix, fitted)))
+        noise = xp.maximum(misfit, 0) / xp.maximum(weight.sum() - used.sum(), 1)
+        return solve(state._replace(noise=noise + least))
+
+    noise = xp.ones(()) if known_noise else variance
+    prior = free * _FIRST_PRIOR * ratio(noise * present, diagonals(matrix).sum(axis=0)) + least
+    start = _State(prior, noise, None, None, None)
+    state = iterate(update, solve(start), _ROUNDS)
+    hat = dot(state.solver, matrix)
+    return Deviations(
+        state.shared,
+        state.own,
+        state.noise * state.solver,
+        contrasts * weight * group_forms(state.solver, design, population),
+        contrasts * xp.sum(hat * hat.swapaxes(1, 2)),
+    )

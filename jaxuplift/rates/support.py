@@ -1,0 +1,61 @@
+"""A coarse map of where the treatment rows lie, to tell where the rates know nothing.
+
+It says which bins of each column are nearly empty: among all rows, within each of a few
+populations, and within the lower and upper half of each of the first columns.
+"""
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Values, each, group_sums, pick, xp
+from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.sampling import thinned
+from jaxuplift.rates.errors import FEW_POPULATIONS
+from jaxuplift.rates.saved import Support
+
+_BINS, _BIN_WIDTH = 32, 0.2  # standard deviations: fine enough to part the codes 0 to 9
+_HALVED_COLUMNS = 16
+_ROWS = 2**17
+_NEARLY_EMPTY = 3  # rows
+# A stretch of such bins is a hole if the outcome rows would put this many treatment rows there,
+# besides those that its bins may hold. Chance does that less than once in a million.
+_MISSING_ROWS = 20
+
+
+def fit_support(rows: Inputs, count: int) -> Support | None:
+    if not rows.x.shape[1]:
+        return None
+    x, population, weight = pick((rows.x, rows.population, rows.count), thinned(rows.count, _ROWS))
+    counted, origin = 1.0 * (weight > 0), x[xp.argmax(weight)]
+    shift = mean(x - origin[None], counted)
+    width = _BIN_WIDTH * xp.sqrt(mean((x - (origin + shift)[None]) ** 2, counted))
+    sizes = group_sums(counted, population, count)[: count * (count <= FEW_POPULATIONS)]
+    sizes = xp.concatenate([counted.sum()[None], sizes])
+    slices = len(sizes) + 2 * min(x.shape[1], _HALVED_COLUMNS)
+    support = Support(origin + shift, width, sizes, np.zeros((x.shape[1], _BINS, slices), bool))
+    return support._replace(empty=support.counts(x, population, counted) < _NEARLY_EMPTY)
+
+
+def is_supported(support: Support, x: Values, population: Values, weight: Values) -> Values:
+    """Whether the treatment side has data at each outcome row."""
+    some_x, some_population, some_weight = pick((x, population, weight), thinned(weight, _ROWS))
+    counts = support.counts(some_x, some_population, 1.0 * (some_weight > 0))
+    rate = ratio(support.rows, counts[0].sum(axis=0)[: len(support.rows)])
+    rate = xp.concatenate([rate, xp.full(counts.shape[2] - len(rate), rate[0])])
+    surplus = support.empty * (counts * rate[None, None] - (_NEARLY_EMPTY - 1) * (counts > 0))
+
+    def holes_of(column: tuple[Values, Values]) -> Values:
+        empty, surplus = column
+        stretch = xp.cumsum(~empty, axis=0)
+        together = xp.sum((stretch[:, None] == stretch[None]) * surplus[None], axis=1)
+        return empty & (together > _MISSING_ROWS)
+
+    holes = each(holes_of, (support.empty, surplus))
+    if is_eager() and not holes.any():
+        return np.ones(len(x), bool)
+    slices = support.slices(x, population)
+    inside = each(
+        lambda column: xp.any(column[0][column[1]] & slices, axis=1), (holes, support.bins(x))
+    )
+    return ~xp.any(inside, axis=0)

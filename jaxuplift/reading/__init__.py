@@ -1,0 +1,1 @@
+"""From arrays, frames and reports to data."""

@@ -1,0 +1,89 @@
+"""Checked data, from the columns that `separate_labels` and `from_frames` have picked out."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.data import checks, treatments
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.labels import Label
+from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_complete
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.rates.saved import CellRates
+from jaxuplift.reading.populations import Given, are_nested, cluster_codes, population_codes
+
+
+class RawTable(NamedTuple):
+    """One table's columns. Only x and the controls are encoded already."""
+
+    x: Given
+    labels: dict[Label, Given]  # the outcome, or each treatment column by its name
+    population: Given
+    weight: Given
+    cluster: Given | None = None
+    controls: Any = None
+
+
+def check_encoding(encoding: Any) -> None:
+    if not isinstance(encoding, Encoding):
+        raise ValueError("encoding must be the .encoding of earlier data or of a model.")
+
+
+def build(
+    raw: dict[str, RawTable],
+    encoding: Encoding,
+    rates: Rates | None = None,
+    *,
+    counted: bool = False,
+) -> SeparateLabels:
+    """An encoding with no populations yet is a new one: it learns them, and the data must be whole.
+
+    If the treatment table is `counted`, its rows are cells and its labels are their rates.
+    """
+    first = not encoding.populations
+    of_cells = counted or (rates is not None and isinstance(rates.model, CellRates))
+    labels, populations = population_codes(
+        [table.population for table in raw.values()], encoding.populations, of_cells=of_cells
+    )
+    encoding = dataclasses.replace(encoding, populations=labels)
+    given = {name: table.cluster for name, table in raw.items() if table.cluster is not None}
+    count, codes = cluster_codes([*given.values()]) if given else (0, [])
+    clusters = dict(zip(given, codes, strict=True))
+
+    tables, annexes = {}, dict.fromkeys(TABLES, Annex())
+    for (name, table), population in zip(raw.items(), populations, strict=True):
+        x = checks.narrow(*table.x)
+        if name == "outcomes":
+            ((values, called),) = table.labels.values()
+            label = checks.narrow(checks.numbers(checks.flat(values, called), called), called)
+        elif counted:
+            label = checks.on_device(np.column_stack([v for v, _ in table.labels.values()]))
+            label = label[:, 0] if len(table.labels) == 1 else label
+        else:
+            label, encoding = treatments.encode(table.labels, encoding, first)
+        weight, cell = checks.weights(table.weight.values, len(x), table.weight.name), None
+        if is_traced(population):  # nothing can be raised, so a third label makes the result NaN
+            weight = jnp.where(population < 0, jnp.nan, weight)
+            population = jnp.maximum(population, 0)
+        elif of_cells and name == "outcomes":
+            population, cell = np.maximum(population, 0), np.minimum(population, 0)
+        elif population.min() < 0:
+            weight, population = weight * (population >= 0), np.maximum(population, 0)
+        population = checks.on_device(population, np.int32)
+        cluster, cell = (
+            None if codes is None else checks.on_device(codes, np.int32)
+            for codes in (clusters.get(name), cell)
+        )
+        tables[name] = Table(x, label, population, weight, cluster)
+        annexes[name] = Annex(table.controls, cell)
+
+    nested = bool(given) and are_nested(populations[: len(codes)], codes)
+    both = annexes["outcomes"], annexes["treatments"]
+    found = tables.get("outcomes"), tables.get("treatments")
+    data = SeparateLabels(*found, encoding, count, both, rates, nested=nested)
+    if first:
+        check_complete(data)
+    return data

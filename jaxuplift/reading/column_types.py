@@ -1,0 +1,128 @@
+"""What a column is, judged from its contents in each table."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from jaxuplift.data import checks
+from jaxuplift.data.labels import fold
+from jaxuplift.data.status import warn
+from jaxuplift.reading.columns import Column, is_plain_number
+from jaxuplift.reading.series import NUMERAL, Contents
+
+MAX_LEVELS = 1_000
+_IDENTIFIER = re.compile(r"(?i:(^|[_ .])(id|key|index|uuid)$)|[a-z]I[dD]$|^Unnamed: |^$")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE_FORMS = (
+    r"\d{1,4}(?P<mark>[-/.])\d\d?(?P=mark)\d{1,4}",
+    rf"\d\d?[-. ]+{_MONTH}[-, ]+\d{{2,4}}",
+    rf"{_MONTH} \d\d?,? \d{{4}}",
+)
+_DATE = re.compile(rf"({'|'.join(_DATE_FORMS)})([ t,].*)?", re.IGNORECASE)
+# Text is really something else if at least so many of its levels, and this part of them, look so.
+_ALIKE_LEVELS, _ALIKE = 5, 0.8
+# A level is missed in a table if it holds this part of the other, and would have had so many rows.
+_FAIR_SHARE, _MISSED_ROWS = 0.02, 10
+# Beyond an offset of so many standard deviations, float32 keeps too few digits of the variation.
+_SWAMPING_OFFSET = 1e3
+_FEWEST_KEYS = 20  # values: in a shorter column, anything may fail to repeat
+
+
+def learn(name: str, tables: Mapping[str, Contents], chosen: bool, cells: bool = False) -> Column:
+    """The encoding of a column. `chosen` if the user named it, `cells` if a table is a report."""
+    dated = {table: c.as_dates() if c.kind == "text" else c for table, c in tables.items()}
+    if {contents.kind for contents in dated.values()} <= {"date", "empty"}:
+        tables = dated
+    kinds = {contents.kind for contents in tables.values()} - {"empty"}
+    bare = [table for table, contents in tables.items() if contents.kind == "empty"]
+    if kinds and bare:
+        raise ValueError(
+            f"Column {name!r} is wholly empty in {bare[0]}. Leave it out of features=."
+        )
+    numerals = all(is_plain_number(text) for contents in tables.values() for text in contents.texts)
+    if kinds and (kinds <= {"text", "category"} or (kinds == {"number", "category"} and numerals)):
+        texts = {table: contents.as_text() for table, contents in tables.items()}
+        column = _category(name, list(texts.values()), "category" in kinds, cells)
+        if not cells:  # matching rows to cells says more
+            _warn_of_missed_levels(column, texts)
+        return column
+    if len(kinds) > 1:
+        listed = " but ".join(f"{c.kind} in {table} {c.examples()}" for table, c in tables.items())
+        raise ValueError(
+            f"Column {name!r} is {listed}. Read both alike: a decimal comma, a word such as NA, "
+            "a band such as 18-24 or an unparsed date turns a column into text."
+        )
+    values = np.concatenate([contents.values for contents in tables.values()])
+    present = values[~np.isnan(values)] if kinds else np.zeros(1)
+    may_be_key = kinds == {"number"} and not (chosen or cells)
+    if may_be_key and _counts_rows(name, list(tables.values()), present):
+        raise ValueError(
+            f"Column {name!r} looks like an identifier: {checks.show(present[:7].tolist())}. Drop "
+            "it, or if it is a feature, name it in features=."
+        )
+    # Ten digits are enough, and spare the fill the last bit of a CSV reader's rounding.
+    median = float(np.median(present))
+    fill = float(f"{median:.10g}") if median % 1 else median
+    origin = fill if abs(fill) > _SWAMPING_OFFSET * present.std() > 0 else 0.0
+    return Column(name, next(iter(kinds), "number"), (), fill, origin, bool(np.isnan(values).any()))
+
+
+def _counts_rows(name: str, tables: list[Contents], present: np.ndarray) -> bool:
+    """Whole numbers that are named like a key and seldom repeat, or never repeat and lie close."""
+    if len(present) < _FEWEST_KEYS or np.any(present % 1):
+        return False
+    distinct = min(len(np.unique(contents.values)) / len(contents.values) for contents in tables)
+    dense = distinct == 1 and len(present) >= 100 and np.ptp(present) <= 5 * len(present)
+    return dense or (distinct > 0.5 and _IDENTIFIER.search(name) is not None)
+
+
+def _category(name: str, tables: list[Contents], declared: bool, cells: bool) -> Column:
+    spelling: dict[str, str] = {}
+    for text in sorted({text for contents in tables for text in contents.texts}):
+        spelling.setdefault(fold(text), text)
+    levels = tuple(spelling[key] for key in sorted(spelling))
+    examples = Contents("text", np.zeros(0), levels).examples()
+
+    def mostly(pattern: re.Pattern) -> bool:
+        alike = sum(pattern.fullmatch(level) is not None for level in levels)
+        return not declared and alike >= max(_ALIKE_LEVELS, _ALIKE * len(levels))
+
+    whole = all(level.isdigit() for level in levels if level)
+    if mostly(NUMERAL) and not whole and not mostly(_DATE):
+        raise ValueError(
+            f"Column {name!r} is text that looks like numbers: {examples}. "
+            "Read it as numbers (mind decimal commas and words such as NA), or make it categorical."
+        )
+    unrepeated = not cells and all(
+        len(c.texts) > max(_FEWEST_KEYS, len(c.values) / 2) for c in tables
+    )
+    if len(levels) > MAX_LEVELS or unrepeated:
+        raise ValueError(
+            f"Column {name!r} looks like an identifier, free text or an unparsed date: it has "
+            f"{len(levels):,} different values (the limit is {MAX_LEVELS:,}, or half the rows), "
+            f"such as {checks.show(levels)}. Leave it out of features=, or convert it."
+        )
+    if mostly(_DATE) or mostly(NUMERAL):
+        kind = "whole numbers" if whole else "dates"
+        remedy = "Read it as numbers" if whole else "Parse it, giving its format"
+        warn(
+            f"Column {name!r} is text that looks like {kind}: {examples}. It becomes "
+            f"{len(levels):,} unrelated flags. {remedy}, or if these are codes, make it "
+            "categorical."
+        )
+    return Column(name, "category", levels)
+
+
+def _warn_of_missed_levels(column: Column, tables: Mapping[str, Contents]) -> None:
+    shares = {table: contents.level_shares() for table, contents in tables.items()}
+    for (here, ours), (there, theirs) in zip(shares.items(), reversed(shares.items()), strict=True):
+        least = max(_FAIR_SHARE, _MISSED_ROWS / len(tables[there].values))
+        missed = [v for v in column.levels if fold(v) not in theirs]
+        if missed := [v for v in missed if ours.get(fold(v), 0) >= least]:
+            warn(
+                f"In column {column.name!r}, the level(s) {checks.show(missed)} hold "
+                f"{sum(ours[fold(v)] for v in missed):.0%} of the {here} and none of the {there}, "
+                f"which have {checks.show(tables[there].texts)}. "
+                "If they mean the same, spell them alike."
+            )

@@ -1,0 +1,225 @@
+"""pandas, Polars and Arrow tables as data, through narwhals."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import Encoding, require_columns
+from jaxuplift.data.labels import Label, distinct, fold, name_key, positions, unique
+from jaxuplift.data.status import warn
+from jaxuplift.data.tables import TABLES, SeparateLabels
+from jaxuplift.data.treatments import check_same_treatments, declared
+from jaxuplift.rates.fitting import CROWD, Rates
+from jaxuplift.reading.building import RawTable, build
+from jaxuplift.reading.cells import Cells, refuse_totals, summed
+from jaxuplift.reading.columns import FrameEncoding, encode_on_device
+from jaxuplift.reading.matching import matched
+from jaxuplift.reading.populations import Given
+from jaxuplift.reading.roles import Roles, check_roles, extend_encoding, learn_encoding, listed
+from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
+
+# A level that the rates do not list was not merely rare there, if it should have had so many rows.
+_NOT_RARE = 3 * CROWD
+
+
+class _Names(NamedTuple):
+    labels: list[str]
+    population: str
+    weight: str | None
+    cluster: str | None
+
+
+def from_frames(
+    outcomes: Any,
+    treatments: Any,
+    outcome: str | None = None,
+    treatment: str | Sequence[str] | None = None,
+    population: str | None = None,
+    features: Sequence[str] | None = None,
+    weight: str | None = None,
+    encoding: Encoding | None = None,
+    *,
+    treated: Any = None,
+    untreated: Any = None,
+    dose: bool = False,
+    cluster: str | None = None,
+    extra_features: Sequence[str] | None = None,
+    controls: Sequence[str] | None = None,
+) -> SeparateLabels:
+    """Check and encode two data frames. Either may be None, for a batch or one party's side.
+
+    Args:
+        treatments: a frame, the result of `cells`, or the result of `fit_rates`.
+        outcome, treatment: the label's column, each in its own table. A list of treatments are
+            flags that may be given together. Cells and rates know their treatments already.
+        population: the column, in both tables, with each row's region, wave or the like.
+        features: by default, every other column that the tables share. Leave out any that the
+            treatment can change.
+        weight: a column of sampling weights. A table without it is unweighted.
+        encoding: the first data's or the model's `.encoding`, for a holdout, a batch or the other
+            party. It fixes the features, their levels and fill values, and the labels.
+        treated: the treated label, unless the labels are 0/1, ±1, booleans or yes/no.
+        untreated: the label of no treatment. Every other label is then an arm.
+        dose: the treatment is an amount, and the uplift is per unit of it.
+        cluster: a column in both tables, such as the store, for standard errors by cluster.
+        extra_features: columns of the outcomes alone, with which the uplift may vary. The
+            differences between the populations' rates must not depend on them.
+        controls: columns that are only adjusted for, so `predict` does not ask for them. One that
+            the treatment side lacks is safe if the populations do not differ in it.
+
+    >>> import pandas as pd
+    >>> people = {"age": [31, None, 45, 52], "city": ["Oslo", "Rome"] * 2, "wave": list("aabb")}
+    >>> sales = pd.DataFrame(people | {"spend": [3.0, 5.0, 2.0, 2.5]})
+    >>> mailings = pd.DataFrame(people | {"mailed": ["Yes", "yes", "No", "no "]})
+    >>> ju.from_frames(sales, mailings, "spend", "mailed", "wave").encoding.names
+    ('age', 'age is empty', 'city=Oslo', 'city=Rome')
+    """
+    rates = treatments if isinstance(treatments, Rates) else None
+    report = treatments if isinstance(treatments, Cells) else None
+    given = zip(TABLES, (outcomes, None if rates or report else treatments), strict=True)
+    frames = {name: required_frame(table, name) for name, table in given if table is not None}
+    labels = {"outcomes": _listed_label(outcome), "treatments": _listed_label(treatment)}
+    if not (frames or report) or population is None or not all(labels[name] for name in frames):
+        raise ValueError("Give each table with the name of its label's column, and population=.")
+    for name, frame in frames.items():
+        require_columns(
+            [*labels[name], population] + [cluster] * bool(cluster), frame.columns, name
+        )
+    _check_weight(weight, frames)
+    if report:
+        require_columns([population], report.keys.columns, "The report")
+        refuse_totals(report, frames.get("outcomes"))
+
+    reserved = {*labels["outcomes"], *labels["treatments"], population, weight, cluster}
+    shared = None if features is None else listed(features)
+    roles = Roles(shared, listed(extra_features), listed(controls), reserved)
+    if isinstance(encoding, FrameEncoding):
+        check_roles(layout := encoding, roles)
+    elif encoding is not None:
+        raise ValueError("encoding must be the .encoding of data or a model made from frames.")
+    elif rates:
+        layout = extend_encoding(rates.encoding, frames["outcomes"], roles)
+    else:
+        layout = learn_encoding(
+            frames | ({"treatments": report.keys} if report else {}), roles, bool(report)
+        )
+    if not rates:
+        layout = declared(layout, treated, untreated, dose)
+
+    raw = {
+        name: _raw_table(name, frame, layout, _Names(labels[name], population, weight, cluster))
+        for name, frame in frames.items()
+    }
+    if report:
+        return _with_cells(raw, frames.get("outcomes"), report, layout, population)
+    data = matched(build(raw, layout, rates))
+    if rates and rates.support:
+        return _without_unknown_levels(data, frames["outcomes"], layout)
+    return data
+
+
+def _listed_label(names: Any) -> list[str]:
+    return listed(names) if names is None or isinstance(names, list | tuple) else [names]
+
+
+def _check_weight(weight: str | None, frames: dict[str, nw.DataFrame]) -> None:
+    """A table may lack the weights, but not because it spells their name differently."""
+    if weight is None:
+        return
+    for name, frame in frames.items():
+        if name_key(weight) in map(name_key, frame.columns):
+            require_columns([weight], frame.columns, name)
+    require_columns([weight], [c for frame in frames.values() for c in frame.columns], "Each table")
+
+
+def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _Names) -> RawTable:
+    def given(reader: Any, column: str | None, role: str = "") -> Given:
+        called = f"Column {column!r} of the {name}{role}"
+        return Given(reader(frame, column, called) if column in frame.columns else None, called)
+
+    columns, controls = (
+        part if name == "outcomes" else encoding.shared(part)
+        for part in (encoding.columns, encoding.controls)
+    )
+    reader = read_numbers if name == "outcomes" or encoding.kind == "doses" else read_labels
+    labels: dict[Label, Given] = {column: given(reader, column) for column in names.labels}
+    return RawTable(
+        Given(encode_on_device(columns, frame, name), name),
+        labels,
+        given(read_labels, names.population, " (the population)"),
+        given(read_numbers, names.weight, " (the weight)"),
+        given(read_labels, names.cluster, " (the cluster)") if names.cluster else None,
+        encode_on_device(controls, frame, name) if controls else None,
+    )
+
+
+def _with_cells(
+    raw: dict[str, RawTable],
+    outcomes: nw.DataFrame | None,
+    report: Cells,
+    encoding: FrameEncoding,
+    population: str,
+) -> SeparateLabels:
+    kind = "doses" if report.noise is None else encoding.kind
+    described = dataclasses.replace(encoding, treatments=report.treatments, kind=kind)
+    if encoding.populations:
+        check_same_treatments(encoding, described)
+    table = _raw_table("treatments", report.keys, described, _Names([], population, None, None))
+    labels, codes = distinct(*table.population)
+    spelled = positions(labels, labels if len(labels) == 2 else unique(labels))
+    parts = [np.asarray(part) for part in (table.x.values, table.controls) if part is not None]
+    finer = [
+        np.unique(read(report.keys.get_column(column)).values, return_inverse=True)[1]
+        for column in report.keys.columns
+        if outcomes is not None
+        and column in outcomes.columns
+        and column not in {population, *described.sources()}
+    ]
+    used = np.column_stack([*parts, spelled[codes]])
+    rows, rate, variance, people = summed(
+        report, used, np.reshape(finer, (-1, len(used))).T, kind == "doses"
+    )
+    if not encoding.populations and not np.ptp(rate, axis=0).any():
+        raise ValueError(
+            f"The uplift is not identified: every cell has the rate {rate[0].tolist()}."
+        )
+    table = RawTable(
+        Given(parts[0][rows], "the report"),
+        {name: Given(column, name) for name, column in zip(report.treatments, rate.T, strict=True)},
+        table.population._replace(values=table.population.values[rows]),
+        Given(people, "the report's people"),
+        controls=checks.on_device(parts[1][rows]) if len(parts) > 1 else None,
+    )
+    data = build(raw | {"treatments": table}, described, counted=True)
+    noise = checks.on_device(variance)
+    return matched(
+        data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
+    )
+
+
+def _without_unknown_levels(
+    data: SeparateLabels, frame: nw.DataFrame, encoding: FrameEncoding
+) -> SeparateLabels:
+    """Mark the outcome rows whose level the rates have never met as having no treatment data."""
+    unknown, rows = np.zeros(len(frame), bool), float(np.sum(data.rates.first_stage.rows))
+    for column in encoding.shared(encoding.columns + encoding.controls):
+        if column.kind != "category":
+            continue
+        contents = read(frame.get_column(column.name)).as_text()
+        listed_levels = {*map(fold, column.levels)}
+        shares = contents.level_shares()
+        lacking = [
+            text
+            for text in contents.texts
+            if fold(text) not in listed_levels
+            and (not column.flagged or shares[fold(text)] * rows >= _NOT_RARE)
+        ]
+        if lacking and column.flagged:  # or else the encoding has warned
+            warn(f"The rates lack the level(s) {checks.show(lacking)} of column {column.name!r}.")
+        unknown |= np.isin(contents.texts, lacking)[contents.values]
+    cell = checks.on_device(-unknown.astype(int), np.int32)
+    return data.map_annexes(lambda _, annex: annex._replace(cell=cell)) if unknown.any() else data

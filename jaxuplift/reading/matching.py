@@ -1,0 +1,89 @@
+"""Outcome rows, matched to the cells of a report."""
+
+import numpy as np
+
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.inputs import inputs
+from jaxuplift.data.status import warn
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.rates.saved import CellRates
+
+# Bands are cut differently if this part of the rows has a value that the report lacks, while the
+# report has one that no row has. Numbers that fall between the report's need no second sign, but a
+# larger part, since a whole band may have been suppressed.
+_UNMATCHED, _BETWEEN = 0.05, 0.3
+
+
+def row_keys(*tables: np.ndarray) -> list[np.ndarray]:
+    """For each table, a code per row that is the same for equal rows of any of them."""
+    joined = np.ascontiguousarray(np.concatenate(tables).astype(np.float32) + 0)  # -0 becomes 0
+    as_bytes = joined.view(f"V{joined.itemsize * joined.shape[1]}")[:, 0]
+    return np.split(
+        np.unique(as_bytes, return_inverse=True)[1], np.cumsum([*map(len, tables)])[:-1]
+    )
+
+
+def matched(data: SeparateLabels) -> SeparateLabels:
+    """The data with each outcome row's cell, if their treatment side is a report."""
+    if data.rates is not None:
+        _check_rates_agree(data)
+    from_rates = data.rates is not None and isinstance(data.rates.model, CellRates)
+    if data.outcomes is None or not (from_rates or data.has_cells):
+        return data
+    host_only("Matching rows to cells", data)
+    cells = data.rates.model if from_rates else inputs(data, "treatments")
+    rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
+    listed, cell_x = np.asarray(data.annex("outcomes").cell) >= 0, np.asarray(cells.x)
+    sources = np.array(data.encoding.sources(), object)[shared]
+    for source in dict.fromkeys(sources):
+        own = sources == source
+        _check_bands(source, rows.x[np.ix_(listed, np.array(shared)[own])], cell_x[:, own])
+
+    ours, theirs = row_keys(
+        np.column_stack([rows.x[:, shared], rows.population]),
+        np.column_stack([cell_x, cells.population]),
+    )
+    position = np.full(len(ours) + len(theirs), -1)
+    position[theirs] = np.arange(len(theirs))
+    cell = np.where(listed, position[ours], -1)
+    lacking = np.average(cell < 0, weights=rows.count)
+    if lacking == 1:
+        raise ValueError(
+            "No outcome row falls in a cell of the report. Check their shared columns."
+        )
+    if lacking:
+        warn(
+            f"The report suppresses or lacks the cells of {np.sum(cell < 0):,} outcome row(s), "
+            f"{lacking:.1%} of all. They have no treatment data, so they leave the target."
+        )
+    found = checks.on_device(cell, np.int32)
+    return data.map_annexes(
+        lambda name, annex: annex._replace(cell=found) if name == "outcomes" else annex
+    )
+
+
+def _check_rates_agree(data: SeparateLabels) -> None:
+    """An `encoding=` from elsewhere must not give the rates' columns another meaning."""
+    ours, theirs = data.encoding, data.rates.encoding
+    names = ours.names + ours.control_names
+    shared = tuple(names[i] for i in ours.shared_columns())
+    if ours.names == theirs.names:
+        check_agree(ours, theirs, labels=True)
+    if (shared, ours.populations) != (theirs.names + theirs.control_names, theirs.populations):
+        raise ValueError("The encoding differs from that of the rates. Leave out encoding=.")
+
+
+def _check_bands(name: str, rows: np.ndarray, cells: np.ndarray) -> None:
+    ours, theirs = row_keys(rows, cells)
+    unmatched = ~np.isin(ours, theirs)
+    between = unmatched & (rows[:, 0] > cells[:, 0].min()) & (rows[:, 0] < cells[:, 0].max())
+    if between.mean() > _BETWEEN or (
+        unmatched.mean() > _UNMATCHED and not np.isin(theirs, ours).all()
+    ):
+        raise ValueError(
+            f"Column {name!r} is cut into different bands in the two tables: "
+            f"{unmatched.mean():.0%} of the outcome rows have a value that the report lacks. Cut "
+            "the outcomes' column as the report does, or leave it out of features=."
+        )

@@ -1,0 +1,116 @@
+"""Population and cluster labels as codes that mean the same in both tables."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.data import checks
+from jaxuplift.data.labels import Label, distinct, label_key, positions, unique
+from jaxuplift.data.status import warn
+
+_DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
+
+
+class Given(NamedTuple):
+    """What the user passed, and what to call it in a message."""
+
+    values: Any
+    name: str
+
+
+class _Labelled(NamedTuple):
+    name: str
+    labels: list[Label]
+    codes: np.ndarray
+
+    def among(self, known: Sequence[Label]) -> np.ndarray:
+        return positions(self.labels, known)[self.codes]
+
+    def beyond(self, known: Sequence[Label]) -> list[Label]:
+        return [v for v, i in zip(self.labels, positions(self.labels, known), strict=True) if i < 0]
+
+
+def population_codes(
+    columns: Sequence[Given], known: tuple[Label, ...], *, of_cells: bool = False
+) -> tuple[tuple[Label, ...], list[Any]]:
+    """The populations' labels, and each table's rows as positions among them, or -1 if dropped.
+
+    A report `of_cells` may lack populations, whose rows then simply have no treatment data.
+    """
+    arrays = [checks.flat(*column) for column in columns]
+    if is_traced(arrays):
+        return known or (0, 1), _traced_codes(arrays, known)
+    tables = [_Labelled(c.name, *distinct(a, c.name)) for c, a in zip(columns, arrays, strict=True)]
+    for table in tables:
+        checks.refuse_past(
+            checks.MAX_POPULATIONS, len(table.labels), f"populations in {table.name}"
+        )
+    labels = known or _common(tables[-1:] if of_cells else tables)
+    codes = [table.among(labels) for table in tables]
+    lacking = max(np.mean(rows < 0) for rows in codes)
+    extra = [label for table in tables for label in table.beyond(labels)]
+    # Where each side has labels that the other lacks, they are more likely spelled differently.
+    suppressed = of_cells and len(np.unique(codes[0][codes[0] >= 0])) == len(labels)
+    if len(labels) < 2 or (
+        extra and not suppressed and (len(labels) == 2 or lacking >= _DROPPABLE)
+    ):
+        listed = "; ".join(f"{table.name} has {checks.show(table.labels)}" for table in tables)
+        wanted = (
+            f"the populations {checks.show(known)}"
+            if known
+            else "the same populations, two or more"
+        )
+        unmatched = f" Without a match: {checks.show(extra, 20)}." if extra else ""
+        raise ValueError(f"Each table needs {wanted}, but {listed}.{unmatched}")
+    if extra and not of_cells:
+        warn(
+            f"The population(s) {checks.show(extra, 20)} are on one side only, so their rows are "
+            f"dropped: at most {lacking:.1%} of a table."
+        )
+    return labels, codes
+
+
+def _common(tables: Sequence[_Labelled]) -> tuple[Label, ...]:
+    first = tables[0].labels
+    labels = first if len(first) == 2 else unique(first)  # a lone "a" and "A" are meant to differ
+    matched = positions(tables[-1].labels, labels)
+    return tuple(labels[i] for i in np.unique(matched[matched >= 0]))
+
+
+def _traced_codes(arrays: list[Any], known: tuple[Label, ...]) -> list[Any]:
+    """Traced labels cannot be counted, so without an encoding there are taken to be two."""
+    if any(isinstance(label, str) for label in known):
+        raise ValueError(f"Traced populations must be numbers, unlike {checks.show(known)}.")
+    everyone = jnp.concatenate(arrays)
+    labels = jnp.asarray(known or (everyone.min(), everyone.max()))
+    found = [
+        jnp.minimum(jnp.searchsorted(labels, a), len(labels) - 1).astype(jnp.int32) for a in arrays
+    ]
+    return [jnp.where(labels[i] == a, i, -1) for i, a in zip(found, arrays, strict=True)]
+
+
+def cluster_codes(columns: Sequence[Given]) -> tuple[int, list[np.ndarray]]:
+    """How many clusters the tables hold between them, and each table's rows as positions."""
+    found = [distinct(checks.flat(*column), column.name) for column in columns]
+    position: dict[str, int] = {}
+    codes = [
+        np.array([position.setdefault(label_key(v), len(position)) for v in labels], np.int32)[rows]
+        for labels, rows in found
+    ]
+    if len(position) < 2:
+        raise ValueError("clusters must hold at least two different labels.")
+    return len(position), codes
+
+
+def are_nested(populations: Sequence[Any], clusters: Sequence[np.ndarray]) -> bool:
+    """Whether each population lies within one cluster."""
+    if is_traced(populations):
+        return False
+    population, cluster = np.concatenate(populations), np.concatenate(clusters)
+    population, cluster = population[population >= 0], cluster[population >= 0]
+    home = np.zeros(population.max() + 1, cluster.dtype)
+    home[population] = cluster
+    return bool(np.all(home[population] == cluster))

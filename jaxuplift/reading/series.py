@@ -1,0 +1,156 @@
+"""The contents of a data frame's columns, whichever library holds it."""
+
+import datetime
+import decimal
+import numbers
+import re
+import sys
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from jaxuplift.data import checks
+from jaxuplift.data.labels import fold, iso_moment, label_of
+
+NUMERAL = re.compile(r"[-+]?[$€£]? ?(\d[\d., ]*|[.,]\d+)([eE][-+]?\d+)? ?[%€]?")
+_DAY = 86_400e6  # microseconds
+_BINARY = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
+
+
+def as_frame(table: Any) -> nw.DataFrame | None:
+    """The table through narwhals, if it is one that lies in memory."""
+    arrow = sys.modules.get("pyarrow")
+    if arrow is not None and isinstance(table, arrow.Table | arrow.RecordBatch):
+        table = arrow.table(table)
+        table = table.cast(
+            arrow.schema(f.with_type(_plain_type(arrow, f.type)) for f in table.schema)
+        )
+    frame = nw.from_native(table, eager_only=True, pass_through=True)
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def _plain_type(arrow: Any, kind: Any) -> Any:
+    """Arrow has few operations on the string views that Polars hands out."""
+    if arrow.types.is_dictionary(kind):
+        return arrow.dictionary(arrow.int32(), _plain_type(arrow, kind.value_type))
+    return arrow.large_string() if arrow.types.is_string_view(kind) else kind
+
+
+def required_frame(table: Any, name: str) -> nw.DataFrame:
+    if (frame := as_frame(table)) is None:
+        raise ValueError(
+            f"The {name} must be a pandas, Polars or Arrow table in memory, "
+            f"not {type(table).__name__}."
+        )
+    if not len(frame := _without_blank_rows(frame)):
+        raise ValueError(f"{name} is empty: it has 0 rows.")
+    return frame
+
+
+def _without_blank_rows(frame: nw.DataFrame) -> nw.DataFrame:
+    """A file's blank line, or a line of separators, is read as a row with no value at all."""
+    blank = np.ones(len(frame), bool)
+    for column in frame.iter_columns():
+        blank &= column.is_null().to_numpy()
+        if not blank.any():
+            return frame
+    return frame[np.flatnonzero(~blank).tolist()]
+
+
+class Contents(NamedTuple):
+    """A "number" or "date" (in days) is a float or NaN. Others are positions in `texts`."""
+
+    kind: str  # or "text", "category" if declared so, or "empty" if no cell has a value
+    values: np.ndarray
+    texts: tuple[str, ...] = ()
+
+    def examples(self) -> str:
+        """Some values for a message, beginning with any that do not look like numbers."""
+        if self.kind in ("number", "date"):
+            return checks.show(self.values[:7].tolist())
+        return checks.show(
+            sorted(filter(None, self.texts), key=lambda t: bool(NUMERAL.fullmatch(t)))
+        )
+
+    def as_text(self) -> "Contents":
+        return self if self.texts else _text("text", self.values.tolist())
+
+    def as_dates(self) -> "Contents":
+        """Dates, if the texts are all in ISO 8601."""
+        if not any(self.texts) or not all(iso_moment(text) for text in self.texts if text):
+            return self
+        return Contents("date", _days([iso_moment(text) for text in self.texts])[self.values])
+
+    def level_shares(self) -> dict[str, float]:
+        shares: dict[str, float] = {}
+        for text, rows in zip(self.texts, np.bincount(self.values), strict=True):
+            shares[fold(text)] = shares.get(fold(text), 0) + rows / len(self.values)
+        return shares
+
+
+def read(series: nw.Series) -> Contents:
+    dtype, empty = series.dtype, series.is_null().to_numpy()
+    if empty.all():
+        return Contents("empty", np.full(len(empty), np.nan))
+    present, kind = series.drop_nulls(), "number"
+    if dtype in (nw.Datetime, nw.Date):
+        moments = present if dtype == nw.Datetime else present.cast(nw.Datetime("us"))
+        found, kind = moments.dt.timestamp("us").to_numpy() / _DAY, "date"
+    elif dtype == nw.Duration:
+        found = _days(present.to_numpy(), "m8[us]")
+    elif dtype in (nw.Int64, nw.UInt64):  # Arrow refuses to round those past 2**53
+        found = present.to_numpy().astype(float)
+    elif dtype.is_numeric() or dtype == nw.Boolean:
+        found = present.cast(nw.Float64).to_numpy()
+    elif dtype.is_nested():
+        raise ValueError(f"Column {series.name!r} holds {dtype}. Unpack it or leave it out.")
+    elif dtype in (nw.Categorical, nw.Enum):
+        return _text("category", series.to_list())
+    else:
+        objects = present.to_list()
+        types = set(map(type, objects))
+        if all(issubclass(t, numbers.Real | decimal.Decimal | np.bool_) for t in types):
+            found = np.array(objects, float)
+        elif all(issubclass(t, datetime.date) for t in types):
+            found, kind = _days(objects), "date"
+        else:
+            return _text("text", series.to_list())
+    values = np.full(len(empty), np.nan)
+    values[~empty] = found
+    checks.refuse_rows(np.isinf(values), f"Column {series.name!r}", "infinity")
+    return Contents("empty" if np.isnan(values).all() else kind, values)
+
+
+def _days(times: Any, dtype: str = "M8[us]") -> np.ndarray:
+    array = np.array(times, dtype)
+    return np.where(np.isnat(array), np.nan, array.astype(float) / _DAY)
+
+
+def _text(kind: str, objects: list[Any]) -> Contents:
+    seen: dict[str, int] = {}
+    texts = (cell if isinstance(cell, str) else str(label_of(cell)) for cell in objects)
+    positions = np.array([seen.setdefault(text, len(seen)) for text in texts], int)
+    return Contents(kind, positions, tuple(text.strip() for text in seen))
+
+
+def read_labels(frame: nw.DataFrame, column: Any, name: str) -> np.ndarray:
+    series = frame.get_column(column)
+    checks.refuse_rows(series.is_null().to_numpy(), name, "an empty label")
+    if series.dtype == nw.Int128:  # NumPy has no such type
+        return np.array(series.to_list(), object)
+    return series.to_numpy()
+
+
+def read_numbers(frame: nw.DataFrame, column: Any, name: str, *, gaps: bool = False) -> np.ndarray:
+    """A column of numbers or of yes and no. With `gaps`, an empty cell is NaN and no error."""
+    contents = read(frame.get_column(column))
+    values = contents.values
+    if contents.texts and all(not text or fold(text) in _BINARY for text in contents.texts):
+        values = np.array([_BINARY.get(fold(text), np.nan) for text in contents.texts])[values]
+    elif contents.kind not in ("number", "empty"):
+        raise ValueError(
+            f"{name} must hold numbers, but is {contents.kind}: {contents.examples()}."
+        )
+    checks.refuse_rows(np.isnan(values) & (not gaps), name, "an empty cell")
+    return values

@@ -1,0 +1,1 @@
+"""From the lever to a cross-fitted uplift, and `fit`."""

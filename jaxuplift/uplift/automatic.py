@@ -1,0 +1,171 @@
+"""`fit`: the estimator with nothing to tune."""
+
+import numpy as np
+from jax import Array
+
+from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.arrays.tracing import is_eager, is_transformed
+from jaxuplift.arrays.values import Values, each, local, pick, xp
+from jaxuplift.data import checks
+from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.sampling import sample_rows
+from jaxuplift.data.status import Status, raise_on_failure
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.learner.regression import Effort, Regression, evaluate, regress
+from jaxuplift.learner.scaling import Columns
+from jaxuplift.models.bases import Basis, ConstantBasis
+from jaxuplift.models.learned import Features, PerTreatment, Scaler, Terms
+from jaxuplift.models.model import Model, Report, Scope
+from jaxuplift.uplift.covariance import pointwise_covariance
+from jaxuplift.uplift.crossfit import (
+    STAGES,
+    CrossFit,
+    feature_columns,
+    fit_nuisances,
+    outcome_range,
+    policy_gap,
+)
+from jaxuplift.uplift.doubts import warn_of_doubts
+
+_LARGEST_POWER = 40  # of two, in the coefficients: float32 then holds their covariance
+_REPORT_ROWS = 512
+_SHUFFLED_AT_ONCE = 4  # columns, which then fill one block of rows
+_VARIES = 2.5  # standard errors by which held-out rows must favour the fitted shape over a constant
+# Whether a row is identified is a label with no noise, so a small sample shows where. Fewer rows
+# than these mark no place: they are the tail of the lever's own error.
+_SCOPE_EFFORT, _FEWEST_UNKNOWN = Effort(3, 6, 2**13, tamed=False), 10
+
+
+def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
+    """Estimate the uplift, choosing everything from the data.
+
+    It turns the treatment side into rates, and those into a lever on the outcome rows. It then
+    stacks several models of the uplift by their held-out loss, and ends with a minimax step that
+    undoes an error in the lever's size. It warns where the uplift is not identified.
+
+    It is pure, so it runs under `jit` and `vmap`. There nothing is printed or raised: read
+    `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified.
+
+    >>> model = ju.fit(key, data)
+    >>> error = ju.predict(model, draw.x_test) - draw.uplift_test
+    >>> bool(np.sqrt(np.mean(error**2)) < 0.3)
+    True
+    """
+    with progress_bar(progress and is_eager(), "fit", total=STAGES + 1) as bar:
+        fitted = fit_nuisances(key, data, bar.update)
+        model = model_of(fitted, data)
+        raise_on_failure(model.status)
+    if not is_transformed((key, data)):
+        warn_of_doubts(fitted.rows, data)
+    return model
+
+
+def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
+    regressions = fitted.pilot.regressions
+    scaler, columns = feature_columns(fitted.rows, data)
+    alpha = regressions.coefficients.mean(axis=1)
+    covariance, freedom = pointwise_covariance(fitted, columns, data)
+    sound = xp.isfinite(alpha).all() & xp.isfinite(fitted.rows.weight).all()
+    report = _report(fitted, columns, alpha, data)
+    terms, alpha, covariance = _in_range(regressions, alpha, covariance)
+    if len(alpha) == 1:
+        covariance, report = covariance[0], Report(report.rows, *pick(report[1:], 0))
+    model = Model(
+        _basis(scaler, terms),
+        alpha.ravel(),
+        xp.where(sound, Status.OK, Status.SINGULAR),
+        data.encoding,
+        uplift_limit(data),
+        covariance,
+        report,
+        scope=_scope(fitted, scaler, columns, freedom, data),
+    )
+    return checks.tree_on_device(model)
+
+
+def _in_range(regressions: Regression, alpha: Values, covariance: Values) -> tuple[Values, ...]:
+    """Move a huge or tiny unit of the uplift from the coefficients into the terms."""
+    power = xp.round(xp.log2(or_one(regressions.unit)))
+    factor = 2.0 ** (power - xp.clip(power, -_LARGEST_POWER, _LARGEST_POWER))
+
+    def times(part: Values) -> Values:
+        return part * factor.reshape(-1, *[1] * (part.ndim - 1))
+
+    kernel, rules = regressions.terms
+    kernel = kernel._replace(
+        intercept=times(kernel.intercept), slopes=times(kernel.slopes), mixing=times(kernel.mixing)
+    )
+    rules = rules._replace(intercept=times(rules.intercept), size=times(rules.size))
+    return Terms(kernel, rules), alpha / factor[:, None], covariance / factor[:, None, None] ** 2
+
+
+def _basis(scaler: Scaler, terms: Terms) -> Basis:
+    """Of terms that have a leading axis for the treatment."""
+    count = len(terms.kernel.slopes)
+    if count == 1:
+        return Features(scaler, pick(terms, 0))
+    scalers = Scaler(*(xp.broadcast_to(part[None], (count, *part.shape)) for part in scaler))
+    return PerTreatment(Features(scalers, terms))
+
+
+def uplift_limit(data: SeparateLabels) -> Values:
+    """A flag cannot move an outcome of two values by more than the distance between them."""
+    return xp.asarray(np.inf) if data.encoding.kind == "doses" else outcome_range(data)
+
+
+def _scope(
+    fitted: CrossFit, scaler: Scaler, columns: Columns, freedom: Values, data: SeparateLabels
+) -> Scope:
+    """Carry what the outcome rows show about identification over to any x."""
+    x, weight = local((data.outcome_table().x, data.outcome_table().mass))
+    x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
+    ends, unknown = (x.min(axis=0), x.max(axis=0)), 1.0 * ~fitted.rows.identified
+    unknown = unknown * (xp.sum(unknown * (weight > 0)[:, None], axis=0) >= _FEWEST_UNKNOWN)[None]
+    if is_eager() and not unknown.any():
+        return Scope(*ends, ConstantBasis(), xp.zeros((unknown.shape[1], 1)), freedom)
+    anywhere = Columns(columns.z, columns.z.max(axis=0) > columns.z.min(axis=0))
+
+    def learned(label: Values) -> Regression:
+        return regress(anywhere, label, 1.0, weight, fitted.rows.fold, _SCOPE_EFFORT).regression
+
+    found = each(learned, unknown.T)
+    return Scope(*ends, _basis(scaler, found.terms), found.coefficients.mean(axis=1), freedom)
+
+
+def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLabels) -> Report:
+    rows, size = fitted.rows, len(data.encoding.names)
+    table = local(data.outcome_table())
+    sample = columns.z[sample_rows(table.mass, _REPORT_ROWS)]
+    shuffled = sample[np.random.default_rng(0).permutation(_REPORT_ROWS)]
+    # The first of these shuffles no column.
+    shuffles = np.arange(-1, size + -(size + 1) % _SHUFFLED_AT_ONCE).reshape(-1, _SHUFFLED_AT_ONCE)
+
+    def described(treatment: tuple[Terms, Values]) -> tuple[Values, ...]:
+        def shuffling(chosen: Values) -> Values:
+            mask = chosen[:, None, None] == np.arange(sample.shape[1])[None, None]
+            z = xp.where(mask, shuffled[None], sample[None]).reshape(-1, sample.shape[1])
+            return evaluate(*treatment, z)
+
+        estimates = xp.asarray(each(shuffling, shuffles), float).reshape(-1, _REPORT_ROWS)
+        change = xp.mean((estimates[1 : size + 1] - estimates[:1]) ** 2, axis=1)
+        return ratio(change, change.sum()), estimates[0].mean(), estimates[0].std()
+
+    importance, average, spread = each(described, (fitted.pilot.regressions.terms, alpha))
+    return Report(
+        rows=xp.stack([xp.sum(table.weight > 0), rows.rates.first_stage.rows.sum()]),
+        importance=importance * (_variation(fitted) > _VARIES)[:, None],
+        average=average,
+        spread=spread,
+        gap=xp.sqrt(mean(policy_gap(rows, data) ** 2, rows.weight)),
+        gap_z=rows.strength,
+    )
+
+
+def _variation(fitted: CrossFit) -> Values:
+    """By how many standard errors each held-out uplift's shape predicts what a constant leaves."""
+    pilot, lever = fitted.pilot, fitted.rows.lever.value
+    weight = (fitted.rows.weight / pilot.noise**2)[:, None] * lever
+    level = ratio(xp.sum(weight * lever * pilot.uplift, axis=0), xp.sum(weight * lever, axis=0))
+    shape = pilot.uplift - level[None]
+    scores = weight * shape * (pilot.residual[:, None] + lever * shape)
+    return ratio(scores.sum(axis=0), xp.sqrt(xp.sum(scores**2, axis=0)))

@@ -1,0 +1,210 @@
+"""Whatever gives a reason to doubt the numbers, in words. It runs on the host."""
+
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from jaxuplift.arrays.linalg import effective_size, mean, ratio
+from jaxuplift.arrays.values import group_sums
+from jaxuplift.data import checks
+from jaxuplift.data.inputs import Inputs, giveaway_columns, inputs
+from jaxuplift.data.sampling import thinned
+from jaxuplift.data.status import warn
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.lever.centring import LEAST_OVERLAP
+from jaxuplift.rates.columns import orthonormal, without
+from jaxuplift.rates.errors import FEW_POPULATIONS
+from jaxuplift.rates.saved import Curves
+from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified
+from jaxuplift.uplift.crossfit import Levered
+from jaxuplift.uplift.leaks import leak_warning, leaks
+
+FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
+_EXAMINED_ROWS = 2**15
+_BINS, _ROWS_PER_BIN = 32, 50
+_MARKS, _GIVES_AWAY = 0.03, 0.6  # the part of a variance that a column explains
+_FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
+# Weights void the intervals when they leave only so many effective rows, and this part of the real
+# ones, or when one row decides this part of a mean's variance.
+_FEW_EFFECTIVE, _KEPT_ROWS, _DOMINANT = 30, 0.2, 0.3
+# The outcome's regressions hardly see populations that together hold less of its weight, and the
+# error of centring the lever can then outgrow the lever itself.
+_LEAST_WEIGHT = 1e-3
+# A column predicts the lever if it does so at this correlation, and by so many standard errors.
+_PREDICTS, _PREDICTS_CLEARLY = 0.05, 4.0
+
+
+def warn_of_doubts(rows: Levered, data: SeparateLabels) -> None:
+    for doubt in doubts(rows, data):
+        warn(doubt)
+
+
+def doubts(rows: Levered, data: SeparateLabels) -> Iterator[str]:
+    outcomes = inputs(data, "outcomes")
+    for j, name in enumerate(data.encoding.treatments):
+        subject = "uplift" if len(data.encoding.treatments) == 1 else f"uplift of {name!r}"
+        if is_identified(rows.strength[j]):
+            yield from _unidentified_rows(rows, outcomes, data, j, subject)
+        else:
+            yield _not_identified(rows, outcomes, data, j, subject)
+    yield from _dominant_weights(data)
+    yield from _dominant_population(outcomes, data)
+    yield from _few_events(outcomes)
+    yield from _one_sided_columns(rows, outcomes, data)
+    yield from _leaking_mean(rows, data)
+
+
+def _explained(outcomes: Inputs, label: np.ndarray) -> np.ndarray:
+    """The part of the label's variance that bins of each column explain."""
+    kept = thinned(outcomes.count, _EXAMINED_ROWS)
+    label = label[kept] - label[kept].mean()
+    count = int(np.clip(len(kept) // _ROWS_PER_BIN, 2, _BINS))
+    parts = []
+    for column in outcomes.x[kept].T:
+        edges = np.quantile(column, np.linspace(0, 1, count + 1), method="nearest")
+        bins = np.searchsorted(edges, column) + np.searchsorted(edges, column, "right")
+        parts.append(ratio(np.bincount(bins, label) ** 2, np.bincount(bins)).sum())
+    return ratio(np.array(parts), label @ label)
+
+
+def _names(data: SeparateLabels, chosen: np.ndarray) -> str:
+    sources = data.encoding.sources()
+    return checks.show(dict.fromkeys(sources[i] for i in np.flatnonzero(chosen)))
+
+
+def _not_identified(
+    rows: Levered, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
+) -> str:
+    count, width = len(data.encoding.populations), outcomes.x.shape[1]
+    if rows.rates.first_stage.rows.max() == 1 and isinstance(rows.rates.model, Curves):
+        return (
+            f"The {subject} is not identified: each population has one treatment row, so its rate "
+            "cannot be told from noise. If the rows are exact rates, pass them as cells(rate=)."
+        )
+    rate = rows.rates.first_stage.rate[outcomes.population, j]
+    described = (~rows.columns.bendable & rows.columns.z.any(axis=0))[:width]
+    telling = (
+        described | giveaway_columns(outcomes, count) | (_explained(outcomes, rate) > _GIVES_AWAY)
+    )
+    if telling.any():
+        return (
+            f"The {subject} is not identified: the column(s) {_names(data, telling)} give away the "
+            "population, or the rates follow them, so populations do not overlap and nothing is "
+            "left to compare. If they do not move the outcome, leave them out of features=."
+        )
+    if mean(1.0 * rows.reach.covered, outcomes.count) < 0.5:
+        return f"The {subject} is not identified: the two tables do not overlap in x."
+    if len(rows.strength) == 1:
+        return NOT_IDENTIFIED
+    return (
+        f"The {subject} is not identified: the {count:,} populations do not vary its rate apart "
+        f"from the other treatments'. {len(rows.strength)} treatments need at least "
+        f"{len(rows.strength) + 1} populations, with rates that do not move together."
+    )
+
+
+def _unidentified_rows(
+    rows: Levered, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
+) -> Iterator[str]:
+    unknown, uncovered = ~rows.identified[:, j], ~rows.reach.covered
+    if (part := mean(1.0 * unknown, outcomes.count)) <= FEW:
+        return
+    alone = ~uncovered & (rows.lever.overlap[:, j] < LEAST_OVERLAP)
+    causes = {
+        "the treatment side has no data, so the tables do not overlap": uncovered,
+        "the populations do not overlap, so that one has no other to compare with": alone,
+        "the policies barely differ": unknown & ~uncovered & ~alone,
+    }
+    listed = " or ".join(
+        c for c, where in causes.items() if mean(1.0 * where, outcomes.count) > part / 10
+    )
+    explained = _explained(outcomes, 1.0 * unknown)
+    marks = explained > max(_MARKS, explained.max(initial=0) / 3)
+    yield (
+        f"On {part:.0%} of the outcome rows, {listed}. "
+        + f"They are marked by the column(s) {_names(data, marks)}. " * bool(marks.any())
+        + f"The {subject} there is only an extrapolation: they leave the target of an average, and "
+        "their intervals are unbounded."
+    )
+
+
+def _dominant_weights(data: SeparateLabels) -> Iterator[str]:
+    count = len(data.encoding.populations)
+    for name, table in data.tables().items():
+        if name == "treatments" and data.has_cells:
+            continue
+        mass = np.asarray(jax.device_get(table).mass, float)
+        sample = np.asarray(table.population) * (count <= FEW_POPULATIONS)
+        for own in (mass[(sample == k) & (mass > 0)] for k in np.unique(sample[mass > 0])):
+            size, largest = effective_size(own), own.max() ** 2 / (own @ own)
+            few_left = size < min(_FEW_EFFECTIVE, _KEPT_ROWS * len(own))
+            if few_left or (largest > _DOMINANT and len(own) > _FEW_EFFECTIVE):
+                yield (
+                    f"A few rows of the {name} hold most of the weight: a sample of {len(own):,} "
+                    f"rows has an effective size of {size:,.0f}, so intervals are too narrow. "
+                    "Cap the weights."
+                )
+                break
+
+
+def _dominant_population(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+    largest = np.bincount(outcomes.population, outcomes.count).argmax()
+    others = 1.0 * (outcomes.population != largest)
+    if mean(others, outcomes.count) < _LEAST_WEIGHT < others[outcomes.count > 0].mean():
+        yield (
+            f"Population {data.encoding.populations[largest]!r} holds over {1 - _LEAST_WEIGHT:.1%} "
+            "of the outcomes' weight, so the others that it is compared with hardly count, and the "
+            "estimate is unreliable. Check the weights' units, or cap them."
+        )
+
+
+def _few_events(outcomes: Inputs) -> Iterator[str]:
+    y = outcomes.label[outcomes.count > 0]
+    events = np.count_nonzero(y != np.median(y))
+    if events < min(_FEW_EVENTS, len(y) / 10):
+        yield (
+            f"The outcome has only {events} event(s): it is {np.median(y):g} in all the other "
+            "rows. An interval then says nothing. Add rows, or use a commoner outcome."
+        )
+
+
+def _one_sided_columns(rows: Levered, outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+    """A column of the outcomes alone is safe if, given the others, it cannot predict the lever."""
+    shared = np.isin(np.arange(outcomes.x.shape[1]), data.encoding.shared_columns())
+    own = ~shared & rows.columns.bendable[: len(shared)]
+    if not own.any():
+        return
+    z, weight = rows.columns.z[:, : len(shared)].astype(float), rows.weight
+    basis = np.column_stack([np.ones(len(z)), orthonormal(z[:, ~own], weight)])
+    columns, lever = (without(basis, part, weight) for part in (z[:, own], rows.reach.apart()))
+    predicts = np.zeros(own.sum(), bool)
+    for d in lever.T:
+        products = (weight * d)[:, None] * columns
+        correlation = ratio(products.sum(axis=0), np.sqrt((weight @ d**2) * (weight @ columns**2)))
+        # Many populations differ a little by chance, even when their rates are drawn at random.
+        count = len(data.encoding.populations)
+        pulls = products
+        if count > FEW_POPULATIONS:
+            pulls = group_sums(products, outcomes.population, count)
+        error = np.sqrt(len(pulls)) * pulls.std(axis=0)
+        clear = np.abs(pulls.sum(axis=0)) > _PREDICTS_CLEARLY * error
+        predicts |= clear & (np.abs(correlation) > _PREDICTS)
+    own[own] = predicts
+    if own.any():
+        yield (
+            f"The column(s) {_names(data, own)}, which only the outcomes have, predict the lever: "
+            "the populations differ in them. If the treatment was also aimed by them, the answer "
+            "is biased. Have the treatment side add them, or assign the populations at random."
+        )
+
+
+def _leaking_mean(rows: Levered, data: SeparateLabels) -> Iterator[str]:
+    table = data.outcome_table()
+    # `residualize` has fitted the mean itself, or else has tested it.
+    if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
+        return
+    supplied = without(rows.fixed, np.asarray(table.mean, float)[:, None], rows.weight)[:, 0]
+    personal = rows.columns.only(rows.columns.bendable)
+    if leaks(supplied, rows.label, rows.lever.value, personal, rows.weight, rows.fold):
+        yield leak_warning("outcome_mean")

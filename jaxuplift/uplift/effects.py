@@ -1,0 +1,69 @@
+"""Effects that the populations have of their own, as their disagreement shows them."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.arrays.values import Values, group_sums, xp
+from jaxuplift.rates.columns import orthonormal
+
+
+class Effects(NamedTuple):
+    """Each population's mean residual ỹ - dᵀf should be 0 within its error."""
+
+    spread: Values  # τ², the variance of the effects
+    spread_error: Values  # the standard error of that
+    statistic: Values  # Sargan's, which is Cochran's Q
+    freedom: Values  # 0 if there are no more populations than it takes to identify the uplift
+    misfit: Values  # (populations,): the mean residual, less what the fitted lines explain
+    variance: Values  # (populations,): of that mean by chance, or 0 for an absent population
+
+
+def fit_effects(
+    residual: Values,
+    noise: Values,
+    regressors: Values,
+    weight: Values,
+    population: Values,
+    rate_variance: Values,
+) -> Effects:
+    """`regressors` are the levers and the columns of whole populations, each of which has a slope.
+
+    The rows' variance is pooled, in proportion to `noise`²: a small population's own is too rough.
+    """
+    count = len(rate_variance)
+    sizes = group_sums(weight, population, count)
+    part, present = ratio(weight, sizes[population]), sizes > 0
+    means = group_sums(part[:, None] * xp.column_stack([residual, regressors]), population, count)
+    within = mean(((residual - means[population, 0]) / noise) ** 2, weight)
+    kept = 1 - xp.sum(normalised(weight) * part)  # of the variance, once the means are taken out
+    pooled = xp.where(kept > 1e-3, ratio(within, kept), mean((residual / noise) ** 2, weight))
+    variance = present * (
+        pooled * group_sums((part * noise) ** 2, population, count) + rate_variance
+    )
+
+    precision = ratio(1.0, variance)
+    basis = xp.column_stack([xp.ones(count), orthonormal(means[:, 1:], precision)])
+    misfit = present * (means[:, 0] - dot(basis, dot(normalised(precision) * means[:, 0], basis)))
+    leverage = normalised(precision) * xp.sum(basis**2, axis=1)
+    statistic = dot(precision, misfit**2)
+    freedom = xp.maximum(xp.round(xp.sum(precision > 0) - leverage.sum()), 0)
+    # DerSimonian and Laird's estimate, and Biggerstaff and Tweedie's variance of Q.
+    slope = dot(precision, 1 - leverage)
+    spread = (freedom > 0) * xp.maximum(ratio(xp.maximum(statistic - freedom, 0), slope), 0)
+    inflation = present * (1 + spread * precision)
+    fitted = gram(basis, normalised(precision) * inflation, basis)
+    trace = dot(inflation**2, 1 - 2 * leverage) + xp.sum(fitted**2)
+    error = (spread > 0) * ratio(xp.sqrt(2 * xp.maximum(trace, 0)), slope)
+    return Effects(spread, error, statistic, freedom, misfit, variance)
+
+
+def satterthwaite(effects: Effects, exposure: Values, total: Values) -> Values:
+    """The degrees of freedom of a variance `total` that holds `exposure` times τ².
+
+    τ² is a difference of mean squares, so it is uncertain even when it adds little. Among K equal
+    populations and J slopes, this gives K - J - 1.
+    """
+    error = exposure * effects.spread_error
+    return xp.where(error > 0, xp.maximum(2 * ratio(total, error) ** 2, 1), np.inf)

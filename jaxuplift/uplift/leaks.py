@@ -1,0 +1,36 @@
+"""A mean that the user supplies must follow from x alone, and not from the population."""
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import ratio
+from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.scaling import Columns
+
+_EFFORT = Effort(3, 3, tamed=False)  # whatever this misses only makes the test less sharp
+_CLEAR = 3.5  # standard errors, which chance exceeds once in 2,000
+_HARMFUL = 0.5  # of the estimate's standard error: a smaller bias leaves 92% coverage
+
+
+def leaks(
+    supplied: np.ndarray,
+    residual: np.ndarray,
+    lever: np.ndarray,
+    columns: Columns,
+    weight: np.ndarray,
+    fold: np.ndarray,
+) -> bool:
+    """Whether the part of a mean that x does not explain follows any column of the lever."""
+    beyond = supplied - regress(columns, supplied, 1.0, weight, fold, _EFFORT).held_out
+    pulls = weight[:, None] * lever
+    clear, harmful = (
+        ratio(np.abs(beyond @ pulls), np.sqrt(part**2 @ pulls**2)) for part in (beyond, residual)
+    )
+    return bool(np.any((clear > _CLEAR) & (harmful > _HARMFUL)))
+
+
+def leak_warning(argument: str) -> str:
+    return (
+        f"{argument} differs between the populations at the same x, which biases the estimate. "
+        "Predict from x alone, and shuffle the folds: on rows sorted by population, unshuffled "
+        f"folds give the population away. Or leave out {argument}."
+    )

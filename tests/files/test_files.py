@@ -1,0 +1,223 @@
+import importlib
+import io
+import json
+import os
+import pkgutil
+import zipfile
+from pathlib import Path
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuplift as ju
+from jaxuplift import learner
+from jaxuplift import rates as rate_fits
+from jaxuplift.data.inputs import inputs
+from jaxuplift.files import archive, tags
+from jaxuplift.rates.errors import exposure_sums
+from jaxuplift.rates.fitting import reach
+from tests.helpers import ROOT, finish, labels, relative, start_python
+
+RELEASED = Path(__file__).parent / "format_1"
+SECOND = Path(__file__).parent / "format_2"
+
+
+@pytest.mark.slow
+def test_a_model_predicts_the_same_bits_in_a_new_process(tmp_path, draw, model):
+    ju.save(tmp_path / "model", model)
+    np.save(tmp_path / "x.npy", draw.x_test)
+    code = """
+import sys, numpy as np, jaxuplift as ju
+model, x = ju.load(sys.argv[1] + "/model"), np.load(sys.argv[1] + "/x.npy")
+np.save(sys.argv[1] + "/found.npy", [ju.predict(model, x), *ju.predict_interval(model, x)])
+print(model)
+"""
+    assert str(model) in finish(start_python(code, tmp_path, JAX_PLATFORMS=jax.default_backend()))
+    wanted = [ju.predict(model, draw.x_test), *ju.predict_interval(model, draw.x_test)]
+    np.testing.assert_array_equal(np.load(tmp_path / "found.npy"), wanted)
+
+
+@pytest.mark.slow
+def test_a_float64_file_opens_in_float32(tmp_path, key, draw):
+    with jax.enable_x64():
+        data = labels(draw)
+        model = ju.fit_minimax(data, ju.gaussian_basis(key, data, 10))
+        ju.save(tmp_path / "m.npz", model)
+        wanted = np.asarray(ju.predict(model, draw.x_test))
+    found = ju.predict(ju.load(tmp_path / "m.npz"), draw.x_test)
+    assert found.dtype == np.float32
+    assert relative(found, wanted) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "name", ["fit", "minimax", "network", "linear_network", "moments", "summary"]
+)
+def test_files_of_format_1_still_open(name):
+    wanted = json.loads((RELEASED / "expected.json").read_text())
+    loaded = ju.load(RELEASED / f"{name}.npz")
+    x = wanted["encoded"] if name == "moments" else pd.DataFrame(wanted["x"])
+    finish_fit = {"moments": ju.fit_minimax, "summary": lambda summary: ju.select(summary).model}
+    model = finish_fit.get(name, lambda model: model)(loaded)
+    assert relative(ju.predict(model, x), np.array(wanted[name])) < 1e-3
+    if name == "fit":
+        assert relative(ju.predict_interval(model, x), np.array(wanted["interval"])) < 1e-3
+
+
+def double_constants(monkeypatch, *packages):
+    changed = set()
+    for package in packages:
+        for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            for name, value in vars(module := importlib.import_module(found.name)).items():
+                if name.isupper() and isinstance(value, int | float | np.ndarray):
+                    monkeypatch.setattr(module, name, 2 * value)
+                    changed.add(name)
+    return changed
+
+
+def test_no_constant_of_the_learner_reaches_a_saved_model(monkeypatch):
+    assert {"BINS", "WARP", "_INTERCEPT"} <= double_constants(monkeypatch, learner)
+    wanted, model = (
+        json.loads((RELEASED / "expected.json").read_text()),
+        ju.load(RELEASED / "fit.npz"),
+    )
+    found = jax.jit(lambda x: model.basis(x) @ model.alpha)(np.array(wanted["encoded"]))
+    assert relative(found, np.array(wanted["fit"])) < 1e-3
+
+
+def test_files_of_format_2_still_open(key):
+    wanted = json.loads((SECOND / "expected.json").read_text())
+    sales = pd.read_csv(SECOND / "sales.csv")
+    policy, top, rates, cells, moments = (
+        ju.load(SECOND / f"{name}.npz") for name in ("policy", "top", "rates", "cells", "moments")
+    )
+    found = {
+        "policy": policy.apply(sales[:20]),
+        "interval": ju.predict_interval(policy.model, sales[:20]),
+        "top": top.apply(sales[:20]),
+        "moments": ju.predict(ju.fit_minimax(moments), sales[:20]),
+    }
+    for name, side in (("rates", rates), ("cells", cells)):
+        data = ju.cross_fit(key, ju.from_frames(sales, side, "spend", population="region"))
+        found[name] = (data.fitted.rows.reach.rates.own + data.fitted.rows.reach.step)[:20]
+    for name, values in found.items():
+        assert relative(values, np.array(wanted[name])) < 1e-3, name
+
+
+@pytest.mark.parametrize("name", ["arms", "doses"])
+def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(monkeypatch, name):
+    wanted = json.loads((SECOND / "rates.json").read_text())[name]
+    rates = jax.device_get(ju.load(SECOND / f"{name}.npz"))
+    data = ju.from_frames(pd.read_csv(SECOND / "visits.csv"), rates, "y", population="site")
+    assert {"_STEP_SHARPNESS", "WARP"} <= double_constants(monkeypatch, learner, rate_fits)
+    rows, errors = reach(rates, data, inputs(data, "outcomes")), rates.errors
+    exposure = exposure_sums(rows.apart() / 1200, rows.design, rows.group, len(errors.step))
+    found = rows.rates._asdict() | {
+        "step": rows.step,
+        "calibrated": rows.calibrated(errors.calibration),
+        "dual": rows.calibrated(errors.dual_calibration),
+        "error": errors.group_variances(exposure),
+    }
+    for part, values in wanted.items():
+        assert relative(found[part][:8], np.array(values)) < 1e-3, part
+
+
+def test_released_rates_with_no_features_give_the_wald_ratio(key):
+    rates, visits = ju.load(SECOND / "plain.npz"), pd.read_csv(SECOND / "visits.csv")
+    found = ju.average_uplift(key, ju.from_frames(visits, rates, "y", population="wave"))
+    # The tolerance is a tenth of the Wald ratio's standard error. Unmended, it is off by 1.
+    wald = np.diff(visits.groupby("wave").y.mean()) / np.diff(rates.table()["rate"])
+    assert found.value == pytest.approx(wald[0], abs=0.02)
+
+
+def test_the_kept_files_hold_every_tag_and_the_manual_lists_it():
+    paths = [*RELEASED.glob("*.npz"), *SECOND.glob("*.npz")]
+    headers = "".join(np.load(path)["header"].tobytes().decode() for path in paths)
+    manual = (ROOT / "docs" / "files.md").read_text(encoding="utf-8")
+    assert [t for t in tags.TAGS if f'"type": "{t}"' not in headers or f"`{t}`" not in manual] == []
+
+
+def test_a_file_gets_the_oldest_format_that_can_hold_it(tmp_path, data, model):
+    def version(value):
+        ju.save(tmp_path / "value.npz", value)
+        return json.loads(np.load(tmp_path / "value.npz")["header"].tobytes())["version"]
+
+    assert (version(ju.fit_minimax(data, ju.ConstantBasis())), version(model)) == (1, 2)
+
+
+def test_saving_keeps_the_permissions_and_names_the_real_path(tmp_path):
+    (path := tmp_path / "basis.npz").touch(0o600)
+    ju.save(path, ju.LinearBasis())
+    assert path.stat().st_mode & 0o777 == 0o600
+    with pytest.raises(FileNotFoundError, match=r"nowhere.basis\.npz"):
+        ju.save(tmp_path / "nowhere" / "basis.npz", ju.LinearBasis())
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
+    ju.save(path := tmp_path / "basis.npz", ju.LinearBasis())
+
+    def full(_):
+        raise OSError("disk full")
+
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match="disk full"):
+        ju.save(path, ju.ConstantBasis())
+    assert ju.load(path) == ju.LinearBasis()
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_users_function_is_refused_with_advice(tmp_path, data):
+    with pytest.raises(ValueError, match=r"own function.*numpy\.savez"):
+        ju.save(tmp_path / "m.npz", ju.fit_minimax(data, ju.concatenate(ju.ConstantBasis(), abs)))
+    assert not list(tmp_path.iterdir())
+
+
+def rewritten(content, **changes):
+    arrays = dict(np.load(io.BytesIO(content))) | changes
+    np.savez(buffer := io.BytesIO(), **{k: v for k, v in arrays.items() if v is not None})
+    return buffer.getvalue()
+
+
+def lying(content):
+    """An array whose header claims far more than the file holds."""
+    with (
+        zipfile.ZipFile(io.BytesIO(content)) as old,
+        zipfile.ZipFile(buffer := io.BytesIO(), "w") as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name).replace(b"(8, 2), }      ", b"(8000000, 2), }"))
+    return buffer.getvalue()
+
+
+NEWER = np.frombuffer(b'{"format": "jaxuplift", "version": 3}', np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda content: content[:-40], "damaged"),
+        (lambda content: content[:220] + b"\xff\x00" + content[222:], "damaged"),
+        (lambda content: b"age,spend\n", "damaged|not a zip"),
+        (lambda content: rewritten(content, header=None), "another program"),
+        (lambda content: rewritten(content, header=NEWER), "newer.*Upgrade"),
+        (lambda content: rewritten(content, a0=None), "damaged"),
+        (lambda content: rewritten(content, a0=np.zeros((3, 2))), "damaged"),
+        (lambda content: rewritten(content, a0=np.array([print], object)), "damaged"),
+        (lying, "damaged"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error(tmp_path, spoil, message):
+    rng = np.random.default_rng(0)
+    x, k = rng.normal(size=(100, 2)), np.arange(100) % 2
+    data = ju.separate_labels((x, x[:, 0], k), (x, k, k))
+    ju.save(path := tmp_path / "m.npz", ju.fit_minimax(data, ju.GaussianBasis(x[:8], 2.0)))
+    path.write_bytes(spoil(path.read_bytes()))
+    with pytest.raises(ValueError, match=message):
+        ju.load(path)
+
+
+def test_an_oversized_file_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr(archive, "MAX_BYTES", 1000)
+    with pytest.raises(ValueError, match="past the limit"):
+        ju.load(RELEASED / "fit.npz")

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxuplift as ju
+from jaxuplift.rates.saved import curves_at
+
+
+def test_the_centre_and_variance_are_those_of_the_populations_own_rates():
+    curves = jax.device_get(ju.load(Path(__file__).parent.parent / "files/format_2/arms.npz").model)
+    curves = curves._replace(blend=np.full_like(curves.blend, 0.5))
+    rng, count = np.random.default_rng(0), len(curves.deviations)
+    x = curves.scaler.knots[rng.integers(25, size=30)] + rng.normal(size=(30, 1))
+    shares = rng.dirichlet(np.ones(count))
+    each = [curves_at(curves, x, np.full(30, k), shares, None)[0] for k in range(count)]
+    own = np.stack([rates.own for rates in each])
+    apart = own - np.tensordot(shares, own, 1)
+    np.testing.assert_allclose(each[0].centre, np.tensordot(shares, own, 1), atol=1e-6)
+    wanted = np.einsum("k,kri,krj->rij", shares, apart, apart)
+    np.testing.assert_allclose(each[0].variance, wanted, atol=1e-6)

@@ -1,0 +1,143 @@
+"""The library under JAX's transformations, meshes and exports, and what it compiles."""
+
+import dataclasses
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxuplift as ju
+from benchmarks.timing import compilations
+from jaxuplift.scenarios import SCENARIOS
+from tests.helpers import finish, labels, relative, rmse, start_python, tables
+
+
+@pytest.mark.slow
+def test_grad_through_a_basis_that_closes_over_its_parameter(x64):
+    data = ju.separate_labels(*tables())
+
+    def slope(scale):
+        return ju.fit_minimax(data, lambda x: jnp.tanh(scale * x + 1)).alpha[2]
+
+    up, down = jax.jit(jax.vmap(slope))(np.array([1 + 1e-6, 1 - 1e-6]))
+    assert relative(jax.grad(slope)(1.0), (up - down) / 2e-6) < 1e-5
+
+
+def test_predict_exports_for_any_number_of_rows(draw, model):
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("rows, 5"), jnp.float32)
+    exported = jax.export.export(jax.jit(partial(ju.predict, model)))(rows)
+    x = draw.x_test[:7].astype(np.float32)
+    assert relative(exported.call(x), ju.predict(model, x)) < 1e-5
+
+
+@pytest.mark.parametrize("optimizer", [optax.polyak_sgd(0.1, f_min=-9.0), optax.lbfgs()])
+def test_an_optimiser_may_need_the_value(optimizer):
+    updates = ju.saddle_updates(lambda f, g: f**2 + f * g - g**2, optimizer, optax.sgd(0.1))
+    state, _ = jax.jit(updates.step)(updates.init(jnp.ones(()), jnp.zeros(())))
+    assert abs(state.f) < 1
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda key, data, model: ju.split(key, data),
+        lambda key, data, model: ju.average_uplift(key, data),
+        lambda key, data, model: ju.diagnose(key, data),
+        lambda key, data, model: ju.evaluate(key, model, data),
+        lambda key, data, model: ju.compare(key, model, model, data),
+        lambda key, data, model: ju.linear_projection(key, data),
+        lambda key, data, model: ju.sensitivity(key, data),
+        lambda key, data, model: ju.fit_rates(key, data),
+        lambda key, data, model: ju.fit_saddle(key, data),
+        lambda key, data, model: ju.effective_sizes(data),
+        lambda key, data, model: ju.sharded_moments(data, ju.LinearBasis()),
+        lambda key, data, model: ju.choose_policy(model, data.outcomes.x),
+        lambda key, data, model: ju.plot_feature(model, data.outcomes.x, 0),
+        lambda key, data, model: ju.split_trial(key, *data.treatments[:3], (0.8, 0.2)),
+        lambda key, data, model: ju.save("never.npz", model),
+    ],
+)
+def test_a_function_of_the_host_says_so_under_a_transformation(key, data, model, call):
+    with pytest.raises(ValueError, match="outside"):
+        jax.jit(call)(key, data, model)
+
+
+def test_new_lengths_of_table_and_batch_compile_nothing(key, draw, model):
+    for size in (1, 200):
+        ju.predict_interval(model, draw.x_test[:size])
+    with compilations() as seen:
+        for scale in (0.15, 0.7):
+            ju.fit(key, labels(SCENARIOS["smooth"].draw(1, scale)))
+        for size in range(0, 4000, 171):
+            ju.predict_interval(model, draw.x_test[:size])
+    assert seen == []
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Module:
+    """As in Equinox: it takes one row, and a function is among its leaves."""
+
+    slope: jax.Array
+    level: jax.Array
+    activation: Callable
+
+    def __call__(self, row):
+        return self.activation(jnp.dot(self.slope, row)) + self.level
+
+
+@pytest.mark.slow
+def test_a_module_is_a_network(key, draw, residual):
+    module = Module(jnp.zeros(5), jnp.zeros(()), lambda value: value)
+    model = ju.fit_saddle(key, residual, module, module, steps=3000)
+    assert rmse(model, draw) < 0.4 * draw.uplift_test.std()
+
+
+SHARDED = """
+import jax, numpy as np, jaxuplift as ju
+from tests.helpers import relative, tables
+key, data = jax.random.key(0), ju.separate_labels(*tables())
+basis, mesh = ju.gaussian_basis(key, data, 10), jax.make_mesh((2,), ("rows",))
+spread = jax.device_put(data, jax.NamedSharding(mesh, jax.P("rows")))
+wanted = ju.moments(data, basis)
+model = ju.fit_minimax(wanted)
+
+def summed(part):
+    found = ju.moments(part, basis)
+    return jax.lax.psum(found.sums["treatments"].cross, "rows")
+
+def check():
+    for wrap in (lambda function: function, jax.jit):
+        assert relative(wrap(ju.moments)(spread, basis).A, wanted.A) < 1e-5
+        assert relative(wrap(ju.fit_minimax)(spread, basis).alpha, model.alpha) < 1e-2
+        found = wrap(ju.predict)(model, spread.outcomes.x)
+        assert relative(found, np.asarray(ju.predict(model, data.outcomes.x))) < 1e-4
+    mapped = jax.shard_map(summed, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P())
+    assert relative(jax.jit(mapped)(spread), np.asarray(wanted.sums["treatments"].cross)) < 1e-5
+    assert ju.average_uplift(key, spread) == average
+
+average = ju.average_uplift(key, data)
+check()
+with jax.set_mesh(mesh):
+    check()
+print("sharded")
+"""
+
+
+@pytest.mark.slow
+def test_rows_may_be_sharded_and_moments_taken_inside_a_shard_map():
+    assert "sharded" in finish(start_python(SHARDED, JAX_NUM_CPU_DEVICES="2"))
+
+
+def test_a_progress_bar_shows_only_where_somebody_watches(monkeypatch):
+    from jaxuplift.data.progress import progress_bar, sys
+
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    assert progress_bar(True, "fit").disable
+    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    with progress_bar(True, "fit") as bar:
+        assert not bar.disable
