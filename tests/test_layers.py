@@ -35,3 +35,10 @@ def test_the_numpy_modules_stand_apart():
     for path in (PACKAGE / "reference.py", *(PACKAGE / "scenarios").glob("*.py")):
         for parts in imports(path):
             assert parts[0] not in ("jaxuplift", "jax") or parts[1] == "scenarios", (path, parts)
+
+
+def test_only_the_plumbing_asks_whether_a_call_is_plain_or_traced():
+    asking = {
+        path.parent.name for path in PACKAGE.rglob("*.py") if "is_eager" in path.read_text("utf-8")
+    }
+    assert asking == {"arrays"}

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import group_sums
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.tables import SeparateLabels
 

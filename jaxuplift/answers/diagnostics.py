@@ -11,8 +11,8 @@ from scipy import special
 from jaxuplift.answers.average import CLEAR
 from jaxuplift.answers.balance import FEW_ROWS, imbalance
 from jaxuplift.answers.scores import Scores, row_scores
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.arrays.values import group_sums
 from jaxuplift.data import checks
 from jaxuplift.data.labels import Label
 from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, number

@@ -6,9 +6,10 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.estimate import critical_value
-from jaxuplift.arrays.blocks import map_blocks, map_rows
+from jaxuplift.arrays.blocks import map_rows
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, or_one
+from jaxuplift.arrays.passes import map_blocks
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.model import (
@@ -68,7 +69,7 @@ def interval(
         freedom = xp.minimum(local(model.scope.freedom), _FREEDOM[-1])
         critical = xp.interp(freedom, _FREEDOM, critical_value(level, _FREEDOM))[None]
     half = xp.where(unknown, np.inf, critical * error)
-    limit = local(model.limit)
+    limit = np.inf if model.limit is None else local(model.limit)
     return xp.maximum(centre - half, -limit), xp.minimum(centre + half, limit)
 
 

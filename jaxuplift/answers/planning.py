@@ -10,9 +10,9 @@ from jax import Array
 from jax.scipy.special import ndtri
 
 from jaxuplift.arrays.linalg import dot, normalised, or_one, ratio
+from jaxuplift.arrays.matrices import as_diagonals, diagonals
 from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten
 from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import as_diagonals, diagonals
 from jaxuplift.data import checks
 from jaxuplift.data.printing import number
 

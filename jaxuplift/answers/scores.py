@@ -17,12 +17,11 @@ from jax import Array
 
 from jaxuplift.answers.errors import Error, cluster_products, population_products, rate_covariance
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
+from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, normalised
+from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import group_sums
 from jaxuplift.data.tables import SeparateLabels, check_data
-from jaxuplift.rates.columns import orthonormal
-from jaxuplift.rates.errors import exposure_sums
 from jaxuplift.rates.strength import is_identified
 from jaxuplift.uplift.crossfit import CrossFit, Levered, fit_nuisances
 from jaxuplift.uplift.doubts import FEW, warn_of_doubts
@@ -119,7 +118,7 @@ class Scores(NamedTuple):
         pull = part * (score.value[index] - value)
         weights = part * (score.on_outcome[index] - part @ score.on_outcome[index])
         effect, reach = part[:, None] * score.on_rates[index], fitted.reach
-        rates = exposure_sums(effect, reach.design[index], reach.group[index], len(errors.step))
+        rates = group_products(effect, reach.design[index], reach.group[index], len(errors.step))
         by_cluster, present = np.zeros(self.data.clusters), 0
         if self.data.clusters:
             cluster = np.asarray(self.data.outcome_table().cluster)[index]

@@ -11,10 +11,8 @@ from jax import Array, lax
 
 from jaxuplift.arrays.linalg import dot
 from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Values
 
-# One request, a batch, and a long table: each is about the most whose time is still overhead for
-# the next.
-_BLOCKS = (128, 2048, 65_536)
 _FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
 _BLOCKS_PER_GROUP = 4  # at least, since half of each group's last block is wasted
 _RUN = 32  # rows that one small product counts through
@@ -47,21 +45,17 @@ def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
     return jax.tree.map(join, lax.map(one, jnp.minimum(jnp.arange(count) * block, n - block)))
 
 
-def map_blocks(program: Callable[[Any, Any], Any], shared: Any, x: Any) -> Any:
-    """`program(shared, x)`, whose results have an entry per row, compiled for no length of x.
+def round_size(rows: int) -> int:
+    """The next of a few sizes per doubling, so that similar tables share compiled code."""
+    step = max(256, 2 ** (rows.bit_length() - 3))
+    return -(-rows // step) * step if is_eager() else rows
 
-    A plain call feeds it blocks of one of three sizes, and returns NumPy arrays.
-    """
-    if not is_eager():
-        return program(shared, unsharded(jnp.asarray(x, float)))
-    x, shared = np.asarray(x, jnp.result_type(float)), jax.device_put(shared)
-    small, medium, large = _BLOCKS
-    block = small if len(x) <= small else medium if len(x) <= large else large
-    results = [
-        program(shared, pad_rows(x[start : start + block], block))
-        for start in range(0, max(len(x), 1), block)
-    ]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(x)], *results)
+
+def padded_length(rows: int, plain: int) -> int:
+    """The `plain` length that many tables share, but in a trace only the next whole live block."""
+    if is_eager():
+        return plain
+    return rows if rows <= LIVE_BLOCK else -(-rows // LIVE_BLOCK) * LIVE_BLOCK
 
 
 def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
@@ -76,6 +70,16 @@ def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
     return padded
 
 
+def gathered(tree: Any) -> Any:
+    """In a plain call, arrays that are spread over several devices come to the host."""
+
+    def whole(array: Any) -> Any:
+        is_spread = isinstance(array, Array) and len(array.sharding.device_set) > 1
+        return np.asarray(array) if is_spread else array
+
+    return jax.tree.map(whole, tree) if is_eager() else tree
+
+
 def unsharded(tree: Any) -> Any:
     """Traced arrays, whole on each device of their mesh: a loop takes rows from anywhere."""
 
@@ -88,19 +92,19 @@ def unsharded(tree: Any) -> Any:
     return jax.tree.map(whole, tree)
 
 
-def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Array) -> Any:
+def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Values, axis: int = -1) -> Any:
     """The sum of `function` over the blocks that hold the first `live` rows, which is traced.
 
-    Rows lie on the last axis. Those past `live` must add nothing, and cost no arithmetic.
+    Rows lie on `axis`. Those past `live` must add nothing, and cost no arithmetic.
     """
-    block = live_block(rows)
+    block = live_block(rows, axis)
 
     def add(i: Array, total: Any) -> Any:
-        return jax.tree.map(jnp.add, total, function(_block_at(rows, i, block)))
+        return jax.tree.map(jnp.add, total, function(_block_at(rows, i, block, axis)))
 
     # Tracing the function once more for its shapes would double the time to trace it.
     function = jax.jit(function)
-    shapes = jax.eval_shape(function, _block_at(rows, 0, block))
+    shapes = jax.eval_shape(function, _block_at(rows, 0, block, axis))
     return lax.fori_loop(0, -(-live // block), add, optax.tree.zeros_like(shapes))
 
 
@@ -116,12 +120,12 @@ def map_live_blocks(function: Callable[[Any], Array], rows: Any, live: Array, ou
     return lax.fori_loop(0, -(-live // block), write, out)
 
 
-def live_block(rows: Any) -> int:
-    return min(jax.tree.leaves(rows)[0].shape[-1], LIVE_BLOCK)
+def live_block(rows: Any, axis: int = -1) -> int:
+    return min(jax.tree.leaves(rows)[0].shape[axis], LIVE_BLOCK)
 
 
-def _block_at(rows: Any, index: Any, block: int) -> Any:
-    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * block, block, -1), rows)
+def _block_at(rows: Any, index: Any, block: int, axis: int = -1) -> Any:
+    return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * block, block, axis), rows)
 
 
 def add_exactly(total: Any, error: Any, term: Any) -> tuple[Any, Any]:

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import as_counts, ratio
-from jaxuplift.arrays.values import Values, as_columns, group_sums, local, xp
+from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.tables import SeparateLabels
 

@@ -5,8 +5,11 @@ from typing import Any
 
 from tqdm import tqdm
 
+from jaxuplift.arrays.tracing import is_transformed
+
 
 def progress_bar(shown: bool, name: str, **options: Any) -> tqdm:
     # A notebook's output is no terminal, but somebody is watching it.
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-    return tqdm(desc=name, disable=not (shown and watched), delay=5, leave=False, **options)
+    shown = shown and watched and not is_transformed(())
+    return tqdm(desc=name, disable=not shown, delay=5, leave=False, **options)

@@ -9,9 +9,10 @@ from jax import Array
 
 from jaxuplift.arrays.blocks import pad_rows
 from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import or_one
-from jaxuplift.arrays.tracing import host_only, is_eager
-from jaxuplift.arrays.values import Values, group_sums, local, xp
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import Values, is_needed, local, needed, xp
 from jaxuplift.data import checks
 from jaxuplift.data.tables import TABLES, SeparateLabels, check_complete
 
@@ -79,18 +80,8 @@ def sample_rows(weight: Values, size: int) -> Values:
 
 def thinned(weight: Values, most: int) -> Values:
     """The indices of at most so many rows, spread evenly over those that have weight."""
-    if is_eager():
-        rows = np.flatnonzero(weight > 0) if weight.any() else np.zeros(1, int)
-        return rows if len(rows) <= most else rows[sample_rows(np.ones(len(rows)), most)]
-    return (
-        np.arange(len(weight)) if len(weight) <= most else sample_rows(np.ones(len(weight)), most)
-    )
-
-
-def round_size(rows: int) -> int:
-    """The next of a few sizes per doubling, so that similar tables share compiled code."""
-    step = max(256, 2 ** (rows.bit_length() - 3))
-    return -(-rows // step) * step
+    rows = needed(weight > 0) if is_needed(weight) else np.zeros(1, int)
+    return rows if len(rows) <= most else xp.asarray(rows)[sample_rows(np.ones(len(rows)), most)]
 
 
 def pad(source: Any, rows: int) -> Any:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import normalised
 from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import Values, group_sums, local, xp
+from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, positions

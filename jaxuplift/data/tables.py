@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 
@@ -18,16 +19,16 @@ TABLES = ("outcomes", "treatments")
 class Table(NamedTuple):
     """The rows of one table. Every field that is present has one entry per row."""
 
-    x: Array
-    label: Array  # y; or t, which is rows by treatments if there are several
-    population: Array  # a position in the encoding's populations
-    weight: Array
-    cluster: Array | None = None
-    density_ratio: Array | None = None  # p(x) / p_k(x), from `reweight`
-    mean: Array | None = None  # E[label | x], out of fold
+    x: Values
+    label: Values  # y; or t, which is rows by treatments if there are several
+    population: Values  # a position in the encoding's populations
+    weight: Values
+    cluster: Values | None = None
+    density_ratio: Values | None = None  # p(x) / p_k(x), from `reweight`
+    mean: Values | None = None  # E[label | x], out of fold
     # The paper's case of two populations and one treatment has two more.
-    share: Array | None = None  # P(population 0 | x), out of fold
-    gap: Array | None = None  # π_0(x) - π_1(x)
+    share: Values | None = None  # P(population 0 | x), out of fold
+    gap: Values | None = None  # π_0(x) - π_1(x)
 
     @property
     def mass(self) -> Array:
@@ -58,21 +59,21 @@ class Table(NamedTuple):
 class RowRates(NamedTuple):
     """The rates π(x, k) at each row's x, as they would be if x told nothing about k."""
 
-    own: Array  # (rows, treatments): of the row's own population
-    centre: Array  # (rows, treatments): their mean over the populations
-    variance: Array  # (rows, treatments, treatments): their covariance over the populations
+    own: Values  # (rows, treatments): of the row's own population
+    centre: Values  # (rows, treatments): their mean over the populations
+    variance: Values  # (rows, treatments, treatments): their covariance over the populations
 
 
 class Annex(NamedTuple):
     """What only some tables have. Every field that is present has one entry per row."""
 
-    controls: Array | None = None
-    cell: Array | None = None  # an outcome row's cell in the report, or -1 for no treatment data
-    noise: Array | None = None  # in a table of cells, the variance of each label
+    controls: Values | None = None
+    cell: Values | None = None  # an outcome row's cell in the report, or -1 for no treatment data
+    noise: Values | None = None  # in a table of cells, the variance of each label
     known: RowRates | None = None  # from `with_nuisances`
-    lever: Array | None = None  # (rows, treatments), from `residualize` beyond the paper's case
-    contrast: Array | None = None  # beside it, the lever whitened to the size of a sign
-    expected: Array | None = None  # beside it, an unshrunk estimate of E[t̃ | x, k]
+    lever: Values | None = None  # (rows, treatments), from `residualize` beyond the paper's case
+    contrast: Values | None = None  # beside it, the lever whitened to the size of a sign
+    expected: Values | None = None  # beside it, an unshrunk estimate of E[t̃ | x, k]
 
 
 @jax.tree_util.register_dataclass

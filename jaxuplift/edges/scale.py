@@ -11,9 +11,10 @@ import optax
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxuplift.arrays.blocks import round_size
 from jaxuplift.arrays.tracing import host_only, is_traced
 from jaxuplift.data.progress import progress_bar
-from jaxuplift.data.sampling import pad, round_size
+from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.models.bases import Basis
 from jaxuplift.paper.merging import merge

@@ -130,7 +130,7 @@ def _loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
         found = data if on_lever(data) else residualize(key, data)
         table, annex = local((found.outcome_table(), found.annex("outcomes")))
         return LossRows(table.x, table.label - table.mean, annex.lever, table.mass)
-    table = local(residualize(key, dataclasses.replace(data, treatments=None)).outcomes)
+    table = local(residualize(key, dataclasses.replace(data, treatments=None)).tables()["outcomes"])
     if gap is not None:
         check_model(gap)
         check_agree(gap.encoding, data.encoding, labels=True)

@@ -108,7 +108,7 @@ def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
     controls, held = coarsen(encoding.shared(encoding.controls), annex.controls)
     return dataclasses.replace(
         data,
-        treatments=table._replace(x=x),  # type: ignore[arg-type]
+        treatments=table._replace(x=x),
         annexes=(Annex(), annex._replace(controls=held)),
         encoding=encoding.with_columns(columns, controls, columns + controls),
     )

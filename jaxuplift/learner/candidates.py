@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.linalg import dot, ratio
-from jaxuplift.arrays.values import Values, apply, as_diagonals, diagonals, inverse, xp
+from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
+from jaxuplift.arrays.values import Values, xp
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.sparsity import sparse_ridges
 from jaxuplift.models.learned import Kernel

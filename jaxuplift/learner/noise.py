@@ -13,7 +13,9 @@ from jaxuplift.arrays.linalg import (
     or_one,
     ratio,
 )
-from jaxuplift.arrays.values import Values, inverse, iterate, map_chunks, pick, xp
+from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.passes import row_values
+from jaxuplift.arrays.values import Values, iterate, pick, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.problem import CAPACITY, Problem
 
@@ -55,7 +57,7 @@ def tame(problem: Problem, weighted: Values = True) -> Tamed:
     line = problem.multiplier * (level + dot(problem.z, slopes))
     residual = rows.label - rows.multiplier * (level + dot(rows.z, slopes))
     slopes = _log_noise(rows.z, xp.abs(clipped(residual, rows.weight)), rows.weight)
-    log_noise = map_chunks(lambda z: dot(_noise_features(z), slopes.astype(z.dtype)), problem.z)
+    log_noise = _log_noise_at(slopes, problem.z)
     noise = xp.clip(xp.exp(log_noise - mean(log_noise, problem.weight)), _QUIETEST, _LOUDEST)
     noise = xp.where(weighted, noise, 1)
     label = line + noise * clipped((problem.label - line) / noise, problem.weight)
@@ -80,6 +82,11 @@ def _robust_line(rows: Problem) -> Values:
 def _noise_features(z: Values) -> Values:
     """A trend, a bowl, a step and the upper tail of each column."""
     return xp.concatenate([z, xp.abs(z), xp.tanh(3 * z), xp.maximum(z - 1, 0)], axis=1)
+
+
+@row_values(light=True)
+def _log_noise_at(slopes: Values, z: Values) -> Values:
+    return dot(_noise_features(z), slopes.astype(z.dtype))
 
 
 def _log_noise(z: Values, size: Values, weight: Values) -> Values:

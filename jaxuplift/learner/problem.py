@@ -5,8 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.blocks import LIVE_BLOCK
-from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.blocks import padded_length
 from jaxuplift.arrays.values import Values, pick, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.scaling import Columns
@@ -59,11 +58,9 @@ def sample(problem: Problem, columns: Columns, most: int) -> Sample:
 
 
 def _capacity(rows: int, width: int) -> int:
-    if not is_eager():  # the caller's program is for one length anyway
-        return rows if rows <= LIVE_BLOCK else -(-rows // LIVE_BLOCK) * LIVE_BLOCK
     capacity = CAPACITY
     while capacity * width > _PADDING_CELLS:
         capacity //= 4
     while capacity < rows:
         capacity *= 4
-    return capacity
+    return padded_length(rows, capacity)

@@ -4,16 +4,17 @@ It tames the noise, searches a sample for a kernel and for rules, fits the candi
 fold in turn, stacks them by their held-out loss, and lets the raw labels have the last word.
 """
 
+import functools
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxuplift.arrays.blocks import map_blocks
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import as_counts, dot, mean, or_one, ratio
-from jaxuplift.arrays.values import Values, group_grams, local, map_chunks, sum_chunks, xp
+from jaxuplift.arrays.groups import by_group
+from jaxuplift.arrays.linalg import as_counts, dot, gram, mean, or_one, ratio
+from jaxuplift.arrays.passes import row_sums, row_values
+from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
@@ -132,14 +133,17 @@ def _centers(problem: Problem, count: int) -> Values:
 
 
 def _fold_grams(terms: Terms, problem: Problem) -> Values:
-    def sums(rows: Problem, weight: Values) -> Values:
-        dtype = rows.z.dtype
-        scaled = features(terms, rows.z) * rows.multiplier[:, None].astype(dtype)
-        return group_grams(
-            xp.column_stack([scaled, rows.label.astype(dtype)]), weight, rows.fold, FOLDS
-        )
+    """For each fold, the Gram matrix of the multiplied features and the label."""
+    rows = problem.z, problem.multiplier, problem.label
+    total = functools.partial(_gram, jax.device_put(terms))
+    return by_group(total, rows, problem.weight, problem.fold, FOLDS)
 
-    return sum_chunks(sums, problem, problem.weight)
+
+@row_sums()
+def _gram(terms: Terms, rows: tuple[Values, ...], weight: Values) -> Values:
+    z, multiplier, label = rows
+    columns = jnp.column_stack([terms(z) * multiplier[:, None], label])
+    return gram(columns, weight, columns)
 
 
 def shifted(
@@ -153,25 +157,17 @@ def shifted(
     return regression._replace(coefficients=coefficients, dissent=gain * regression.dissent)
 
 
-def features(terms: Terms, z: Values) -> Values:
-    return map_blocks(_features, terms, z)
-
-
-@compiled()
-def _features(terms: Terms, z: Array) -> Array:
-    return terms(z)
-
-
 def out_of_fold(regression: Regression, z: Values, fold: Values) -> Values:
     """h at each row, from the fit that left the row's fold out."""
-
-    def chunk(rows: tuple[Values, Values]) -> Values:
-        found = features(regression.terms, rows[0])
-        return xp.sum(found * regression.coefficients.astype(found.dtype)[rows[1]], axis=1)
-
-    return map_chunks(chunk, (z, fold))
+    return _predict((regression.terms, regression.coefficients), (z, fold))
 
 
 def evaluate(terms: Terms, alpha: Values, z: Values) -> Values:
     """h at rows that had no part in the fit, which can use the mean of every fold's."""
-    return map_chunks(lambda rows: dot(features(terms, rows), alpha.astype(rows.dtype)), z)
+    return _predict((terms, xp.tile(alpha, (FOLDS, 1))), (z, xp.zeros(len(z), np.int32)))
+
+
+@row_values()
+def _predict(shared: tuple[Terms, Values], rows: tuple[Values, Values]) -> Values:
+    (terms, coefficients), (z, fold) = shared, rows
+    return jnp.take_along_axis(dot(terms(z), coefficients.T), fold[:, None], axis=1)[:, 0]

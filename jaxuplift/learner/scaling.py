@@ -3,16 +3,13 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import jax.scipy.special
 import numpy as np
-import scipy.special
 from jax import Array
 
-from jaxuplift.arrays.blocks import map_blocks
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.tracing import is_eager
-from jaxuplift.arrays.values import Values, xp
+from jaxuplift.arrays.passes import map_blocks
+from jaxuplift.arrays.values import Values, interpolated, is_needed, normal_quantile, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.models.learned import Scaler
 
@@ -63,8 +60,9 @@ def fit_scaler(x: Values, weight: Values, crowd: int = 1) -> Scaler:
     middle, span = knots[None, len(knots) // 2], knots[-1:] - knots[:1]
     plain, kurtosis = _standardised(ratio(knots - middle, span), knots, ordered)
     rank = xp.stack([xp.mean(1 + xp.sign(knot[None] - ordered), axis=0) / 2 for knot in knots])
-    ndtri = scipy.special.ndtri if is_eager() else jax.scipy.special.ndtri
-    normal, _ = _standardised(ndtri(xp.clip(rank, _OUTERMOST, 1 - _OUTERMOST)), knots, ordered)
+    normal, _ = _standardised(
+        normal_quantile(xp.clip(rank, _OUTERMOST, 1 - _OUTERMOST)), knots, ordered
+    )
     heavy = xp.clip((kurtosis - _KURTOSIS[0]) / (_KURTOSIS[1] - _KURTOSIS[0]), 0, 1)[None]
     values = xp.clip((1 - heavy) * plain + heavy * normal, -LIMIT, LIMIT)
     width, dtype = round_width(x.shape[1]), jnp.result_type(float)
@@ -73,7 +71,7 @@ def fit_scaler(x: Values, weight: Values, crowd: int = 1) -> Scaler:
 
 def linear_in(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
     """The scaler that only standardises the chosen columns, over their whole range."""
-    if is_eager() and not chosen.any():
+    if not is_needed(chosen):
         return scaler
     x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
     low, span = xp.asarray(x.min(axis=0), float), xp.ptp(x, axis=0)
@@ -106,12 +104,7 @@ def _knots(ordered: Values, weight: Values, crowd: int) -> Values:
 
 def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values, Values]:
     """The values that give the sample a mean of 0 and a variance of 1, and its kurtosis."""
-    if is_eager():
-        z = np.zeros_like(sample)
-        for i in range(sample.shape[1]):
-            z[:, i] = np.interp(sample[:, i], knots[:, i], values[:, i])
-    else:
-        z = Scaler(knots, values)(sample)
+    z = interpolated(sample, knots, values)
     centre, spread = z.mean(axis=0, keepdims=True), z.std(axis=0, keepdims=True)
     spread = xp.where(knots[-1:] > knots[:1], spread, 0)
     square = ratio(z - centre, spread) ** 2

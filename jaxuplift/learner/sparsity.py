@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxuplift.arrays.values import Values, apply, as_diagonals, diagonals, inverse, iterate, xp
+from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
+from jaxuplift.arrays.values import Values, iterate, xp
 
 # The prior is a mean over every pair of these: the part of the columns that matter, and the
 # standard deviation of their slopes in units of the noise.

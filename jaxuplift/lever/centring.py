@@ -9,13 +9,13 @@ also where one population has the place to itself.
 from typing import NamedTuple
 
 from jaxuplift.arrays.linalg import add_ridge, gram, mean, or_one, ratio
+from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse, without
 from jaxuplift.arrays.ranking import sums_from_the_top
-from jaxuplift.arrays.values import Values, apply, as_diagonals, diagonals, each, inverse, xp
+from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns
-from jaxuplift.rates.columns import without
 
 SMALL_LEVER = 1 / 6  # of the typical one: dividing by less would drown an average in noise
 # V as a part of what it would be if x told nothing of the population. Below this, one population

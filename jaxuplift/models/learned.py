@@ -11,14 +11,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxuplift.arrays.linalg import dot, ratio
+from jaxuplift.arrays.values import Values
 from jaxuplift.models.bases import expanded_gaussian
 
 
 class Scaler(NamedTuple):
     """A piecewise linear map per column, flat beyond the first and last knot."""
 
-    knots: Array  # (knots, columns)
-    values: Array  # (knots, columns)
+    knots: Values  # (knots, columns)
+    values: Values  # (knots, columns)
 
     def __call__(self, x: Array) -> Array:
         def add_segment(z: Array, segment: tuple[Array, ...]) -> tuple[Array, None]:
@@ -32,11 +33,11 @@ class Scaler(NamedTuple):
 class Kernel(NamedTuple):
     """An intercept, the columns and Nyström features, scaled so that a unit prior suits them."""
 
-    intercept: Array  # (): the value of the first feature
-    slopes: Array  # (columns,): the prior scale of each linear term
-    rates: Array  # (columns,): one over each length scale
-    centers: Array  # (centres, columns)
-    mixing: Array  # (centres, centres)
+    intercept: Values  # (): the value of the first feature
+    slopes: Values  # (columns,): the prior scale of each linear term
+    rates: Values  # (columns,): one over each length scale
+    centers: Values  # (centres, columns)
+    mixing: Values  # (centres, centres)
 
     def __call__(self, z: Array) -> Array:
         bumps = expanded_gaussian(z * self.rates[None], self.centers * self.rates[None])
@@ -50,11 +51,11 @@ class Rules(NamedTuple):
     A factor adds up look-ups in its tables, by the bins of its columns.
     """
 
-    warp: Array  # (): see `bin_columns`
-    intercept: Array  # (sums,)
-    size: Array  # (sums, rules)
-    columns: Array  # (sums, rules, factors, look-ups)
-    tables: Array  # (sums, rules, factors, look-ups, bins)
+    warp: Values  # (): see `bin_columns`
+    intercept: Values  # (sums,)
+    size: Values  # (sums, rules)
+    columns: Values  # (sums, rules, factors, look-ups)
+    tables: Values  # (sums, rules, factors, look-ups, bins)
 
     def __call__(self, z: Array) -> Array:
         bins = bin_columns(z, self.warp, self.tables.shape[-1])

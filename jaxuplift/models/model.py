@@ -9,9 +9,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxuplift.arrays.blocks import map_blocks, map_rows
+from jaxuplift.arrays.blocks import map_rows
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.passes import map_blocks
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
@@ -28,30 +29,30 @@ _NARROWEST = 64  # features that a row is taken to need, for a network's hidden 
 class Report(NamedTuple):
     """What `fit` learned. With several treatments, all but `rows` have a leading axis for them."""
 
-    rows: Array  # in the outcome table and on the treatment side
-    importance: Array  # per column: its part in the variation of the estimate, if that is real
-    average: Array  # of the estimate over the outcome rows
-    spread: Array  # its standard deviation there
-    gap: Array  # the root mean square of the policy gap, or twice that of the lever
-    gap_z: Array  # its strength, in standard errors
+    rows: Values  # in the outcome table and on the treatment side
+    importance: Values  # per column: its part in the variation of the estimate, if that is real
+    average: Values  # of the estimate over the outcome rows
+    spread: Values  # its standard deviation there
+    gap: Values  # the root mean square of the policy gap, or twice that of the lever
+    gap_z: Values  # its strength, in standard errors
 
 
 class History(NamedTuple):
     """The course of `fit_saddle`, one entry per check. `loss` is held out, where there is one."""
 
-    step: Array
-    objective: Array
-    loss: Array | None
+    step: Values
+    objective: Values
+    loss: Values | None
 
 
 class Scope(NamedTuple):
     """Where a model from `fit` has the support of data."""
 
-    lowest: Array  # of each column, in the outcome table
-    highest: Array
+    lowest: Values  # of each column, in the outcome table
+    highest: Values
     basis: Basis  # with `alpha`, the chance that the uplift is not identified at x
-    alpha: Array
-    freedom: Array  # (treatments,): the degrees of freedom of the intervals
+    alpha: Values
+    freedom: Values  # (treatments,): the degrees of freedom of the intervals
 
     def beyond(self, x: Values) -> Values:
         """Whether each value lies more than its column's whole range outside that range."""
@@ -68,11 +69,11 @@ class Model:
     """
 
     basis: Basis
-    alpha: Array
+    alpha: Values
     status: ArrayLike
     encoding: Encoding = dataclasses.field(metadata={"static": True})
-    limit: Array | None = None  # predictions are kept within ±limit
-    covariance: Array | None = None  # of alpha, or of each of its blocks
+    limit: Values | None = None  # predictions are kept within ±limit
+    covariance: Values | None = None  # of alpha, or of each of its blocks
     report: Report | None = None
     history: History | None = None
     state: Any = None  # where `fit_saddle` stopped

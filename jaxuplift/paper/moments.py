@@ -2,19 +2,18 @@
 
 import dataclasses
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxuplift.arrays.blocks import sum_groups, unsharded
+from jaxuplift.arrays.blocks import gathered, round_size, sum_groups, unsharded
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, gram, ratio
-from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.sampling import pad, round_size
+from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.models.bases import Basis, as_pytree, basis_size
 from jaxuplift.paper.signals import Layout, Source, population_scale, residualized, signals, sources
@@ -128,11 +127,10 @@ def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> 
     ((20, 5), (5,), (5, 5))
     """
     rows, layout = sources(data)
-    if is_eager():
-        rows = {
-            name: pad(s, round_size(len(s.table.x))) if s.table.x.size < _PADDED_NUMBERS else s
-            for name, s in rows.items()
-        }
+    rows = {
+        name: pad(s, round_size(len(s.table.x))) if s.table.x.size < _PADDED_NUMBERS else s
+        for name, s in rows.items()
+    }
     return moments_of(data, rows, layout, basis, critic)
 
 
@@ -145,15 +143,8 @@ def moments_of(
 ) -> Moments:
     """`moments`, of the data's rows after any padding."""
     basis, critic = as_bases(basis, critic)
-    if is_eager():
-        rows = jax.tree.map(_gathered, rows)
-    sums, zeros = _all_sums(rows, layout, basis, critic)
+    sums, zeros = _all_sums(gathered(rows), layout, basis, critic)
     return Moments(sums, zeros, basis, critic, data.encoding, residualized(data))
-
-
-def _gathered(array: Any) -> Any:
-    is_spread = isinstance(array, Array) and len(array.sharding.device_set) > 1
-    return np.asarray(array) if is_spread else array
 
 
 def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:

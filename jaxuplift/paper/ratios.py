@@ -5,7 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.linalg import add_ridge, as_counts, dot, gram, mean
-from jaxuplift.arrays.values import Values, inverse, iterate, map_chunks, sigmoid, xp
+from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.passes import row_values
+from jaxuplift.arrays.values import Values, iterate, sigmoid, xp
 from jaxuplift.data.sampling import sample_rows, thinned
 
 _ROWS = 2**13  # of each sample: the ratio is smooth, and more would hardly change it
@@ -65,7 +67,11 @@ def density_ratio(z: Values, weight: Values, target: Values, target_weight: Valu
         return coefficients, dot(block, xp.where(np.arange(len(learned)) > 0, learned, _PRECISIONS))
 
     coefficients, _ = iterate(newton, (np.zeros(len(block)), block @ _PRECISIONS), _NEWTON_STEPS)
-    values = xp.exp(
-        xp.clip(map_chunks(lambda rows: dot(features(rows), coefficients), z), *_LOG_RANGE)
-    )
+    values = xp.exp(xp.clip(_log_ratio((features, coefficients), z), *_LOG_RANGE))
     return values / xp.maximum(mean(values, weight), 1e-30)
+
+
+@row_values(light=True)
+def _log_ratio(shared: tuple[_Features, Values], z: Values) -> Values:
+    features, coefficients = shared
+    return dot(features(z), coefficients)

@@ -14,8 +14,9 @@ from jaxuplift.arrays.linalg import (
     ratio,
     unit_columns,
 )
-from jaxuplift.arrays.tracing import is_eager, is_transformed
-from jaxuplift.arrays.values import Values, eigenpairs, local, xp
+from jaxuplift.arrays.matrices import eigenpairs
+from jaxuplift.arrays.tracing import is_transformed
+from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.sampling import folds, seed_of
@@ -60,7 +61,7 @@ def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
         )
     if table.mean is None:
         table = table._replace(mean=fit_baseline(columns, table.label, rows.count, fold))
-    if is_supplied and is_eager():
+    if is_supplied and not is_transformed((key, data)):
         supplied, lever = np.asarray(table.mean, float), (first - table.share)[:, None]
         if leaks(supplied, table.label - supplied, lever, columns, rows.count, fold):
             warn(leak_warning(f"{name.removesuffix('s')}_mean"))

@@ -6,9 +6,10 @@ import jax
 import numpy as np
 from jax import Array
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import normalised, ratio
-from jaxuplift.arrays.tracing import host_only, is_eager, is_transformed
-from jaxuplift.arrays.values import Values, each, group_sums, local, xp
+from jaxuplift.arrays.tracing import host_only, is_transformed
+from jaxuplift.arrays.values import Values, each, local, needed, put, xp
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs, population_columns
 from jaxuplift.data.status import warn
@@ -101,17 +102,14 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
         is_alone = xp.any((population[:, None] == largest[None]) & alone[None], axis=1)
         sample = xp.where(is_alone, population, -1)
         possible = xp.concatenate([largest, xp.full(int(count > 2), -1)])
-        samples = np.unique(sample) if is_eager() else possible
+        present = group_sums(xp.ones(len(z)), sample + 1, count + 1)[possible + 1] > 0
 
         def one(k: Values) -> Values:
-            own = sample == k
-            if not is_eager():
-                return own * density_ratio(z, weight * own, goal_z, goal_weight)
-            found = np.zeros(len(z), z.dtype)
-            found[own] = density_ratio(z[own], weight[own], goal_z, goal_weight)
-            return found
+            own = needed(sample == k)
+            found = density_ratio(z[own], (weight * (sample == k))[own], goal_z, goal_weight)
+            return (sample == k) * put(found, own, len(z))
 
-        return each(one, samples).sum(axis=0)
+        return each(one, possible[needed(present)]).sum(axis=0)
 
     goal_z = columns(goal)
     return [

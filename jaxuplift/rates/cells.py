@@ -1,7 +1,8 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
+from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import mean, or_one
-from jaxuplift.arrays.values import Values, group_sums, row_codes, xp
+from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.rates.curves import Fitted, fit_all_deviations, fit_design

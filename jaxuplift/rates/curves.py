@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_lines, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
-from jaxuplift.arrays.tracing import is_eager
-from jaxuplift.arrays.values import Values, each, group_sums, pick, xp
+from jaxuplift.arrays.values import Values, each, needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.regression import Effort, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.deviations import Deviations, fit_deviations
-from jaxuplift.rates.saved import Curves, Design, Function, along_rows, row_rates
+from jaxuplift.rates.saved import Curves, Design, Function, row_rates
 
 _COMMON_EFFORT, _OWN_EFFORT = Effort(3, 3, tamed=False), Effort(4, 4, tamed=False)
 # A population gets a fit of its own if it is among so many largest, and has both this part of the
@@ -89,7 +89,7 @@ def fit_all_deviations(
 
     found = each(one, (label.T, weight.T))
     coefficients = (found.shared[:, None] + found.own).swapaxes(0, 1)
-    return found, along_rows(coefficients, phi, rows.population)
+    return found, group_lines(coefficients, (phi, rows.population))
 
 
 def fit_curves(
@@ -120,8 +120,7 @@ def fit_curves(
     leaders = xp.argsort(-sizes, stable=True)[:_MOST_LEADERS]
     large = (sizes[leaders] >= _LEADER_ROWS) & (sizes[leaders] * _MOST_LEADERS >= sizes.sum())
     large = large & personal.bendable.any()  # or else a fit of its own is the population's mean
-    if is_eager():
-        leaders, large = leaders[large], large[large]
+    leaders, large = pick((leaders, large), needed(large))
     if len(leaders):
         function, own = _own_fits(personal, rows, fold, leaders)
         member = (rows.population[:, None] == leaders[None]) & large[None]
@@ -144,7 +143,7 @@ def _own_fits(
 
     def one(job: tuple[Values, Values]) -> tuple[Function, Values]:
         weight = rows.count * (rows.population == job[0])
-        kept = weight > 0 if is_eager() else slice(None)
+        kept = needed(weight > 0)
         z, label, weight, own_fold = pick((columns.z, rows.label[:, job[1]], weight, fold), kept)
         fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT).regression
         return Function(fit.terms, fit.alpha()), out_of_fold(fit, columns.z, fold)

@@ -10,19 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_forms, group_grams
 from jaxuplift.arrays.linalg import add_ridge, dot, or_one, ratio
-from jaxuplift.arrays.values import (
-    Values,
-    apply,
-    as_diagonals,
-    diagonals,
-    group_forms,
-    group_grams,
-    inverse,
-    iterate,
-    sum_chunks,
-    xp,
-)
+from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
+from jaxuplift.arrays.values import Values, iterate, xp
 
 # MacKay's update raises λ quickly and lowers it slowly. So it starts low: at this part of the noise
 # in a population's own coefficient.
@@ -51,13 +42,6 @@ class _State(NamedTuple):
     solver: Values  # the posterior covariance over the noise
 
 
-def population_grams(design: Values, weight: Values, population: Values, count: int) -> Values:
-    def chunk(rows: tuple[Values, Values], weight: Values) -> Values:
-        return group_grams(rows[0], weight, rows[1], count)
-
-    return sum_chunks(chunk, (design, population), weight)
-
-
 def fit_deviations(
     design: Values,
     family: np.ndarray,
@@ -72,7 +56,7 @@ def fit_deviations(
 
     A row's noise has a variance of 1 / weight if that is known, and otherwise a multiple of it.
     """
-    sums = population_grams(xp.column_stack([design, label]), weight, population, count)
+    sums = group_grams(xp.column_stack([design, label]), weight, population, count)
     matrix, vector, total = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1].sum()
     present = xp.sum(matrix[:, 0, 0] > 0)
     variance = or_one(ratio(total, weight.sum()))
@@ -118,6 +102,6 @@ def fit_deviations(
         state.shared,
         state.own,
         state.noise * state.solver,
-        contrasts * weight * group_forms(state.solver, design, population),
+        contrasts * weight * group_forms(state.solver, (design, population)),
         contrasts * xp.sum(hat * hat.swapaxes(1, 2)),
     )

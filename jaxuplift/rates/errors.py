@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_grams, group_lines, group_products, group_sums, row_codes
 from jaxuplift.arrays.linalg import (
     add_ridge,
     dot,
@@ -18,21 +19,11 @@ from jaxuplift.arrays.linalg import (
     ratio,
     unit_columns,
 )
-from jaxuplift.arrays.values import (
-    Values,
-    as_diagonals,
-    diagonals,
-    group_sums,
-    inverse,
-    row_codes,
-    sum_chunks,
-    xp,
-)
+from jaxuplift.arrays.matrices import as_diagonals, diagonals, inverse, without
+from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
-from jaxuplift.rates.columns import without
 from jaxuplift.rates.curves import Fitted
-from jaxuplift.rates.deviations import population_grams
-from jaxuplift.rates.saved import RateErrors, along_rows
+from jaxuplift.rates.saved import RateErrors
 from jaxuplift.rates.strength import Contrast, Noise
 
 FEW_POPULATIONS = 16
@@ -45,16 +36,6 @@ _FREE_FITS = 2.0  # a ratio of fitted sums is about unbiased with this many degr
 _LEAST_V = 0.15  # of the typical V: dividing by less would add more noise than it removes bias
 
 
-def exposure_sums(effect: Values, design: Values, group: Values, groups: int) -> Values:
-    """For each group, Σ effect ⊗ φ: how an estimate moves with the coefficients of its rates."""
-
-    def chunk(rows: tuple[Values, ...], weight: Values) -> Values:
-        effect, design, group = rows
-        return group_sums((weight[:, None] * effect)[:, :, None] * design[:, None], group, groups)
-
-    return sum_chunks(chunk, (effect, design, group), xp.ones(len(group)))
-
-
 class Influence(NamedTuple):
     """Each treatment row's pull on its population's step, for clusters that span both tables."""
 
@@ -65,13 +46,15 @@ class Influence(NamedTuple):
     cluster: Values
 
     def by_cluster(self, exposure: Values, clusters: int) -> Values:
-        pull = along_rows(dot(exposure, self.solver), self.design, self.population)
+        pull = group_lines(dot(exposure, self.solver), (self.design, self.population))
         return group_sums(xp.sum(pull * self.residual, axis=1), self.cluster, clusters)
 
     def on_steps(self, factor: Values) -> Values:
         """How the steps move if each cluster counts `factor` more: the transpose of the above."""
         pull = factor[self.cluster, None] * self.residual
-        return dot(exposure_sums(pull, self.design, self.population, len(self.solver)), self.solver)
+        return dot(
+            group_products(pull, self.design, self.population, len(self.solver)), self.solver
+        )
 
 
 def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
@@ -121,7 +104,7 @@ def row_errors(
     """A ridge regression of each large population's residuals, with its sandwich covariance."""
     design, residual = fitted.design, rows.label - fitted.rates.own
     treatments, features, count = residual.shape[1], design.shape[1], len(measured)
-    matrix = population_grams(design, rows.count, rows.population, count)
+    matrix = group_grams(design, rows.count, rows.population, count)
     sizes = matrix[:, 0, 0]
     is_large = (sizes >= _STEP_ROWS) | (count <= FEW_POPULATIONS) | (fitted.posterior is None)
     stepped = (sizes > 0) & is_large & measured
@@ -130,16 +113,16 @@ def row_errors(
     )
     solver = stepped[:, None, None] * inverse(matrix + as_diagonals(ridge))
     pull = rows.count[:, None] * residual
-    step = dot(exposure_sums(pull, design, rows.population, count), solver)
+    step = dot(group_products(pull, design, rows.population, count), solver)
 
     scores = noise.root[:, :, None].astype(design.dtype) * design[:, None]
-    meat = population_grams(scores.reshape(len(design), -1), rows.count**2, rows.population, count)
+    meat = group_grams(scores.reshape(len(design), -1), rows.count**2, rows.population, count)
     bread = _block_diagonal(xp.broadcast_to(solver[None], (treatments, *solver.shape)))
     covariance = dot(dot(bread, meat), bread)
     if fitted.posterior is not None:
         covariance = xp.where(stepped[:, None, None], covariance, _block_diagonal(fitted.posterior))
     errors = RateErrors(step, noise.clustering * covariance, stepped, xp.arange(count))
-    left = pull - rows.count[:, None] * along_rows(step, design, rows.population)
+    left = pull - rows.count[:, None] * group_lines(step, (design, rows.population))
     influence = Influence(solver, design, left, rows.population, rows.cluster)
     return _calibrated(errors, rows, rows.population, fitted, noise, count), influence
 
@@ -171,7 +154,7 @@ def _calibrated(
     """Regress what the steps leave on the lever, less the part that the lever owes to luck."""
     contrast = fitted_contrast(fitted)
     lever, treatments = contrast.lever, rows.label.shape[1]
-    left = rows.label - fitted.rates.own - along_rows(errors.step, fitted.design, group)
+    left = rows.label - fitted.rates.own - group_lines(errors.step, (fitted.design, group))
 
     def slopes(weight: Values, lucky: Values) -> tuple[Values, Values]:
         second = gram(lever, weight, lever)
@@ -191,7 +174,7 @@ def _calibrated(
     dual_calibration, _ = slopes(over_v, 1 - (treatments + 1) / xp.maximum(contrasts, treatments))
 
     # Its variance is whatever the groups' own covariances leave out of the whole.
-    exposure = exposure_sums(rows.count[:, None] * lever, fitted.design, group, len(errors.step))
+    exposure = group_products(rows.count[:, None] * lever, fitted.design, group, len(errors.step))
     counted = xp.stack(
         [errors.group_variances(exposure * own[None, :, None]).sum() for own in np.eye(treatments)]
     )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxuplift.arrays.groups import group_lines, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
 from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import Values, as_columns, group_sums, local, xp
+from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, counted_by_population, inputs
 from jaxuplift.data.printing import aligned
@@ -35,7 +36,6 @@ from jaxuplift.rates.saved import (
     FirstStage,
     RateErrors,
     Support,
-    along_rows,
     cell_rates_at,
     curves_at,
 )
@@ -181,4 +181,4 @@ def reach(rates: Rates, data: SeparateLabels, rows: Inputs) -> Reach:
         found, design = curves_at(rates.model, x, group, shares, annex.known)
     if rates.support is not None:
         covered = covered & is_supported(rates.support, x, rows.population, rows.count)
-    return Reach(found, covered, design, group, along_rows(rates.errors.step, design, group))
+    return Reach(found, covered, design, group, group_lines(rates.errors.step, (design, group)))

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import dot, gram, ratio
-from jaxuplift.arrays.values import Values, apply, each, group_sums, map_chunks, sigmoid, xp
+from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.passes import row_values
+from jaxuplift.arrays.values import Values, each, sigmoid, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.regression import evaluate
 from jaxuplift.learner.scaling import scaled
@@ -118,15 +121,6 @@ class FirstStage(NamedTuple):
     strength: Values  # (treatments,): in standard errors
 
 
-def along_rows(coefficients: Values, design: Values, group: Values) -> Values:
-    """Each row's features times its group's coefficients, which are treatments by features."""
-
-    def chunk(rows: tuple[Values, Values]) -> Values:
-        return xp.sum(coefficients[rows[1]] * rows[0][:, None], axis=2)
-
-    return map_chunks(chunk, (design, group))
-
-
 def curves_at(
     curves: Curves, x: Values, population: Values, shares: Values, known: RowRates | None
 ) -> tuple[RowRates, Values]:
@@ -156,25 +150,31 @@ def row_rates(
     second = gram(flat, shares, flat).reshape(2 * deviations.shape[1:]).swapaxes(0, 1)
     second = second.reshape(phi.shape[1], -1)
 
-    def chunk(rows: tuple[Any, ...]) -> RowRates:
-        phi, common, own, population = rows
-        centre = common + dot(phi, (curves.shared + average).T)
-        rate = centre + xp.sum(deviations[population] * phi[:, None], axis=2)
-        forms = dot(phi, second).reshape(len(phi), treatments, treatments, -1)
-        variance = xp.sum(forms * phi[:, None, None], axis=3)
-        if own is None:
-            return RowRates(rate, centre, variance)
-        before = dot(deviations[curves.leaders], phi.T).transpose(2, 0, 1)
-        change = curves.blend[None] * (own - centre[:, None] - before)
-        member = population[:, None] == curves.leaders[None]
-        rate = rate + xp.sum(member[:, :, None] * change, axis=1)
-        share = shares[curves.leaders][None, :, None]
-        shift = xp.sum(share * change, axis=1)
-        for sign, side in ((1, before + change), (-1, before)):
-            variance = variance + sign * dot((share * side).swapaxes(1, 2), side)
-        return RowRates(rate, centre + shift, variance - shift[:, :, None] * shift[:, None])
+    terms = curves.shared + average, deviations, second, curves.leaders, curves.blend, shares
+    return _row_rates(terms, (phi, common, own, population))
 
-    return map_chunks(chunk, (phi, common, own, population))
+
+@row_values(light=True)
+def _row_rates(terms: tuple[Values, ...], rows: tuple[Values, ...]) -> RowRates:
+    (shared, deviations, second, leaders, blend, shares), (phi, common, own, population) = (
+        terms,
+        rows,
+    )
+    centre, treatments = common + dot(phi, shared.T), len(shared)
+    rate = centre + xp.sum(deviations[population] * phi[:, None], axis=2)
+    forms = dot(phi, second).reshape(len(phi), treatments, treatments, -1)
+    variance = xp.sum(forms * phi[:, None, None], axis=3)
+    if own is None:
+        return RowRates(rate, centre, variance)
+    before = dot(deviations[leaders], phi.T).transpose(2, 0, 1)
+    change = blend[None] * (own - centre[:, None] - before)
+    member = population[:, None] == leaders[None]
+    rate = rate + xp.sum(member[:, :, None] * change, axis=1)
+    share = shares[leaders][None, :, None]
+    shift = xp.sum(share * change, axis=1)
+    for sign, side in ((1, before + change), (-1, before)):
+        variance = variance + sign * dot((share * side).swapaxes(1, 2), side)
+    return RowRates(rate, centre + shift, variance - shift[:, :, None] * shift[:, None])
 
 
 def segment_means(values: Values, weight: Values, segment: Values) -> Values:

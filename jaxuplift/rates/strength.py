@@ -3,7 +3,8 @@
 from typing import Any, NamedTuple
 
 from jaxuplift.arrays.linalg import add_ridge, dot, gram, ratio
-from jaxuplift.arrays.values import Values, as_diagonals, eigenpairs, xp
+from jaxuplift.arrays.matrices import as_diagonals, eigenpairs
+from jaxuplift.arrays.values import Values, xp
 
 IDENTIFIED = 3.0  # standard errors that the rates' differences must stand from zero
 NOT_IDENTIFIED = (

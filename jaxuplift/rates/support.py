@@ -6,9 +6,9 @@ populations, and within the lower and upper half of each of the first columns.
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.tracing import is_eager
-from jaxuplift.arrays.values import Values, each, group_sums, pick, xp
+from jaxuplift.arrays.values import Values, each, is_needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.sampling import thinned
 from jaxuplift.rates.errors import FEW_POPULATIONS
@@ -52,7 +52,7 @@ def is_supported(support: Support, x: Values, population: Values, weight: Values
         return empty & (together > _MISSING_ROWS)
 
     holes = each(holes_of, (support.empty, surplus))
-    if is_eager() and not holes.any():
+    if not is_needed(holes):
         return np.ones(len(x), bool)
     slices = support.slices(x, population)
     inside = each(

@@ -4,8 +4,8 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.arrays.tracing import is_eager, is_transformed
-from jaxuplift.arrays.values import Values, each, local, pick, xp
+from jaxuplift.arrays.tracing import is_transformed
+from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
 from jaxuplift.data import checks
 from jaxuplift.data.progress import progress_bar
 from jaxuplift.data.sampling import sample_rows
@@ -51,7 +51,7 @@ def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
     >>> bool(np.sqrt(np.mean(error**2)) < 0.3)
     True
     """
-    with progress_bar(progress and is_eager(), "fit", total=STAGES + 1) as bar:
+    with progress_bar(progress, "fit", total=STAGES + 1) as bar:
         fitted = fit_nuisances(key, data, bar.update)
         model = model_of(fitted, data)
         raise_on_failure(model.status)
@@ -121,7 +121,7 @@ def _scope(
     x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
     ends, unknown = (x.min(axis=0), x.max(axis=0)), 1.0 * ~fitted.rows.identified
     unknown = unknown * (xp.sum(unknown * (weight > 0)[:, None], axis=0) >= _FEWEST_UNKNOWN)[None]
-    if is_eager() and not unknown.any():
+    if not is_needed(unknown):
         return Scope(*ends, ConstantBasis(), xp.zeros((unknown.shape[1], 1)), freedom)
     anywhere = Columns(columns.z, columns.z.max(axis=0) > columns.z.min(axis=0))
 

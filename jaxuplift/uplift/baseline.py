@@ -1,8 +1,8 @@
 """E[y | x], out of fold. Whatever it misses is noise in every estimate of the uplift."""
 
 from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, normalised, ratio
-from jaxuplift.arrays.tracing import is_eager
-from jaxuplift.arrays.values import Values, inverse, xp
+from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.values import Values, is_needed, xp
 from jaxuplift.learner.candidates import weight_of_rules
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.rules import RULES
@@ -17,7 +17,7 @@ _RIDGE = 1e-5  # of a standardised column's variance: keeps collinear ones solva
 def fit_baseline(columns: Columns, label: Values, weight: Values, fold: Values) -> Values:
     first = regress(columns, label, 1.0, weight, fold, _FIRST)
     has_steps = weight_of_rules(first.regression.stack) > _HAS_STEPS
-    if is_eager() and not has_steps:
+    if not is_needed(has_steps):
         return first.held_out
     change = regress(columns, label, 1.0, weight, fold, _SECOND).held_out - first.held_out
     blend = ratio(dot(weight, change * (label - first.held_out)), dot(weight, change**2))

@@ -1,18 +1,21 @@
 """The covariance of `fit`'s coefficients, from which pointwise intervals follow."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, ratio
-from jaxuplift.arrays.values import Values, each, group_sums, inverse, local, pick, sum_chunks, xp
-from jaxuplift.data.sampling import sample_rows
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, or_one, ratio
+from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.passes import row_sums
+from jaxuplift.arrays.values import Values, each, local, pick, xp
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.candidates import belief
 from jaxuplift.learner.noise import clipped
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.regression import Regression, features
+from jaxuplift.learner.regression import Regression
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.models.learned import Terms
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.effects import satterthwaite
 
@@ -25,7 +28,7 @@ _DISSENT = 1.0  # of the candidates' disagreement
 _FOLDS_APART = 2.0  # of the folds' disagreement about the shape, which is what shows a rule's error
 _UNREACHED = 0.25  # of the process's prior variance that its few features cannot express
 _RATE_ERROR = 2.0  # the squared error of the lever at a point, over that of its overall size
-_SAMPLE = 128  # rows, over which a shape's level is taken
+_BUCKETS = 512
 
 
 class _Sums(NamedTuple):
@@ -33,6 +36,23 @@ class _Sums(NamedTuple):
     scatter: Values  # of the rows' scores
     by_population: Values
     by_cluster: Values | None
+    typical: Values
+
+
+@row_sums()
+def _sums(shared: tuple[Terms, Values], rows: tuple[Values, ...], weight: Values) -> _Sums:
+    (terms, directions), (z, lever, residual, exposure, population, cluster) = shared, rows
+    features = each(lambda one: one(z), terms)
+    design = (dot(features, directions) * lever.T[:, :, None]).swapaxes(0, 1).reshape(len(z), -1)
+    weighted = design * weight[:, None]
+    scores = weighted * residual[:, None]
+    return _Sums(
+        gram(design, weight, design),
+        gram(scores, xp.ones(len(z)), scores),
+        group_sums(weighted * exposure[:, None], population % _BUCKETS, _BUCKETS),
+        None if cluster is None else group_sums(scores, cluster % _BUCKETS, _BUCKETS),
+        dot(weight, features),
+    )
 
 
 def _directions(regression: Regression, rows: Values) -> Values:
@@ -60,34 +80,24 @@ def pointwise_covariance(
     size = xp.sqrt(mean(tame**2, rows.weight))
     lever = ratio(rows.lever.value, size * pilot.noise[:, None])
 
-    def chunk(parts: tuple[Any, ...], weight: Values) -> _Sums:
-        z, lever, residual, population, cluster = parts
-
-        def block(one: tuple[Any, ...]) -> Values:
-            terms, directions, lever = one
-            along = dot(features(terms, z), directions.astype(z.dtype))
-            return along * lever[:, None].astype(z.dtype)
-
-        design = each(block, (pilot.regressions.terms, directions, lever.T))
-        design, weight = design.swapaxes(0, 1).reshape(len(z), -1), weight.astype(z.dtype)
-        weighted = design * weight[:, None]
-        scores = weighted * residual[0][:, None].astype(z.dtype)
-        return _Sums(
-            dot(weighted.T, design),
-            dot(scores.T, scores),
-            group_sums(weighted * residual[1][:, None], population, len(data.encoding.populations)),
-            group_sums(scores, cluster, data.clusters) if data.clusters else None,
-        )
-
-    residual = ratio(tame, size), ratio(1.0, size * pilot.noise)
-    sums = sum_chunks(
-        chunk, (columns.z, lever, residual, table.population, table.cluster), rows.weight
+    count = len(data.encoding.populations)
+    sign = xp.asarray(np.random.default_rng(0).choice([-1, 1], count))[table.population]
+    by_row = (
+        columns.z,
+        lever,
+        ratio(tame, size),
+        sign / pilot.noise,
+        table.population,
+        table.cluster,
     )
+    unit = or_one(xp.abs(directions).max(axis=(1, 2)))  # which may be beyond float32
+    by_row = (by_row[0], lever * unit[None], *by_row[2:])
+    sums = _sums((pilot.regressions.terms, directions / unit[:, None, None]), by_row, rows.weight)
+    sums = sums._replace(by_population=ratio(sums.by_population, size))
     bread = inverse(add_ridge(sums.information, 1 + 1e-5 * xp.diag(sums.information)))
     exposure = dot(sums.by_population.T, sums.by_population)
     meat = add_ridge(sums.scatter + fitted.effects.spread * exposure, 1)
-    sample = columns.z[sample_rows(rows.weight, _SAMPLE)]
-    typical = each(lambda terms: features(terms, sample).mean(axis=0), pilot.regressions.terms)
+    typical = sums.typical / rows.weight.sum()
     levels = dot(dot(typical[:, None], directions), bread.reshape(treatments, -1, len(bread)))[:, 0]
 
     def level_variance(meat: Values) -> Values:

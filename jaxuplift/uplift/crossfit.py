@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
+from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
-from jaxuplift.arrays.values import Values, diagonals, group_sums, local, xp
+from jaxuplift.arrays.matrices import diagonals, without
+from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs, giveaway_columns, inputs
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
@@ -16,8 +18,8 @@ from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
 from jaxuplift.lever.centring import Ground, Lever, fit_lever, lever_solver
 from jaxuplift.models.learned import Scaler
-from jaxuplift.rates.columns import population_basis, scaled_columns, without
-from jaxuplift.rates.errors import Influence, exposure_sums
+from jaxuplift.rates.columns import population_basis, scaled_columns
+from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, Reach, learn_rates, reach
 from jaxuplift.uplift.baseline import fit_baseline, population_line
 from jaxuplift.uplift.effects import Effects, fit_effects
@@ -185,7 +187,7 @@ def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -
     population, errors = local(data.outcome_table().population), rows.rates.errors
     count = len(data.encoding.populations)
     part = ratio(rows.weight, group_sums(rows.weight, population, count)[population])
-    exposure = exposure_sums(
+    exposure = group_products(
         part[:, None] * pilot.uplift, rows.reach.design, rows.reach.group, len(errors.step)
     )
     rate_variance = group_sums(errors.group_variances(exposure), errors.owner, count)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, ratio
-from jaxuplift.arrays.values import group_sums
+from jaxuplift.arrays.matrices import orthonormal, without
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import Inputs, giveaway_columns, inputs
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import LEAST_OVERLAP
-from jaxuplift.rates.columns import orthonormal, without
 from jaxuplift.rates.errors import FEW_POPULATIONS
 from jaxuplift.rates.saved import Curves
 from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
-from jaxuplift.arrays.values import Values, group_sums, xp
-from jaxuplift.rates.columns import orthonormal
+from jaxuplift.arrays.matrices import orthonormal
+from jaxuplift.arrays.values import Values, xp
 
 
 class Effects(NamedTuple):

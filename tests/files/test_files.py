@@ -14,9 +14,9 @@ import pytest
 import jaxuplift as ju
 from jaxuplift import learner
 from jaxuplift import rates as rate_fits
+from jaxuplift.arrays.groups import group_products
 from jaxuplift.data.inputs import inputs
 from jaxuplift.files import archive, tags
-from jaxuplift.rates.errors import exposure_sums
 from jaxuplift.rates.fitting import reach
 from tests.helpers import ROOT, finish, labels, relative, start_python
 
@@ -112,7 +112,7 @@ def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(
     data = ju.from_frames(pd.read_csv(SECOND / "visits.csv"), rates, "y", population="site")
     assert {"_STEP_SHARPNESS", "WARP"} <= double_constants(monkeypatch, learner, rate_fits)
     rows, errors = reach(rates, data, inputs(data, "outcomes")), rates.errors
-    exposure = exposure_sums(rows.apart() / 1200, rows.design, rows.group, len(errors.step))
+    exposure = group_products(rows.apart() / 1200, rows.design, rows.group, len(errors.step))
     found = rows.rates._asdict() | {
         "step": rows.step,
         "calibrated": rows.calibrated(errors.calibration),

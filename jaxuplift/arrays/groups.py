@@ -1,0 +1,110 @@
+"""Sums over the rows of each group."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from scipy import sparse
+
+from jaxuplift.arrays.blocks import map_rows
+from jaxuplift.arrays.linalg import gram, or_one
+from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.passes import row_sums, row_values
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Tree, Values, each, needed, pick, put, xp
+
+_FEW_GROUPS = 8  # up to here, a product for each is faster than scattering every row's
+
+
+def group_sums(values: Values, group: Values, groups: int) -> Values:
+    """The sum of `values` over the rows of each group."""
+    if not is_eager():
+        return jax.ops.segment_sum(jnp.asarray(values, float), group, groups)
+    rows = len(group)
+    member = sparse.csc_array((np.ones(rows), group, np.arange(rows + 1)), (groups, rows))
+    flat = values.reshape(rows, np.prod(values.shape[1:], dtype=int))
+    return (member @ flat).reshape(groups, *values.shape[1:])
+
+
+def row_codes(x: Values) -> Values:
+    """A code from 0 for each row, which equal rows share."""
+    if not x.shape[1]:
+        return xp.zeros(len(x), np.int32)
+    order = xp.lexsort(x.T)
+    starts = xp.any(x[order][1:] != x[order][:-1], axis=1)
+    return xp.pad(xp.cumsum(starts), (1, 0))[xp.argsort(order)].astype(np.int32)
+
+
+def group_grams(features: Values, weight: Values, group: Values, groups: int) -> Values:
+    """`gram(features, weight, features)` over the rows of each group."""
+    return _group_grams(None, (features, group), weight, groups)
+
+
+@row_sums(light=True)
+def _group_grams(_: None, rows: tuple[Values, Values], weight: Values, groups: int) -> Values:
+    features, group = rows
+    if is_eager():
+        order, ends = _by_group(group, groups)
+        scaled = features[order] * np.sqrt(weight[order, None]).astype(features.dtype)
+        return np.stack([rows.T @ rows for rows in np.split(scaled, ends)]).astype(float)
+    if groups <= _FEW_GROUPS:
+        return lax.map(
+            lambda k: gram(features, weight * (group == k), features), jnp.arange(groups)
+        )
+    return group_sums((weight[:, None] * features)[:, :, None] * features[:, None], group, groups)
+
+
+def group_products(left: Values, right: Values, group: Values, groups: int) -> Values:
+    """The sum of `outer(left, right)` over the rows of each group."""
+    unit = or_one(xp.abs(left).max(axis=0, initial=0))  # its size may be beyond float32
+    rows = left / unit[None], right, group
+    return _group_products(None, rows, xp.ones(len(group)), groups) * unit[None, :, None]
+
+
+@row_sums(light=True)
+def _group_products(_: None, rows: tuple[Values, ...], weight: Values, groups: int) -> Values:
+    left, right, group = rows
+    return group_sums((weight[:, None] * left)[:, :, None] * right[:, None], group, groups)
+
+
+@row_values(light=True)
+def group_lines(coefficients: Values, rows: tuple[Values, Values]) -> Values:
+    """Mφ at each row, from rows of (φ, group) and a matrix M for each group."""
+    features, group = rows
+    return apply(coefficients[group], features)
+
+
+@row_values(light=True)
+def group_forms(matrices: Values, rows: tuple[Values, Values]) -> Values:
+    """φᵀMφ, likewise."""
+    features, group = rows
+    if is_eager():
+        order, ends = _by_group(group, len(matrices))
+        parts = zip(np.split(features[order], ends), matrices, strict=True)
+        forms = np.concatenate([np.einsum("ij,ij->i", rows @ m, rows) for rows, m in parts])
+        return put(forms, order, len(group))
+
+    def block(rows: tuple[Values, Values]) -> Values:
+        return jnp.sum(apply(matrices[rows[1]], rows[0]) * rows[0], axis=1)
+
+    return map_rows(block, rows, features.shape[1] ** 2)
+
+
+def by_group(
+    total: Callable[[Any, Values], Tree], rows: Any, weight: Values, group: Values, groups: int
+) -> Tree:
+    """The sums `total(rows, weight)` over each of a few groups, stacked."""
+
+    def one(k: Values) -> Tree:
+        kept = needed(group == k)
+        return total(pick(rows, kept), (weight * (group == k))[kept])
+
+    return each(one, np.arange(groups))
+
+
+def _by_group(group: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(group, kind="stable")
+    return order, np.searchsorted(group[order], np.arange(1, groups))

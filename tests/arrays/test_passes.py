@@ -1,0 +1,41 @@
+"""A pass gives the same sums in NumPy, in blocks of a compiled kernel, and in a trace."""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxuplift.arrays.groups import by_group, group_forms, group_grams, group_lines, group_products
+from jaxuplift.arrays.linalg import dot
+from tests.helpers import relative
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "traced"])
+@pytest.mark.parametrize(("rows", "groups"), [(700, 3), (70_001, 3), (70_001, 40)])
+def test_each_pass_is_its_definition(wrap, rows, groups):
+    rng = np.random.default_rng(0)
+    x, weight, group = rng.normal(size=(rows, 4)), rng.random(rows), rng.integers(groups, size=rows)
+    matrices, member = rng.normal(size=(groups, 4, 4)), np.eye(groups)[group]
+
+    def passes(x, weight, group, matrices):
+        return (
+            group_grams(x, weight, group, groups),
+            group_products(x[:, :2], x, group, groups),
+            group_lines(matrices, (x, group)),
+            group_forms(matrices, (x, group)),
+            by_group(lambda x, weight: dot(weight, x), x, weight, group, groups),
+        )
+
+    wanted = (
+        np.einsum("rg,r,ri,rj->gij", member, weight, x, x, optimize=True),
+        np.einsum("rg,ri,rj->gij", member, x[:, :2], x, optimize=True),
+        np.einsum("rij,rj->ri", matrices[group], x),
+        np.einsum("ri,rij,rj->r", x, matrices[group], x),
+        (member.T * weight) @ x,
+    )
+    for found, right in zip(wrap(passes)(x, weight, group, matrices), wanted, strict=True):
+        assert relative(found, right) < 1e-5
+
+
+def test_a_long_sum_may_be_smaller_than_float32_can_hold():
+    ones, group = np.ones((70_000, 1)), np.zeros(70_000, int)
+    assert group_products(1e-60 * ones, ones, group, 1) / 1e-60 == pytest.approx(70_000)
