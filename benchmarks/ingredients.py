@@ -30,7 +30,7 @@ def removals():
         "the Gaussian process": only(lambda candidate: not candidate.process),
         "the sparse line": only(lambda candidate: not candidate.sparse),
         "stacking": only(lambda candidate: candidate.rules and candidate.process),
-        "weights and clipping": effort(tamed=False),
+        "weights and clipping": effort(robust=False),
     }
 
 
@@ -43,9 +43,9 @@ def main():
         for seed in range(given.seeds):
             key, draw = jax.random.key(seed), problem.draw(seed)
             data = from_rows(problem, draw)
-            rows = crossfit.levered(key, data)
+            rows = crossfit.residualized_rows(key, data)
             for without, removal in removals().items():
-                with removal, patch.object(crossfit, "levered", return_value=rows):
+                with removal, patch.object(crossfit, "residualized_rows", return_value=rows):
                     found = ju.predict(ju.fit(key, data, progress=False), draw.x_test)
                 errors[without][name].append(np.mean((found - draw.uplift_test) ** 2))
     table, whole = [], errors.pop("nothing")

@@ -35,7 +35,7 @@ def imbalance(data: SeparateLabels) -> dict[str, float]:
 
 def _sample_moments(rows: Inputs, x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """The means and variances of x in each population that is large enough."""
-    weight = rows.count[:, None]
+    weight = rows.weight[:, None]
     size, first, second = (
         group_sums(part, rows.population, count) for part in (weight, weight * x, weight * x**2)
     )

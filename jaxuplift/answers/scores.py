@@ -23,7 +23,7 @@ from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.rates.strength import is_identified
-from jaxuplift.uplift.crossfit import CrossFit, Levered, fit_nuisances
+from jaxuplift.uplift.crossfit import CrossFit, ResidualizedRows, fit_nuisances
 from jaxuplift.uplift.doubts import FEW, warn_of_doubts
 from jaxuplift.uplift.effects import satterthwaite
 from jaxuplift.uplift.pilot import gain
@@ -192,7 +192,7 @@ def _row_freedom(weights: np.ndarray) -> float:
     return max(float(effective_size(weights**2)) - 1, 1)
 
 
-def _leverage(rows: Levered) -> np.ndarray:
+def _leverage(rows: ResidualizedRows) -> np.ndarray:
     basis = np.column_stack([rows.fixed, orthonormal(rows.lever.value, rows.weight)])
     return np.minimum(normalised(rows.weight) * (1 + np.sum(basis**2, axis=1)), _MOST_LEVERAGE)
 

@@ -18,7 +18,7 @@ class Inputs(NamedTuple):
     x: Values  # the features, and then the controls
     label: Values  # rows by treatments, in the treatment table
     population: Values
-    count: Values  # the mass, scaled so that it sums to the effective number of rows
+    weight: Values  # the mass, scaled so that it sums to the effective number of rows
     cluster: Values | None
 
 
@@ -37,16 +37,16 @@ def counted_by_population(rows: Inputs, count: int) -> Inputs:
 
     A population's total weight says whom it stands for, and not how well its rate is known.
     """
-    part = ratio(rows.count, group_sums(rows.count, rows.population, count)[rows.population])
+    part = ratio(rows.weight, group_sums(rows.weight, rows.population, count)[rows.population])
     return rows._replace(
-        count=ratio(part, group_sums(part**2, rows.population, count)[rows.population])
+        weight=ratio(part, group_sums(part**2, rows.population, count)[rows.population])
     )
 
 
 def population_columns(rows: Inputs) -> Values:
     """Whether each column varies, yet is constant within every population."""
-    kept = thinned(rows.count, _COMPARED_ROWS)
-    population = xp.where(rows.count[kept] > 0, rows.population[kept], -1)
+    kept = thinned(rows.weight, _COMPARED_ROWS)
+    population = xp.where(rows.weight[kept] > 0, rows.population[kept], -1)
     order = xp.argsort(population, stable=True)
     x, population = rows.x[xp.asarray(kept)[order]], population[order]
     changes = (x[1:] != x[:-1]) & (population[:-1] >= 0)[:, None]
@@ -54,12 +54,12 @@ def population_columns(rows: Inputs) -> Values:
     return xp.any(changes, axis=0) & ~xp.any(changes & within, axis=0)
 
 
-def giveaway_columns(rows: Inputs, count: int) -> Values:
+def separating_columns(rows: Inputs, count: int) -> Values:
     """Whether each population has a range of the column to itself, as with serial numbers."""
-    kept = thinned(rows.count, int(np.clip(_ROWS_PER_POPULATION * count, 2048, _COMPARED_ROWS)))
+    kept = thinned(rows.weight, int(np.clip(_ROWS_PER_POPULATION * count, 2048, _COMPARED_ROWS)))
     kept = xp.asarray(kept)[np.random.default_rng(0).permutation(len(kept))]  # mixes tied rows
     population = rows.population[kept]
     ordered = population[xp.argsort(rows.x[kept], axis=0, stable=True)]
     changes, by_chance = (xp.sum(p[1:] != p[:-1], axis=0) for p in (ordered, population))
-    present = xp.sum(group_sums(rows.count, rows.population, count) > 0)
+    present = xp.sum(group_sums(rows.weight, rows.population, count) > 0)
     return (changes < 2 * present) & (by_chance > _ROWS_PER_POPULATION / 2 * present)

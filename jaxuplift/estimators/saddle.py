@@ -40,7 +40,7 @@ from jaxuplift.models.model import History, Model
 from jaxuplift.paper.loss import LossRows, loss_rows
 from jaxuplift.paper.moments import moments
 from jaxuplift.paper.signals import residualized
-from jaxuplift.uplift.crossfit import levered
+from jaxuplift.uplift.crossfit import residualized_rows
 from jaxuplift.uplift.doubts import warn_of_doubts
 
 _RATE_F, _RATE_G = 1e-3, 5e-3  # the critic must keep ahead of f
@@ -161,7 +161,7 @@ def _adam(rate: float) -> optax.GradientTransformation:
 
 def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, LossRows]:
     """The rows to train on, and outcome rows with what the held-out loss needs."""
-    rows, outcomes = levered(key, data), data.outcome_table()
+    rows, outcomes = residualized_rows(key, data), data.outcome_table()
     warn_of_doubts(rows, data)
     held = folds(seed_of(key), data, "outcomes", _HELD_OUT) == 0
     scored = checks.tree_on_device(pick(local(loss_rows(rows, data)), held))

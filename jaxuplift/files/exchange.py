@@ -11,7 +11,7 @@ from jaxuplift.data.sampling import seed_of, take
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
 from jaxuplift.paper.reweighting import effective_sizes
-from jaxuplift.rates.fitting import CROWD, Rates, learn_rates
+from jaxuplift.rates.fitting import MIN_GROUP, Rates, learn_rates
 from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified
 from jaxuplift.reading.columns import Column, FrameEncoding
 from jaxuplift.uplift.crossfit import FEWEST_ROWS
@@ -40,10 +40,10 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     if isinstance(data.encoding, FrameEncoding):
         data = _coarsened(data, data.encoding)
     rates, _ = learn_rates(seed_of(key), data if data.has_cells else _without_rare_values(data))
-    small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < CROWD]
+    small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < MIN_GROUP]
     if small and _counts_people(data):
         warn(
-            f"{len(small):,} population(s) have in effect fewer than {CROWD} rows, such as "
+            f"{len(small):,} population(s) have in effect fewer than {MIN_GROUP} rows, such as "
             f"{checks.show(small)}. Their rates can expose a person, so merge or drop them before "
             "you send this."
         )
@@ -58,9 +58,9 @@ def _counts_people(data: SeparateLabels) -> bool:
 
 
 def _without_small_cells(data: SeparateLabels) -> SeparateLabels:
-    small = (np.asarray(data.tables()["treatments"].weight) < CROWD) & _counts_people(data)
+    small = (np.asarray(data.tables()["treatments"].weight) < MIN_GROUP) & _counts_people(data)
     if small.any():
-        warn(f"{small.sum():,} cell(s) of fewer than {CROWD} people are left out of the rates.")
+        warn(f"{small.sum():,} cell(s) of fewer than {MIN_GROUP} people are left out of the rates.")
     kept = take(data, {"treatments": ~small})
     check_complete(kept)
     return kept
@@ -75,7 +75,7 @@ def _without_rare_values(data: SeparateLabels) -> SeparateLabels:
         x = np.asarray(matrix)[counted]
         usual = np.quantile(x, 0.5, axis=0, method="lower")
         is_flag = np.all((x == 0) | (x == 1), axis=0)
-        rare = ~is_flag & (np.sum(x != usual, axis=0) < min(CROWD, len(x) / 2))
+        rare = ~is_flag & (np.sum(x != usual, axis=0) < min(MIN_GROUP, len(x) / 2))
         return checks.on_device(np.where(rare, usual, matrix)) if rare.any() else matrix
 
     controls = None if annex.controls is None else levelled(annex.controls)
@@ -90,7 +90,7 @@ def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
     """The treatment table in an encoding of its own columns that gives nobody away."""
     table, annex = data.tables()["treatments"], data.annex("treatments")
     counted = np.asarray(table.weight) > 0
-    people = CROWD * counted if data.has_cells else counted  # a cell is a crowd
+    people = MIN_GROUP * counted if data.has_cells else counted  # a cell is a group
 
     def coarsen(columns: list[Column], matrix: Array | None) -> tuple[list[Column], Array | None]:
         if matrix is None or not columns:
@@ -117,7 +117,7 @@ def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
 def _without_rare_levels(
     column: Column, flags: np.ndarray, people: np.ndarray
 ) -> tuple[Column, np.ndarray]:
-    common = np.flatnonzero((people @ flags)[: len(column.levels)] >= CROWD)
+    common = np.flatnonzero((people @ flags)[: len(column.levels)] >= MIN_GROUP)
     other = flags[:, common].sum(axis=1, keepdims=True) == 0
     flagged = bool(other.any())
     coarse = dataclasses.replace(
@@ -129,18 +129,18 @@ def _without_rare_levels(
 def _with_common_fill(
     column: Column, x: np.ndarray, people: np.ndarray
 ) -> tuple[Column, np.ndarray]:
-    """A median is one person's value. Unless a crowd shares it, take the mean of one about it."""
+    """A median is one person's value. Unless a group shares it, take the mean of one about it."""
     empty = x[:, 1:].any(axis=1)
     values = x[~empty & (people > 0), 0].astype(float)
     median = np.float32(column.fill - column.origin)
-    if people.max() >= CROWD or np.sum(values == median) >= CROWD or not len(values):
+    if people.max() >= MIN_GROUP or np.sum(values == median) >= MIN_GROUP or not len(values):
         return column, x
-    if len(values) < CROWD:
-        warn(f"Column {column.name!r} has under {CROWD} values, so the rates leave them out.")
+    if len(values) < MIN_GROUP:
+        warn(f"Column {column.name!r} has under {MIN_GROUP} values, so the rates leave them out.")
         return dataclasses.replace(column, fill=0.0, origin=0.0), np.hstack(
             [0 * x[:, :1], x[:, 1:]]
         )
-    nearest = values[np.argsort(np.abs(values - median))[: max(CROWD, len(values) // 10)]]
+    nearest = values[np.argsort(np.abs(values - median))[: max(MIN_GROUP, len(values) // 10)]]
     fill = float(nearest.mean()) + column.origin
     origin = fill if column.origin else 0.0
     value = np.where(empty, fill - origin, x[:, 0].astype(float) + (column.origin - origin))

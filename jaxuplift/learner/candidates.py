@@ -79,7 +79,7 @@ def stack_candidates(held: Values, fits: Values, rows: Values, freedom: Values) 
     return dot(weight / weight.sum(), grid)
 
 
-def belief(stack: Values, kernel: Kernel) -> Values:
+def inclusion_probabilities(stack: Values, kernel: Kernel) -> Values:
     """For each of the kernel's features, the weight of the candidates that use it."""
     position = np.arange(1 + len(kernel.slopes) + len(kernel.centers))
     return dot(stack, np.array([1.0 * (position < c.size(kernel)) for c in CANDIDATES]))

@@ -62,7 +62,7 @@ class Residuals(NamedTuple):
     score: Array
     weight: Array
     live: Array  # rows
-    bendable: Array  # (columns,)
+    nonlinear: Array  # (columns,)
     total: Array  # the sum of the weights
     noise: Array  # the variance of the score, per unit of weight
 
@@ -71,7 +71,7 @@ def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
     """Four sums by column and bin, over the product of the other factors. Folds share a scatter."""
     block, folds = live_block(left.score), lax.axis_size(FOLD_AXIS)
     columns, tables = rule.columns[others], rule.tables[others]
-    searched = jnp.argsort(~left.bendable, stable=True)
+    searched = jnp.argsort(~left.nonlinear, stable=True)
 
     def add_block(i: Array, sums: Array) -> Array:
         bins, score, weight = (lax.dynamic_slice_in_dim(a, i * block, block, -1) for a in left[:3])
@@ -83,7 +83,7 @@ def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
             place = sums.at[searched[j] * BINS + bins[searched[j]]]
             return place.add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
 
-        return lax.fori_loop(0, left.bendable.sum(), add_column, sums)
+        return lax.fori_loop(0, left.nonlinear.sum(), add_column, sums)
 
     empty = jnp.zeros((len(left.bins) * BINS, 4 * folds))
     sums = lax.fori_loop(0, -(-left.live // block), add_block, empty)
@@ -106,7 +106,7 @@ def update(rule: Rule, factor: Array, left: Residuals) -> tuple[Rule, Array]:
     odds = (_SMALL_EFFECT**2 + jnp.minimum(_TAIL * estimate**2, _LARGEST_TAIL)) * spread / noise
     size = estimate * odds / (1 + odds)
     log_factor = (size * signal / noise - jnp.log1p(odds)) / 2
-    column_prior = jnp.log(left.bendable / jnp.maximum(left.bendable.sum(), 1) + 1e-30)
+    column_prior = jnp.log(left.nonlinear / jnp.maximum(left.nonlinear.sum(), 1) + 1e-30)
     log_joint = log_factor + log_prior[None] + column_prior[:, None]
     by_column = jax.nn.logsumexp(log_joint, axis=1)
     evidence = jax.nn.logsumexp(by_column)

@@ -49,9 +49,9 @@ class _Scores(NamedTuple):
     rates: Array
     amplitude: Array
 
-    def kernel(self, centers: Array, varying: Array, bendable: Array) -> Kernel:
+    def kernel(self, centers: Array, varying: Array, nonlinear: Array) -> Kernel:
         slopes = _LINE(self.line) * _SLOPE(self.slopes) * _per_column(varying)
-        rates = _RATE(self.rates) * _per_column(bendable)
+        rates = _RATE(self.rates) * _per_column(nonlinear)
         points = centers * rates[None]
         factor = cholesky(add_ridge(expanded_gaussian(points, points), _JITTER))
         mixing = _AMPLITUDE(self.amplitude) * whitener(factor)
@@ -74,7 +74,7 @@ def fit_kernel(sample: Sample, centers: Array, steps: int) -> tuple[Kernel, Arra
     total, count = dot(weight, label**2) + 1e-6, weight.sum()
 
     def build(scores: _Scores) -> Kernel:
-        return scores.kernel(centers, sample.varying, sample.bendable)
+        return scores.kernel(centers, sample.varying, sample.nonlinear)
 
     def gradient(scores: _Scores) -> _Scores:
         """Of the negative log posterior, with the noise variance profiled out."""

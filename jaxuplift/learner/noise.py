@@ -33,7 +33,7 @@ _LOUDEST = 30.0  # times the typical noise: such a row has next to no weight alr
 _CHANCE = 4.0  # a direction's squared t must exceed the largest among its rivals by about this
 
 
-class Tamed(NamedTuple):
+class Winsorized(NamedTuple):
     """A label split into a part that is safe to search on, and the excess."""
 
     noise: Values  # σ(x), with a typical value of 1
@@ -49,7 +49,7 @@ def clipped(residual: Values, weight: Values) -> Values:
     return xp.clip(residual, -bound, bound)
 
 
-def tame(problem: Problem, weighted: Values = True) -> Tamed:
+def winsorize(problem: Problem, weighted: Values = True) -> Winsorized:
     """Fit a line and the size of what it leaves, and clip the residuals in units of that size."""
     rows = pick(problem, thinned(problem.weight, CAPACITY))
     coefficients = _robust_line(rows)
@@ -61,7 +61,7 @@ def tame(problem: Problem, weighted: Values = True) -> Tamed:
     noise = xp.clip(xp.exp(log_noise - mean(log_noise, problem.weight)), _QUIETEST, _LOUDEST)
     noise = xp.where(weighted, noise, 1)
     label = line + noise * clipped((problem.label - line) / noise, problem.weight)
-    return Tamed(noise, label, problem.label - label, line)
+    return Winsorized(noise, label, problem.label - label, line)
 
 
 def _robust_line(rows: Problem) -> Values:
@@ -119,8 +119,10 @@ def _strongest(score: Values, variance: Values, information: Values) -> Values:
     return (np.arange(len(score)) == xp.argmax(square)) * kept * ratio(score, information)
 
 
-def last_word(problem: Problem, excess: Values, fitted: Values) -> tuple[Values, Values, Values]:
-    """What the raw labels add to a fit on the tamed ones: a level, a gain and slopes.
+def debias_winsorized(
+    problem: Problem, excess: Values, fitted: Values
+) -> tuple[Values, Values, Values]:
+    """What the raw labels add to a fit on the winsorized ones: a level, a gain and slopes.
 
     The target is the mean, so an effect that works through rare large values must get through.
     """

@@ -37,7 +37,7 @@ class Sample(NamedTuple):
     fold: Values
     live: Values
     varying: Values  # (columns,)
-    bendable: Values
+    nonlinear: Values
 
 
 def sample(problem: Problem, columns: Columns, most: int) -> Sample:
@@ -53,7 +53,7 @@ def sample(problem: Problem, columns: Columns, most: int) -> Sample:
     varying = rows.z.max(axis=0) > rows.z.min(axis=0)
     z, label, multiplier, weight, fold = map(padded, rows)
     return Sample(
-        z, label, multiplier, weight, fold, np.int32(live), varying, varying & columns.bendable
+        z, label, multiplier, weight, fold, np.int32(live), varying, varying & columns.nonlinear
     )
 
 

@@ -1,7 +1,7 @@
 """The one learner behind every automatic fit: `label ≈ multiplier * h(x)`, cross-fitted.
 
-It tames the noise, searches a sample for a kernel and for rules, fits the candidates without each
-fold in turn, stacks them by their held-out loss, and lets the raw labels have the last word.
+It winsorizes the label, and searches a sample for a kernel and for rules. One pass then gives each
+fold's Gram matrix, from which the candidates are fitted and stacked by their held-out loss.
 """
 
 import functools
@@ -18,7 +18,7 @@ from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
-from jaxuplift.learner.noise import Tamed, last_word, tame
+from jaxuplift.learner.noise import Winsorized, debias_winsorized, winsorize
 from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import SAMPLE, Columns
@@ -28,12 +28,14 @@ _CENTER_GRID = 0.25  # standard deviations: far below any length scale, yet nobo
 
 
 class Effort(NamedTuple):
-    steps: int  # of gradient descent on the kernel's scales
-    rules: int  # at most
-    rows: int = 4 * CAPACITY  # on which structure is searched. Coefficients use every row
+    """How hard a regression searches."""
+
+    kernel_steps: int  # of gradient descent on the kernel's scales
+    max_rules: int
+    search_rows: int = 4 * CAPACITY  # for the structure. Coefficients use every row
     centers: int = 48  # alone among these, a new value is compiled anew
-    tamed: bool = True  # whether the label may have uneven noise and outliers
-    weighted: Values = True  # whether taming also weights the rows by their noise
+    robust: bool = False  # whether the label may have uneven noise and outliers
+    weighted: Values = True  # whether a robust fit also weights the rows by their noise
     after_line: bool = False  # whether rules are spared the linear part, which may have many terms
 
 
@@ -41,7 +43,9 @@ class Regression(NamedTuple):
     terms: Terms
     coefficients: Values  # (FOLDS, features): row k was fitted without fold k
     stack: Values  # the weight of each candidate
-    dissent: Values  # (candidates, features): each candidate's coefficients less the stack's
+    candidate_deviations: (
+        Values  # (candidates, features): each candidate's coefficients less the stack's
+    )
     unit: Values  # the size of an h whose effect on the label is as large as the noise
 
     def alpha(self) -> Values:
@@ -82,35 +86,43 @@ def regress(
 
 def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     ones = xp.ones(len(raw.label))
-    tamed = (
-        tame(raw, effort.weighted) if effort.tamed else Tamed(ones, raw.label, 0 * ones, 0 * ones)
+    winsorized = (
+        winsorize(raw, effort.weighted)
+        if effort.robust
+        else Winsorized(ones, raw.label, 0 * ones, 0 * ones)
     )
-    even = raw._replace(label=tamed.label / tamed.noise, multiplier=raw.multiplier / tamed.noise)
+    even = raw._replace(
+        label=winsorized.label / winsorized.noise, multiplier=raw.multiplier / winsorized.noise
+    )
     problem, level, unit = _standardised(even)
 
-    searched = sample(problem, columns, min(effort.rows, CAPACITY))
-    kernel, freedom = fit_kernel(searched, _centers(problem, effort.centers), effort.steps)
+    searched = sample(problem, columns, min(effort.search_rows, CAPACITY))
+    kernel, freedom = fit_kernel(searched, _centers(problem, effort.centers), effort.kernel_steps)
     if effort.after_line:
-        beyond, _, size = _standardised(even._replace(label=even.label - tamed.line / tamed.noise))
-        rules = local(fit_rules(sample(beyond, columns, effort.rows), effort.rules))
+        beyond, _, size = _standardised(
+            even._replace(label=even.label - winsorized.line / winsorized.noise)
+        )
+        rules = local(fit_rules(sample(beyond, columns, effort.search_rows), effort.max_rules))
         factor = ratio(size, unit).astype(rules.size.dtype)
         rules = rules._replace(intercept=factor * rules.intercept, size=factor * rules.size)
     else:
-        rules = fit_rules(sample(problem, columns, effort.rows), effort.rules)
+        rules = fit_rules(sample(problem, columns, effort.search_rows), effort.max_rules)
     terms = local(Terms(kernel, rules))
 
     held = _fold_grams(terms, problem)
     fits = unit * fit_candidates(held, terms.kernel)
     stack = stack_candidates(held, ratio(fits, unit), problem.weight.sum(), local(freedom))
     coefficients = dot(stack, fits)
-    dissent = (fits - coefficients[:, None]).mean(axis=0)
-    regression = shifted(Regression(terms, coefficients, stack, dissent, unit), level)
+    candidate_deviations = (fits - coefficients[:, None]).mean(axis=0)
+    regression = shifted(Regression(terms, coefficients, stack, candidate_deviations, unit), level)
     held_out = out_of_fold(regression, columns.z, raw.fold)
-    if effort.tamed:
-        level, gain, slopes = last_word(even, tamed.excess / tamed.noise, held_out)
+    if effort.robust:
+        level, gain, slopes = debias_winsorized(
+            even, winsorized.excess / winsorized.noise, held_out
+        )
         regression = shifted(regression, level, 1 + gain, slopes)
         held_out = level + (1 + gain) * held_out + dot(columns.z, slopes.astype(columns.z.dtype))
-    return Fit(regression, held_out, tamed.noise)
+    return Fit(regression, held_out, winsorized.noise)
 
 
 def _standardised(problem: Problem) -> tuple[Problem, Values, Values]:
@@ -154,7 +166,9 @@ def shifted(
     slopes = 0 * kernel.slopes if slopes is None else ratio(slopes, kernel.slopes)
     added = xp.concatenate([xp.atleast_1d(level / kernel.intercept), slopes])
     coefficients = gain * regression.coefficients + xp.pad(added, (0, size - len(added)))[None]
-    return regression._replace(coefficients=coefficients, dissent=gain * regression.dissent)
+    return regression._replace(
+        coefficients=coefficients, candidate_deviations=gain * regression.candidate_deviations
+    )
 
 
 def out_of_fold(regression: Regression, z: Values, fold: Values) -> Values:

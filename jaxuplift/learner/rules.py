@@ -62,12 +62,12 @@ class _Found(NamedTuple):
 def _seed(z: Array, left: Residuals) -> Rule:
     """Start from the best product of two lines, which neither column shows alone."""
     pairs = sum_live_blocks(lambda b: gram(b[0].T, b[1], b[0].T), (z, left.score), left.live)
-    pairs = jnp.abs(pairs) * (1 - jnp.eye(len(z))) * jnp.outer(left.bendable, left.bendable)
+    pairs = jnp.abs(pairs) * (1 - jnp.eye(len(z))) * jnp.outer(left.nonlinear, left.nonlinear)
     line = jnp.asarray(dictionary()[0][:, [LINE]] ** np.array([[1, 2]]) / KEPT, float)
     rule = blank()
     return rule._replace(
-        cost=rule.cost.at[1].set(jnp.log(_SEED_CHOICES * left.bendable.sum() + 1)),
-        active=rule.active.at[1].set(left.bendable.sum() > 1),
+        cost=rule.cost.at[1].set(jnp.log(_SEED_CHOICES * left.nonlinear.sum() + 1)),
+        active=rule.active.at[1].set(left.nonlinear.sum() > 1),
         columns=rule.columns.at[1].set(pairs.max(axis=0).argmax().astype(jnp.int32)),
         tables=rule.tables.at[1].set(jnp.where(pairs.max() > 0, line, rule.tables[1])),
     )
@@ -133,7 +133,7 @@ def fit_rules(sample: Sample, most: int) -> Rules:
             score = shifted(score, current, 1.0)
             centred = score - weight * ratio(score.sum(), count)
             noise = ratio(jnp.sum(centred**2), count)
-            left = Residuals(bins, centred, weight, sample.live, sample.bendable, count, noise)
+            left = Residuals(bins, centred, weight, sample.live, sample.nonlinear, count, noise)
             best = _best_rule(current, fresh, sample.z, left)
             rules = jax.tree.map(lambda stack, one: stack.at[index].set(one), rules, best)
             return rules, shifted(score, best, -1.0)
@@ -151,7 +151,7 @@ def fit_rules(sample: Sample, most: int) -> Rules:
         def promising(carry: tuple[Array, State]) -> Array:
             size, (rules, _) = carry
             evidence = lax.pmean(rules.evidence[size - 1], FOLD_AXIS)
-            return (size < most) & sample.bendable.any() & ((size == 0) | (evidence > _PROMISING))
+            return (size < most) & sample.nonlinear.any() & ((size == 0) | (evidence > _PROMISING))
 
         empty = jax.tree.map(lambda part: jnp.broadcast_to(part, (RULES, *part.shape)), blank())
         _, (rules, score) = lax.while_loop(

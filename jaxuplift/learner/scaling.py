@@ -26,16 +26,16 @@ class Columns(NamedTuple):
     """A table as the learner sees it: scaled, and widened with zeros to a round width."""
 
     z: Values
-    bendable: Values  # whether each column may enter other than linearly
+    nonlinear: Values  # whether each column may enter other than linearly
 
     def only(self, kept: Values) -> "Columns":
         """The table with every other column set to 0."""
         kept = widened(kept, self.z.shape[1])
-        return Columns(self.z * kept[None], self.bendable & kept)
+        return Columns(self.z * kept[None], self.nonlinear & kept)
 
-    def straight(self, columns: Values) -> "Columns":
+    def linear_in(self, columns: Values) -> "Columns":
         """The table in which these columns enter only linearly."""
-        return Columns(self.z, self.bendable & ~widened(columns, self.z.shape[1]))
+        return Columns(self.z, self.nonlinear & ~widened(columns, self.z.shape[1]))
 
 
 def round_width(columns: int) -> int:
@@ -49,13 +49,13 @@ def widened(array: Values, width: int) -> Values:
     return xp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
 
-def fit_scaler(x: Values, weight: Values, crowd: int = 1) -> Scaler:
+def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     """Standardise each column, moving to normal scores as its tails grow heavy.
 
-    Each knot is the mean of at least `crowd` neighbouring rows, so it need be nobody's value.
+    Each knot is the mean of at least `group_size` neighbouring rows, so it need be nobody's value.
     """
     ordered = xp.sort(xp.asarray(x[sample_rows(weight, SAMPLE)], float), axis=0)
-    knots = _knots(ordered, weight, crowd)
+    knots = _knots(ordered, weight, group_size)
     # Measured from the median in units of the range, a time stamp cannot overflow its powers.
     middle, span = knots[None, len(knots) // 2], knots[-1:] - knots[:1]
     plain, kurtosis = _standardised(ratio(knots - middle, span), knots, ordered)
@@ -69,7 +69,7 @@ def fit_scaler(x: Values, weight: Values, crowd: int = 1) -> Scaler:
     return Scaler(*(widened(part, width).astype(dtype) for part in (knots, values)))
 
 
-def linear_in(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
+def with_linear_columns(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
     """The scaler that only standardises the chosen columns, over their whole range."""
     if not is_needed(chosen):
         return scaler
@@ -89,17 +89,19 @@ def linear_in(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scal
     )
 
 
-def _knots(ordered: Values, weight: Values, crowd: int) -> Values:
+def _knots(ordered: Values, weight: Values, group_size: int) -> Values:
     at = np.round(_LEVELS * (SAMPLE - 1)).astype(int)
-    if crowd == 1:
+    if group_size == 1:
         return ordered[at]
-    # The sample repeats the rows of a short table, so there a crowd takes more of its places.
-    window = xp.clip(crowd * SAMPLE / xp.maximum(xp.sum(weight > 0), 1), crowd, SAMPLE / 2)
+    # The sample repeats the rows of a short table, so there a group takes more of its places.
+    window = xp.clip(
+        group_size * SAMPLE / xp.maximum(xp.sum(weight > 0), 1), group_size, SAMPLE / 2
+    )
     first = xp.clip(at - window / 2, 0, SAMPLE - window)[:, None]
     inside = (np.arange(SAMPLE)[None] >= first) & (np.arange(SAMPLE)[None] < first + window)
-    # Measured from the knot, a crowd of equal values keeps that value exactly.
-    crowds = zip(inside, ordered[at], strict=True)
-    return xp.stack([knot + mean(ordered - knot[None], 1.0 * crowd) for crowd, knot in crowds])
+    # Measured from the knot, a group of equal values keeps that value exactly.
+    groups = zip(inside, ordered[at], strict=True)
+    return xp.stack([knot + mean(ordered - knot[None], 1.0 * group) for group, knot in groups])
 
 
 def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values, Values]:

@@ -24,10 +24,11 @@ LEAST_OVERLAP = 0.1
 # With this ridge, a treatment whose lever is a mix of the others' keeps 2% of its variance.
 _MIXED_RIDGE, _MIXED = 0.01, 0.03
 _RIDGE = 1e-3
-_CENTRING, _OVERLAP = Effort(4, 8, tamed=False), Effort(2, 4, CAPACITY, tamed=False)
+_CENTRING = Effort(kernel_steps=4, max_rules=8)
+_OVERLAP = Effort(kernel_steps=2, max_rules=4, search_rows=CAPACITY)
 
 
-class Ground(NamedTuple):
+class CentringInputs(NamedTuple):
     """The outcome rows on which a lever is centred."""
 
     personal: Columns  # those that vary within populations
@@ -72,10 +73,10 @@ def _confirmed(rows: tuple[Values, Values, Values]) -> Values:
     return xp.where(low & ~alone, shown, xp.maximum(overlap, 0))
 
 
-def fit_lever(rates: RowRates, ground: Ground) -> Lever:
+def fit_lever(rates: RowRates, given: CentringInputs) -> Lever:
     """Centre the rates on x. The learner has only to find what x tells of the population."""
-    weight, apart = ground.weight, rates.own - rates.centre
-    own = without(ground.fixed, apart, weight)
+    weight, apart = given.weight, rates.own - rates.centre
+    own = without(given.fixed, apart, weight)
     left = xp.sqrt(ratio(mean(own**2, weight), mean(apart**2, weight)))
     left = xp.where(left**2 > _RIDGE, left, 0)
     variance = rates.variance * xp.outer(left, left)[None]
@@ -87,19 +88,19 @@ def fit_lever(rates: RowRates, ground: Ground) -> Lever:
 
     def given_x(columns: Columns, values: Values, effort: Effort) -> Values:
         def one(column: tuple[Values, Values]) -> Values:
-            return regress(columns, column[0], 1.0, column[1], ground.fold, effort).held_out
+            return regress(columns, column[0], 1.0, column[1], given.fold, effort).held_out
 
         return each(one, (values.T, trusted.T)).T
 
-    centre = given_x(ground.personal, score, _CENTRING)
-    if ground.populations == 2:  # the score has two values, whose product is -1
+    centre = given_x(given.personal, score, _CENTRING)
+    if given.populations == 2:  # the score has two values, whose product is -1
         other = ratio(-1.0, score)
         overlap = xp.where(score == 0, 1, (score - centre) * (centre - other))
         centre = xp.clip(centre, xp.minimum(score, other), xp.maximum(score, other))
     else:
-        overlap = given_x(ground.with_flags, (score - centre) ** 2, _OVERLAP)
+        overlap = given_x(given.with_flags, (score - centre) ** 2, _OVERLAP)
     overlap = each(_confirmed, (overlap.T, (score - centre).T ** 2, trusted.T)).T
-    value = without(ground.fixed, spread * (score - centre), weight)
+    value = without(given.fixed, spread * (score - centre), weight)
     value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
 
     root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP))

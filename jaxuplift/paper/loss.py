@@ -12,7 +12,7 @@ from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.models.bases import Basis, basis_size
 from jaxuplift.models.model import Model, check_model, predict_rows
-from jaxuplift.uplift.crossfit import Levered
+from jaxuplift.uplift.crossfit import ResidualizedRows
 
 
 class LossRows(NamedTuple):
@@ -39,7 +39,7 @@ class LossRows(NamedTuple):
         return sum_groups(block, self.x, values, fold, folds, basis_size(basis, self.x.shape[1]))
 
 
-def loss_rows(rows: Levered, data: SeparateLabels) -> LossRows:
+def loss_rows(rows: ResidualizedRows, data: SeparateLabels) -> LossRows:
     table = data.outcome_table()
     return LossRows(table.x, rows.label, rows.lever.value, rows.weight)
 

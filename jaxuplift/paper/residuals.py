@@ -27,13 +27,14 @@ from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
 from jaxuplift.models.learned import Features, Scaler
 from jaxuplift.models.model import Model
-from jaxuplift.rates.fitting import crowd_scaler
+from jaxuplift.rates.fitting import anonymous_scaler
 from jaxuplift.uplift.baseline import fit_baseline
-from jaxuplift.uplift.crossfit import FEWEST_ROWS, Levered, levered
+from jaxuplift.uplift.crossfit import FEWEST_ROWS, ResidualizedRows, residualized_rows
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.leaks import leak_warning, leaks
 
-_SHARE_EFFORT, _GAP_EFFORT = Effort(2, 3, tamed=False), Effort(6, 6, tamed=False)
+_SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
+_GAP_EFFORT = Effort(kernel_steps=6, max_rules=6)
 _LEAST_SHARE = 0.1  # of a population's overall share: keeps v(x) away from zero
 _LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 
@@ -47,23 +48,23 @@ class _Prepared(NamedTuple):
 
 def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
     table, rows = local(data.tables()[name]), inputs(data, name)
-    scaler = fit_scaler(rows.x, rows.count) if name == "outcomes" else crowd_scaler(rows)
+    scaler = fit_scaler(rows.x, rows.weight) if name == "outcomes" else anonymous_scaler(rows)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
     first, is_supplied = (
         1.0 * (rows.population == 0),
         table.mean is not None and table.share is None,
     )
     if table.share is None:
-        share = regress(columns, first, 1.0, rows.count, fold, _SHARE_EFFORT).held_out
-        overall = mean(first, rows.count)
+        share = regress(columns, first, 1.0, rows.weight, fold, _SHARE_EFFORT).held_out
+        overall = mean(first, rows.weight)
         table = table._replace(
             share=xp.clip(share, _LEAST_SHARE * overall, 1 - _LEAST_SHARE * (1 - overall))
         )
     if table.mean is None:
-        table = table._replace(mean=fit_baseline(columns, table.label, rows.count, fold))
+        table = table._replace(mean=fit_baseline(columns, table.label, rows.weight, fold))
     if is_supplied and not is_transformed((key, data)):
         supplied, lever = np.asarray(table.mean, float), (first - table.share)[:, None]
-        if leaks(supplied, table.label - supplied, lever, columns, rows.count, fold):
+        if leaks(supplied, table.label - supplied, lever, columns, rows.weight, fold):
             warn(leak_warning(f"{name.removesuffix('s')}_mean"))
     return _Prepared(table, scaler, columns, fold)
 
@@ -84,7 +85,7 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
     """
     check_complete(data, FEWEST_ROWS)
     if not data.is_papers_case:
-        rows = levered(key, data)
+        rows = residualized_rows(key, data)
         if not is_transformed((key, data)):
             warn_of_doubts(rows, data)
         return dataclasses.replace(_on_lever(rows, data), fitted=data.fitted)
@@ -98,7 +99,7 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
     return dataclasses.replace(data.map(complete), fitted=data.fitted)
 
 
-def _on_lever(rows: Levered, data: SeparateLabels) -> SeparateLabels:
+def _on_lever(rows: ResidualizedRows, data: SeparateLabels) -> SeparateLabels:
     lever, covered = rows.lever.value, rows.reach.covered[:, None]
     standard = unit_columns(lever, rows.weight)
     values, vectors = eigenpairs(gram(standard, normalised(rows.weight), standard))

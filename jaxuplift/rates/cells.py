@@ -17,15 +17,15 @@ def fit_cell_rates(
     columns: Columns, cells: Inputs, noise: Values, count: int
 ) -> tuple[CellRates, Fitted]:
     """Random coefficients about each segment's mean, and then an effect of each cell's own."""
-    segment = row_codes(cells.x * columns.bendable[None, : cells.x.shape[1]])
-    common = segment_means(cells.label, cells.count, segment)
-    spread = mean((cells.label - mean(cells.label, cells.count)[None]) ** 2, cells.count)
+    segment = row_codes(cells.x * columns.nonlinear[None, : cells.x.shape[1]])
+    common = segment_means(cells.label, cells.weight, segment)
+    spread = mean((cells.label - mean(cells.label, cells.weight)[None]) ** 2, cells.weight)
     least = _LEAST_DEPARTURE * or_one(spread)[None]
-    weight = (cells.count > 0)[:, None] / (noise + least)
+    weight = (cells.weight > 0)[:, None] / (noise + least)
     design = fit_design(columns, cells, common, count)
     phi = design(columns.z, common)
     found, fitted = fit_all_deviations(
-        design, phi, columns.bendable, cells, cells.label - common, weight, count, True
+        design, phi, columns.nonlinear, cells, cells.label - common, weight, count, True
     )
 
     residual, leverage = cells.label - common - fitted, xp.clip(found.leverage.T, 0, 1)
@@ -35,7 +35,7 @@ def fit_cell_rates(
     table = CellRates(cells.x, cells.population, segment, cells.label - (1 - trust) * residual)
     leverage = leverage + trust * (1 - leverage)
     rates = cell_rates_at(
-        table, xp.arange(len(segment)), group_sums(cells.count, cells.population, count)
+        table, xp.arange(len(segment)), group_sums(cells.weight, cells.population, count)
     )
     freedom = xp.maximum(found.freedom, xp.sum(leverage**2, axis=0))
     ones = xp.ones((len(segment), 1))

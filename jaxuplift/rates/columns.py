@@ -3,7 +3,7 @@
 from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.values import Values, needed, xp
 from jaxuplift.data.inputs import Inputs, population_columns
-from jaxuplift.learner.scaling import Columns, linear_in, scaled
+from jaxuplift.learner.scaling import Columns, scaled, with_linear_columns
 from jaxuplift.models.learned import Scaler
 
 
@@ -13,8 +13,8 @@ def scaled_columns(rows: Inputs, scaler: Scaler) -> tuple[Scaler, Columns, Value
     Such a column enters raw and linearly: its normal scores would be another control.
     """
     described = population_columns(rows)
-    scaler = linear_in(scaler, described, rows.x, rows.count)
-    return scaler, scaled(scaler, rows.x).straight(described), described
+    scaler = with_linear_columns(scaler, described, rows.x, rows.weight)
+    return scaler, scaled(scaler, rows.x).linear_in(described), described
 
 
 def population_basis(z: Values, chosen: Values, weight: Values) -> Values:

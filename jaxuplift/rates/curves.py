@@ -19,7 +19,8 @@ from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.deviations import Deviations, fit_deviations
 from jaxuplift.rates.saved import Curves, Design, Function, row_rates
 
-_COMMON_EFFORT, _OWN_EFFORT = Effort(3, 3, tamed=False), Effort(4, 4, tamed=False)
+_COMMON_EFFORT = Effort(kernel_steps=3, max_rules=3)
+_OWN_EFFORT = Effort(kernel_steps=4, max_rules=4)
 # A population gets a fit of its own if it is among so many largest, and has both this part of the
 # table and this many rows. Below that, borrowing from the others does better.
 _MOST_LEADERS, _LEADER_ROWS = 24, 200
@@ -46,20 +47,20 @@ class Fitted(NamedTuple):
 
 def fit_design(columns: Columns, rows: Inputs, common: Values, count: int) -> Design:
     treatments, width = common.shape[1], rows.x.shape[1]
-    centre = mean(common, rows.count)
+    centre = mean(common, rows.weight)
     spread, total = (
-        xp.sqrt(mean((v - centre[None]) ** 2, rows.count)) for v in (common, rows.label)
+        xp.sqrt(mean((v - centre[None]) ** 2, rows.weight)) for v in (common, rows.label)
     )
     steps = _STEPS if count * treatments <= _STEPPED_RATES else _STEPS[:0]
     room = int((_COVARIANCE_CELLS / count) ** 0.5 / treatments) - 1 - treatments * (1 + len(steps))
     kept = min(width, _MOST_COLUMNS, max(room, min(width, 8) * (count <= _MOST_LEADERS)))
     chosen = xp.arange(width)
     if kept < width:
-        residual = ratio(rows.label - common, total[None]) * rows.count[:, None]
+        residual = ratio(rows.label - common, total[None]) * rows.weight[:, None]
         slopes = each(
             lambda e: group_sums(columns.z * e[:, None], rows.population, count), residual.T
         )
-        sizes = group_sums(rows.count, rows.population, count)
+        sizes = group_sums(rows.weight, rows.population, count)
         differences = xp.sum(ratio(slopes**2, sizes[None, :, None]), axis=(0, 1))
         chosen = xp.argsort(-differences[:width])[:kept]
     sharpness = ratio(_STEP_SHARPNESS, xp.maximum(spread, _FLAT * total))
@@ -97,36 +98,38 @@ def fit_curves(
 ) -> tuple[Curves, Fitted]:
     """`guide` is what the common curve is fitted to: t, or the user's own prediction of it.
 
-    Columns that are not bendable describe whole populations, and enter only through μ.
+    Columns that are not nonlinear describe whole populations, and enter only through μ.
     """
-    personal = columns.only(columns.bendable)
+    personal = columns.only(columns.nonlinear)
 
     def common_curve(label: Values) -> tuple[Function, Values]:
-        fit = regress(personal, label, 1.0, rows.count, fold, _COMMON_EFFORT)
+        fit = regress(personal, label, 1.0, rows.weight, fold, _COMMON_EFFORT)
         return Function(fit.regression.terms, fit.regression.alpha()), fit.held_out
 
     function, held_out = each(common_curve, guide.T)
     # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
     common, whole = held_out.T, function(personal.z)
     design = fit_design(columns, rows, whole, count)
-    phi, weight = design(columns.z, whole), rows.count[:, None] + 0 * common
+    phi, weight = design(columns.z, whole), rows.weight[:, None] + 0 * common
     found, departure = fit_all_deviations(
-        design, phi, columns.bendable, rows, rows.label - common, weight, count, False
+        design, phi, columns.nonlinear, rows, rows.label - common, weight, count, False
     )
     curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1))
     leverage, own = found.leverage.T, None
 
-    sizes = group_sums(rows.count, rows.population, count)
+    sizes = group_sums(rows.weight, rows.population, count)
     leaders = xp.argsort(-sizes, stable=True)[:_MOST_LEADERS]
     large = (sizes[leaders] >= _LEADER_ROWS) & (sizes[leaders] * _MOST_LEADERS >= sizes.sum())
-    large = large & personal.bendable.any()  # or else a fit of its own is the population's mean
+    large = large & personal.nonlinear.any()  # or else a fit of its own is the population's mean
     leaders, large = pick((leaders, large), needed(large))
     if len(leaders):
         function, own = _own_fits(personal, rows, fold, leaders)
         member = (rows.population[:, None] == leaders[None]) & large[None]
         left_out = rows.label - (rows.label - common - departure) / xp.maximum(1 - leverage, 1e-3)
         change = xp.sum(member[:, :, None] * (own - left_out[:, None]), axis=1)
-        blend = ratio(dot(rows.count, change * (rows.label - left_out)), dot(rows.count, change**2))
+        blend = ratio(
+            dot(rows.weight, change * (rows.label - left_out)), dot(rows.weight, change**2)
+        )
         blend = large[:, None] * xp.clip(blend, 0, 1)[None]
         curves = curves._replace(leaders=leaders, own=function, blend=blend)
         leverage = leverage * (1 - dot(1.0 * member, blend))
@@ -142,7 +145,7 @@ def _own_fits(
     treatments = rows.label.shape[1]
 
     def one(job: tuple[Values, Values]) -> tuple[Function, Values]:
-        weight = rows.count * (rows.population == job[0])
+        weight = rows.weight * (rows.population == job[0])
         kept = needed(weight > 0)
         z, label, weight, own_fold = pick((columns.z, rows.label[:, job[1]], weight, fold), kept)
         fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT).regression

@@ -61,9 +61,9 @@ def row_noise(rows: Inputs, fitted: Fitted, clusters: int) -> Noise:
     root = (rows.label - fitted.rates.own) / xp.sqrt(xp.maximum(1 - fitted.leverage, 1e-3))
     if not clusters:
         return Noise(0 * root, root, 1)
-    pulls = unit_columns((fitted.rates.own - fitted.rates.centre) * root, rows.count).sum(axis=1)
+    pulls = unit_columns((fitted.rates.own - fitted.rates.centre) * root, rows.weight).sum(axis=1)
     # The lever has seen each row's own noise, so the pulls have a mean that is no cluster's doing.
-    pull = rows.count * (pulls - mean(pulls, rows.count))
+    pull = rows.weight * (pulls - mean(pulls, rows.weight))
     pairs = row_codes(xp.column_stack([rows.cluster, rows.population]))
     effects = _design_effect(pull, rows.cluster, clusters), _design_effect(pull, pairs, len(pairs))
     return Noise(0 * root, root, 1, *effects)
@@ -91,9 +91,9 @@ def well_measured(rows: Inputs, fitted: Fitted, noise: Noise, fixed: Values, cou
 
     `fixed` is an orthonormal basis of the columns of whole populations.
     """
-    lever = without(fixed, fitted.rates.own - fitted.rates.centre, rows.count)
-    seen = rows.count[:, None] * fitted.leverage * noise.along(np.eye(lever.shape[1]))
-    allowed = _STEP_NOISE * rows.count[:, None] * mean(lever**2, rows.count)[None]
+    lever = without(fixed, fitted.rates.own - fitted.rates.centre, rows.weight)
+    seen = rows.weight[:, None] * fitted.leverage * noise.along(np.eye(lever.shape[1]))
+    allowed = _STEP_NOISE * rows.weight[:, None] * mean(lever**2, rows.weight)[None]
     is_quiet = xp.all(group_sums(allowed - seen, rows.population, count) >= 0, axis=1)
     return is_quiet | (count <= FEW_POPULATIONS)
 
@@ -104,7 +104,7 @@ def row_errors(
     """A ridge regression of each large population's residuals, with its sandwich covariance."""
     design, residual = fitted.design, rows.label - fitted.rates.own
     treatments, features, count = residual.shape[1], design.shape[1], len(measured)
-    matrix = group_grams(design, rows.count, rows.population, count)
+    matrix = group_grams(design, rows.weight, rows.population, count)
     sizes = matrix[:, 0, 0]
     is_large = (sizes >= _STEP_ROWS) | (count <= FEW_POPULATIONS) | (fitted.posterior is None)
     stepped = (sizes > 0) & is_large & measured
@@ -112,17 +112,17 @@ def row_errors(
         _STEP_RIDGE * features * (np.arange(features) > 0)[None] + 1e-5 * diagonals(matrix) + 1e-9
     )
     solver = stepped[:, None, None] * inverse(matrix + as_diagonals(ridge))
-    pull = rows.count[:, None] * residual
+    pull = rows.weight[:, None] * residual
     step = dot(group_products(pull, design, rows.population, count), solver)
 
     scores = noise.root[:, :, None].astype(design.dtype) * design[:, None]
-    meat = group_grams(scores.reshape(len(design), -1), rows.count**2, rows.population, count)
+    meat = group_grams(scores.reshape(len(design), -1), rows.weight**2, rows.population, count)
     bread = _block_diagonal(xp.broadcast_to(solver[None], (treatments, *solver.shape)))
     covariance = dot(dot(bread, meat), bread)
     if fitted.posterior is not None:
         covariance = xp.where(stepped[:, None, None], covariance, _block_diagonal(fitted.posterior))
     errors = RateErrors(step, noise.clustering * covariance, stepped, xp.arange(count))
-    left = pull - rows.count[:, None] * group_lines(step, (design, rows.population))
+    left = pull - rows.weight[:, None] * group_lines(step, (design, rows.population))
     influence = Influence(solver, design, left, rows.population, rows.cluster)
     return _calibrated(errors, rows, rows.population, fitted, noise, count), influence
 
@@ -166,20 +166,22 @@ def _calibrated(
     # As in two-stage least squares, a ratio is unbiased with one fit more than it has treatments.
     # A single ratio is allowed those once, and a division by V(x) is allowed them at every x.
     fits = contrast.leverage.sum(axis=0)
-    calibration, solver = slopes(rows.count, ratio(xp.maximum(fits - _FREE_FITS, 0), fits)[:, None])
-    contrasts = xp.sum(group_sums(rows.count, rows.population, count) > 0) - 1
+    calibration, solver = slopes(
+        rows.weight, ratio(xp.maximum(fits - _FREE_FITS, 0), fits)[:, None]
+    )
+    contrasts = xp.sum(group_sums(rows.weight, rows.population, count) > 0) - 1
     variance = diagonals(fitted.rates.variance)
-    size = ratio(variance, mean(variance, rows.count)[None]).sum(axis=1)
-    over_v = rows.count / xp.maximum(ratio(size, mean(size, rows.count)), _LEAST_V)
+    size = ratio(variance, mean(variance, rows.weight)[None]).sum(axis=1)
+    over_v = rows.weight / xp.maximum(ratio(size, mean(size, rows.weight)), _LEAST_V)
     dual_calibration, _ = slopes(over_v, 1 - (treatments + 1) / xp.maximum(contrasts, treatments))
 
     # Its variance is whatever the groups' own covariances leave out of the whole.
-    exposure = group_products(rows.count[:, None] * lever, fitted.design, group, len(errors.step))
+    exposure = group_products(rows.weight[:, None] * lever, fitted.design, group, len(errors.step))
     counted = xp.stack(
         [errors.group_variances(exposure * own[None, :, None]).sum() for own in np.eye(treatments)]
     )
-    missing = xp.maximum(contrast.variance(rows.count, noise, np.eye(treatments)) - counted, 0)
-    covariance = ratio(missing, dot(rows.count, lever**2))[:, None, None] * solver[None]
+    missing = xp.maximum(contrast.variance(rows.weight, noise, np.eye(treatments)) - counted, 0)
+    covariance = ratio(missing, dot(rows.weight, lever**2))[:, None, None] * solver[None]
     return errors._replace(
         calibration=calibration,
         calibration_covariance=covariance,

@@ -42,7 +42,7 @@ from jaxuplift.rates.saved import (
 from jaxuplift.rates.strength import Contrast, Noise, is_identified, strength
 from jaxuplift.rates.support import fit_support, is_supported
 
-CROWD = 20  # rows: the rates hold no value that fewer stand behind
+MIN_GROUP = 20  # rows: the rates hold no value that fewer stand behind
 PRINTED_POPULATIONS = 20
 
 
@@ -81,9 +81,9 @@ class Rates:
         return "\n".join([*lines, aligned(self.table(), PRINTED_POPULATIONS)])
 
 
-def crowd_scaler(rows: Inputs) -> Scaler:
-    """A scaler that may be sent. It ignores weights, by which one row could fill a crowd."""
-    return fit_scaler(rows.x, 1.0 * (rows.count > 0), CROWD)
+def anonymous_scaler(rows: Inputs) -> Scaler:
+    """A scaler that may be sent. It ignores weights, by which one row could decide a knot."""
+    return fit_scaler(rows.x, 1.0 * (rows.weight > 0), MIN_GROUP)
 
 
 def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | None]:
@@ -92,9 +92,9 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     table, count = local(data.tables()["treatments"]), len(data.encoding.populations)
     rows = rows if data.has_cells else counted_by_population(rows, count)
     influence, support = None, None
-    scaler = fit_scaler(rows.x, rows.count) if data.has_cells else crowd_scaler(rows)
+    scaler = fit_scaler(rows.x, rows.weight) if data.has_cells else anonymous_scaler(rows)
     scaler, columns, described = scaled_columns(rows, scaler)
-    fixed = population_basis(columns.z, described, rows.count)
+    fixed = population_basis(columns.z, described, rows.weight)
     model: Curves | CellRates
     if data.has_cells:
         variance = xp.asarray(as_columns(annex.noise), float)
@@ -125,22 +125,22 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
 
 def _first_stage(rows: Inputs, fitted: Fitted, noise: Noise, sizes: Values) -> FirstStage:
     count, treatments = len(sizes), rows.label.shape[1]
-    totals = group_sums(rows.count, rows.population, count)
-    part = ratio(rows.count, totals[rows.population])[:, None]
+    totals = group_sums(rows.weight, rows.population, count)
+    part = ratio(rows.weight, totals[rows.population])[:, None]
 
     def means(values: Values) -> Values:
         return group_sums(part * values, rows.population, count)
 
     # The fitted lever finds policies that cross. The plain means are sharper when they do not.
     residual, present = rows.label - fitted.rates.centre, xp.sum(sizes > 0)
-    residual = residual - mean(residual, rows.count)[None]
-    leverage = (part - normalised(rows.count)[:, None]) * xp.ones((1, treatments))
+    residual = residual - mean(residual, rows.weight)[None]
+    leverage = (part - normalised(rows.weight)[:, None]) * xp.ones((1, treatments))
     plain = Contrast(
         means(residual)[rows.population], leverage, (present - 1.0) * xp.ones(treatments)
     )
     z = xp.maximum(
-        strength(plain, residual, rows.count, noise),
-        strength(fitted_contrast(fitted), residual, rows.count, noise),
+        strength(plain, residual, rows.weight, noise),
+        strength(fitted_contrast(fitted), residual, rows.weight, noise),
     )
     rate = means(rows.label)
     scatter = noise
@@ -150,7 +150,7 @@ def _first_stage(rows: Inputs, fitted: Fitted, noise: Noise, sizes: Values) -> F
     return FirstStage(sizes, rate, error, means(fitted.rates.own), z)
 
 
-class Reach(NamedTuple):
+class RatesAtRows(NamedTuple):
     """The rates at the outcome rows."""
 
     rates: RowRates
@@ -166,12 +166,12 @@ class Reach(NamedTuple):
         return dot(self.apart(), calibration.T)
 
 
-def reach(rates: Rates, data: SeparateLabels, rows: Inputs) -> Reach:
+def reach(rates: Rates, data: SeparateLabels, rows: Inputs) -> RatesAtRows:
     annex, shared = local(data.annex("outcomes")), data.encoding.shared_columns()
     x = rows.x if shared == [*range(rows.x.shape[1])] else rows.x[:, np.array(shared, int)]
     covered = xp.ones(len(x), bool) if annex.cell is None else annex.cell >= 0
     shares = normalised(
-        group_sums(rows.count * covered, rows.population, len(data.encoding.populations))
+        group_sums(rows.weight * covered, rows.population, len(data.encoding.populations))
     )
     if isinstance(rates.model, CellRates):
         group, design = xp.maximum(annex.cell, 0), xp.ones((len(x), 1))
@@ -180,5 +180,7 @@ def reach(rates: Rates, data: SeparateLabels, rows: Inputs) -> Reach:
         group = rows.population
         found, design = curves_at(rates.model, x, group, shares, annex.known)
     if rates.support is not None:
-        covered = covered & is_supported(rates.support, x, rows.population, rows.count)
-    return Reach(found, covered, design, group, group_lines(rates.errors.step, (design, group)))
+        covered = covered & is_supported(rates.support, x, rows.population, rows.weight)
+    return RatesAtRows(
+        found, covered, design, group, group_lines(rates.errors.step, (design, group))
+    )

@@ -26,7 +26,9 @@ _MISSING_ROWS = 20
 def fit_support(rows: Inputs, count: int) -> Support | None:
     if not rows.x.shape[1]:
         return None
-    x, population, weight = pick((rows.x, rows.population, rows.count), thinned(rows.count, _ROWS))
+    x, population, weight = pick(
+        (rows.x, rows.population, rows.weight), thinned(rows.weight, _ROWS)
+    )
     counted, origin = 1.0 * (weight > 0), x[xp.argmax(weight)]
     shift = mean(x - origin[None], counted)
     width = _BIN_WIDTH * xp.sqrt(mean((x - (origin + shift)[None]) ** 2, counted))

@@ -13,7 +13,7 @@ from jaxuplift.data.labels import Label, distinct, fold, name_key, positions, un
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments, declared
-from jaxuplift.rates.fitting import CROWD, Rates
+from jaxuplift.rates.fitting import MIN_GROUP, Rates
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.cells import Cells, refuse_totals, summed
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
@@ -23,7 +23,7 @@ from jaxuplift.reading.roles import Roles, check_roles, extend_encoding, learn_e
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
 
 # A level that the rates do not list was not merely rare there, if it should have had so many rows.
-_NOT_RARE = 3 * CROWD
+_NOT_RARE = 3 * MIN_GROUP
 
 
 class _Names(NamedTuple):

@@ -48,7 +48,7 @@ def matched(data: SeparateLabels) -> SeparateLabels:
     position = np.full(len(ours) + len(theirs), -1)
     position[theirs] = np.arange(len(theirs))
     cell = np.where(listed, position[ours], -1)
-    lacking = np.average(cell < 0, weights=rows.count)
+    lacking = np.average(cell < 0, weights=rows.weight)
     if lacking == 1:
         raise ValueError(
             "No outcome row falls in a cell of the report. Check their shared columns."

@@ -33,7 +33,8 @@ _SHUFFLED_AT_ONCE = 4  # columns, which then fill one block of rows
 _VARIES = 2.5  # standard errors by which held-out rows must favour the fitted shape over a constant
 # Whether a row is identified is a label with no noise, so a small sample shows where. Fewer rows
 # than these mark no place: they are the tail of the lever's own error.
-_SCOPE_EFFORT, _FEWEST_UNKNOWN = Effort(3, 6, 2**13, tamed=False), 10
+_SCOPE_EFFORT = Effort(kernel_steps=3, max_rules=6, search_rows=2**13)
+_FEWEST_UNKNOWN = 10
 
 
 def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:

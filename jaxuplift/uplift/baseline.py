@@ -9,7 +9,8 @@ from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
 
 # The first fit suits many linear terms and wild rows. The second suits many steps and steep tails.
-_FIRST, _SECOND = Effort(5, 5, after_line=True), Effort(4, RULES, tamed=False)
+_FIRST = Effort(kernel_steps=5, max_rules=5, after_line=True, robust=True)
+_SECOND = Effort(kernel_steps=4, max_rules=RULES)
 _HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is worth its time
 _RIDGE = 1e-5  # of a standardised column's variance: keeps collinear ones solvable in float32
 

@@ -10,7 +10,7 @@ from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.passes import row_sums
 from jaxuplift.arrays.values import Values, each, local, pick, xp
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.learner.candidates import belief
+from jaxuplift.learner.candidates import inclusion_probabilities
 from jaxuplift.learner.noise import clipped
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.regression import Regression
@@ -63,7 +63,7 @@ def _directions(regression: Regression, rows: Values) -> Values:
     size = regression.coefficients.shape[1]
     own = regression.alpha() * (np.arange(size) > 0)
     unit = regression.unit * (1 + _WIDER * _SHORT / (_SHORT + rows))
-    scale = unit * xp.sqrt(belief(regression.stack, regression.terms.kernel))
+    scale = unit * xp.sqrt(inclusion_probabilities(regression.stack, regression.terms.kernel))
     return xp.column_stack([np.eye(size, size - FOLDS) * scale[None], _OWN_SHAPE * own])
 
 
@@ -76,8 +76,8 @@ def pointwise_covariance(
     directions = each(
         lambda regression: _directions(regression, rows.weight.sum()), pilot.regressions
     )
-    tame = clipped(pilot.residual / pilot.noise, rows.weight)
-    size = xp.sqrt(mean(tame**2, rows.weight))
+    winsorize = clipped(pilot.residual / pilot.noise, rows.weight)
+    size = xp.sqrt(mean(winsorize**2, rows.weight))
     lever = ratio(rows.lever.value, size * pilot.noise[:, None])
 
     count = len(data.encoding.populations)
@@ -85,7 +85,7 @@ def pointwise_covariance(
     by_row = (
         columns.z,
         lever,
-        ratio(tame, size),
+        ratio(winsorize, size),
         sign / pilot.noise,
         table.population,
         table.cluster,
@@ -115,7 +115,7 @@ def pointwise_covariance(
 
     # What was clipped from the residuals reaches the level alone.
     precision = rows.weight[:, None] * lever
-    excess = precision * ratio(pilot.residual / pilot.noise - tame, size)[:, None]
+    excess = precision * ratio(pilot.residual / pilot.noise - winsorize, size)[:, None]
     level = ratio(xp.sum(excess**2, axis=0), xp.sum(precision * lever, axis=0) ** 2)
     blocks = []
     for j in range(treatments):
@@ -141,7 +141,9 @@ def _on_size(regression: Regression, variance: Values) -> Values:
 
 def _disagreement(regression: Regression, typical: Values) -> Values:
     """Of the folds and of the candidates. The sandwich has the level, so here only shapes count."""
-    apart = xp.concatenate([regression.coefficients - regression.alpha()[None], regression.dissent])
+    apart = xp.concatenate(
+        [regression.coefficients - regression.alpha()[None], regression.candidate_deviations]
+    )
     weight = xp.concatenate([xp.full(FOLDS, _FOLDS_APART / FOLDS), _DISSENT * regression.stack])
     levels = dot(apart, typical) / typical[0]
     apart = apart - xp.outer(levels, np.arange(len(typical)) == 0)
@@ -151,7 +153,7 @@ def _disagreement(regression: Regression, typical: Values) -> Values:
 def _unreached(regression: Regression) -> Values:
     """The process's variance less its features' squares, which is large beside steep steps."""
     kernel, size = regression.terms.kernel, regression.coefficients.shape[1]
-    scale = _UNREACHED * regression.unit**2 * belief(regression.stack, kernel)[-1]
+    scale = _UNREACHED * regression.unit**2 * inclusion_probabilities(regression.stack, kernel)[-1]
     position = np.arange(size) - 1 - len(kernel.slopes)
     is_bump = (position >= 0) & (position < len(kernel.centers))
     # The first bump is whitened by nothing but its own height, so this is the amplitude.

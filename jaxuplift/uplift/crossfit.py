@@ -11,16 +11,16 @@ from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.arrays.matrices import diagonals, without
 from jaxuplift.arrays.values import Values, local, xp
-from jaxuplift.data.inputs import Inputs, giveaway_columns, inputs
+from jaxuplift.data.inputs import Inputs, inputs, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
-from jaxuplift.lever.centring import Ground, Lever, fit_lever, lever_solver
+from jaxuplift.lever.centring import CentringInputs, Lever, fit_lever, lever_solver
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.columns import population_basis, scaled_columns
 from jaxuplift.rates.errors import Influence
-from jaxuplift.rates.fitting import Rates, Reach, learn_rates, reach
+from jaxuplift.rates.fitting import Rates, RatesAtRows, learn_rates, reach
 from jaxuplift.uplift.baseline import fit_baseline, population_line
 from jaxuplift.uplift.effects import Effects, fit_effects
 from jaxuplift.uplift.pilot import Pilot, fit_pilot
@@ -35,12 +35,12 @@ _LEAST_IDENTIFIED = 0.05  # of the rows: fewer are what the learner leaves of a 
 Tick = Callable[[], Any]
 
 
-class Levered(NamedTuple):
+class ResidualizedRows(NamedTuple):
     """The outcome rows with their lever and their residual label."""
 
     rates: Rates
     influence: Influence | None
-    reach: Reach
+    reach: RatesAtRows
     lever: Lever
     expected: Values  # (rows, treatments): the lever plus both steps of the rates
     identified: Values  # (rows, treatments)
@@ -50,35 +50,37 @@ class Levered(NamedTuple):
     weight: Values  # the rows' counts, or 0 where the treatment side has no data
     fold: Values
     scaler: Scaler
-    columns: Columns  # features and controls; those of whole populations are not bendable
+    columns: Columns  # features and controls; those of whole populations are not nonlinear
     fixed: Values  # an orthonormal basis of the latter
 
 
 class CrossFit(NamedTuple):
-    rows: Levered
+    rows: ResidualizedRows
     pilot: Pilot
     effects: Effects
     overall: Lever | None = None  # of each population's overall rate, which few answers need
 
 
-def _ground(data: SeparateLabels, columns: Columns, fixed: Values, weight: Values) -> Ground:
+def _ground(
+    data: SeparateLabels, columns: Columns, fixed: Values, weight: Values
+) -> CentringInputs:
     z = columns.z
     is_flag = xp.all((z == z.min(axis=0)[None]) | (z == z.max(axis=0)[None]), axis=0)
-    with_flags = Columns(z, is_flag | columns.bendable).only(is_flag | columns.bendable)
+    with_flags = Columns(z, is_flag | columns.nonlinear).only(is_flag | columns.nonlinear)
     fold = folds(_LEVER_SEED, data, "outcomes", FOLDS)
-    personal, count = columns.only(columns.bendable), len(data.encoding.populations)
-    return Ground(personal, with_flags, fixed, weight, fold, count)
+    personal, count = columns.only(columns.nonlinear), len(data.encoding.populations)
+    return CentringInputs(personal, with_flags, fixed, weight, fold, count)
 
 
-def _is_given_away(rows: Inputs, described: Values, ground: Ground) -> Values:
+def _is_given_away(rows: Inputs, described: Values, given: CentringInputs) -> Values:
     """Whether a column names the population, or those of whole populations use them all up."""
-    present = xp.sum(group_sums(ground.weight, rows.population, ground.populations) > 0)
-    spent = xp.sum(xp.any(ground.fixed != 0, axis=0))
-    return (spent >= present - 1) | xp.any(giveaway_columns(rows, ground.populations) & ~described)
+    present = xp.sum(group_sums(given.weight, rows.population, given.populations) > 0)
+    spent = xp.sum(xp.any(given.fixed != 0, axis=0))
+    return (spent >= present - 1) | xp.any(separating_columns(rows, given.populations) & ~described)
 
 
 def _expected(
-    lever: Values, found: Reach, rates: Rates, population: Values, ground: Ground
+    lever: Values, found: RatesAtRows, rates: Rates, population: Values, given: CentringInputs
 ) -> Values:
     """The lever plus the steps of the rates, so that E[d·expected] estimates E[d·π].
 
@@ -86,7 +88,7 @@ def _expected(
     away, and that part's covariance with π is known from the unshrunk rates, since it follows no
     one population's noise. What the steps got wrong there belongs to the lever.
     """
-    fixed, weight, stage = ground.fixed, ground.weight, rates.first_stage
+    fixed, weight, stage = given.fixed, given.weight, rates.first_stage
     steps = found.step + found.calibrated(rates.errors.calibration)
     stepped = rates.errors.stepped[found.group, None]
     unshrunk = xp.where(stepped, found.step, (stage.rate - stage.shrunk)[population])
@@ -95,7 +97,9 @@ def _expected(
     return lever + without(fixed, steps, weight) + moved
 
 
-def levered(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> Levered:
+def residualized_rows(
+    key: Array, data: SeparateLabels, tick: Tick = lambda: None
+) -> ResidualizedRows:
     check_complete(data, FEWEST_ROWS)
     table = data.outcome_table()
     if data.fitted is not None:
@@ -106,33 +110,33 @@ def levered(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> Leve
     tick()
     rows = inputs(data, "outcomes")
     found = reach(rates, data, rows)
-    weight = rows.count * found.covered
-    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.count))
+    weight = rows.weight * found.covered
+    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.weight))
     fixed = population_basis(columns.z, described, weight)
-    ground = _ground(data, columns, fixed, weight)
-    lever = fit_lever(found.rates, ground)
+    given = _ground(data, columns, fixed, weight)
+    lever = fit_lever(found.rates, given)
     tick()
 
     fold = folds(seed_of(key), data, "outcomes", FOLDS)
     if table.mean is None:
-        line = population_line(fixed, ground.personal.z, rows.label, weight)
-        baseline = line + fit_baseline(ground.personal, rows.label - line, rows.count, fold)
+        line = population_line(fixed, given.personal.z, rows.label, weight)
+        baseline = line + fit_baseline(given.personal, rows.label - line, rows.weight, fold)
     else:
         baseline = local(table.mean)
     label = without(fixed, (rows.label - baseline)[:, None], weight)[:, 0]
     tick()
 
     identified = lever.identified(weight) & found.covered[:, None]
-    identified = identified & ~_is_given_away(rows, described, ground)
+    identified = identified & ~_is_given_away(rows, described, given)
     kept = ratio(mean(lever.value**2, weight), mean(found.apart() ** 2, weight))
     strength = rates.first_stage.strength * xp.sqrt(xp.minimum(kept, 1))
     strength = strength * (mean(1.0 * identified, weight) > _LEAST_IDENTIFIED)
-    return Levered(
+    return ResidualizedRows(
         rates=rates,
         influence=influence,
         reach=found,
         lever=lever,
-        expected=_expected(lever.value, found, rates, rows.population, ground),
+        expected=_expected(lever.value, found, rates, rows.population, given),
         identified=identified,
         strength=strength,
         baseline=rows.label - label,
@@ -152,7 +156,7 @@ def outcome_range(data: SeparateLabels) -> Values:
     return xp.where(xp.all((y == y.min()) | (y == y.max())), xp.ptp(y), np.inf)
 
 
-def feature_columns(rows: Levered, data: SeparateLabels) -> tuple[Scaler, Columns]:
+def feature_columns(rows: ResidualizedRows, data: SeparateLabels) -> tuple[Scaler, Columns]:
     """The scaler and the columns of the features alone, without the controls."""
     size = len(data.encoding.names)
     if not data.encoding.control_names:
@@ -161,7 +165,7 @@ def feature_columns(rows: Levered, data: SeparateLabels) -> tuple[Scaler, Column
     return narrowed(rows.scaler, size), Columns(*parts)
 
 
-def policy_gap(rows: Levered, data: SeparateLabels) -> Values:
+def policy_gap(rows: ResidualizedRows, data: SeparateLabels) -> Values:
     """π_0 - π_1 at each row. Among more populations, twice their rates' standard deviation."""
     rates, population = rows.reach.rates, local(data.outcome_table().population)
     if (known := data.outcome_table().gap) is not None:
@@ -175,7 +179,7 @@ def policy_gap(rows: Levered, data: SeparateLabels) -> Values:
 
 def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> CrossFit:
     """Estimate everything that the data do not carry yet, calling `tick` after each stage."""
-    rows = levered(key, data, tick)
+    rows = residualized_rows(key, data, tick)
     if data.fitted is not None:
         return local(data.fitted)
     columns = feature_columns(rows, data)[1]

@@ -9,7 +9,7 @@ from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, ratio
 from jaxuplift.arrays.matrices import orthonormal, without
 from jaxuplift.data import checks
-from jaxuplift.data.inputs import Inputs, giveaway_columns, inputs
+from jaxuplift.data.inputs import Inputs, inputs, separating_columns
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
@@ -17,7 +17,7 @@ from jaxuplift.lever.centring import LEAST_OVERLAP
 from jaxuplift.rates.errors import FEW_POPULATIONS
 from jaxuplift.rates.saved import Curves
 from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified
-from jaxuplift.uplift.crossfit import Levered
+from jaxuplift.uplift.crossfit import ResidualizedRows
 from jaxuplift.uplift.leaks import leak_warning, leaks
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
@@ -35,12 +35,12 @@ _LEAST_WEIGHT = 1e-3
 _PREDICTS, _PREDICTS_CLEARLY = 0.05, 4.0
 
 
-def warn_of_doubts(rows: Levered, data: SeparateLabels) -> None:
+def warn_of_doubts(rows: ResidualizedRows, data: SeparateLabels) -> None:
     for doubt in doubts(rows, data):
         warn(doubt)
 
 
-def doubts(rows: Levered, data: SeparateLabels) -> Iterator[str]:
+def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     outcomes = inputs(data, "outcomes")
     for j, name in enumerate(data.encoding.treatments):
         subject = "uplift" if len(data.encoding.treatments) == 1 else f"uplift of {name!r}"
@@ -57,7 +57,7 @@ def doubts(rows: Levered, data: SeparateLabels) -> Iterator[str]:
 
 def _explained(outcomes: Inputs, label: np.ndarray) -> np.ndarray:
     """The part of the label's variance that bins of each column explain."""
-    kept = thinned(outcomes.count, _EXAMINED_ROWS)
+    kept = thinned(outcomes.weight, _EXAMINED_ROWS)
     label = label[kept] - label[kept].mean()
     count = int(np.clip(len(kept) // _ROWS_PER_BIN, 2, _BINS))
     parts = []
@@ -74,7 +74,7 @@ def _names(data: SeparateLabels, chosen: np.ndarray) -> str:
 
 
 def _not_identified(
-    rows: Levered, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
+    rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
 ) -> str:
     count, width = len(data.encoding.populations), outcomes.x.shape[1]
     if rows.rates.first_stage.rows.max() == 1 and isinstance(rows.rates.model, Curves):
@@ -83,9 +83,9 @@ def _not_identified(
             "cannot be told from noise. If the rows are exact rates, pass them as cells(rate=)."
         )
     rate = rows.rates.first_stage.rate[outcomes.population, j]
-    described = (~rows.columns.bendable & rows.columns.z.any(axis=0))[:width]
+    described = (~rows.columns.nonlinear & rows.columns.z.any(axis=0))[:width]
     telling = (
-        described | giveaway_columns(outcomes, count) | (_explained(outcomes, rate) > _GIVES_AWAY)
+        described | separating_columns(outcomes, count) | (_explained(outcomes, rate) > _GIVES_AWAY)
     )
     if telling.any():
         return (
@@ -93,7 +93,7 @@ def _not_identified(
             "population, or the rates follow them, so populations do not overlap and nothing is "
             "left to compare. If they do not move the outcome, leave them out of features=."
         )
-    if mean(1.0 * rows.reach.covered, outcomes.count) < 0.5:
+    if mean(1.0 * rows.reach.covered, outcomes.weight) < 0.5:
         return f"The {subject} is not identified: the two tables do not overlap in x."
     if len(rows.strength) == 1:
         return NOT_IDENTIFIED
@@ -105,10 +105,10 @@ def _not_identified(
 
 
 def _unidentified_rows(
-    rows: Levered, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
+    rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
 ) -> Iterator[str]:
     unknown, uncovered = ~rows.identified[:, j], ~rows.reach.covered
-    if (part := mean(1.0 * unknown, outcomes.count)) <= FEW:
+    if (part := mean(1.0 * unknown, outcomes.weight)) <= FEW:
         return
     alone = ~uncovered & (rows.lever.overlap[:, j] < LEAST_OVERLAP)
     causes = {
@@ -117,7 +117,7 @@ def _unidentified_rows(
         "the policies barely differ": unknown & ~uncovered & ~alone,
     }
     listed = " or ".join(
-        c for c, where in causes.items() if mean(1.0 * where, outcomes.count) > part / 10
+        c for c, where in causes.items() if mean(1.0 * where, outcomes.weight) > part / 10
     )
     explained = _explained(outcomes, 1.0 * unknown)
     marks = explained > max(_MARKS, explained.max(initial=0) / 3)
@@ -149,9 +149,9 @@ def _dominant_weights(data: SeparateLabels) -> Iterator[str]:
 
 
 def _dominant_population(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
-    largest = np.bincount(outcomes.population, outcomes.count).argmax()
+    largest = np.bincount(outcomes.population, outcomes.weight).argmax()
     others = 1.0 * (outcomes.population != largest)
-    if mean(others, outcomes.count) < _LEAST_WEIGHT < others[outcomes.count > 0].mean():
+    if mean(others, outcomes.weight) < _LEAST_WEIGHT < others[outcomes.weight > 0].mean():
         yield (
             f"Population {data.encoding.populations[largest]!r} holds over {1 - _LEAST_WEIGHT:.1%} "
             "of the outcomes' weight, so the others that it is compared with hardly count, and the "
@@ -160,7 +160,7 @@ def _dominant_population(outcomes: Inputs, data: SeparateLabels) -> Iterator[str
 
 
 def _few_events(outcomes: Inputs) -> Iterator[str]:
-    y = outcomes.label[outcomes.count > 0]
+    y = outcomes.label[outcomes.weight > 0]
     events = np.count_nonzero(y != np.median(y))
     if events < min(_FEW_EVENTS, len(y) / 10):
         yield (
@@ -169,10 +169,12 @@ def _few_events(outcomes: Inputs) -> Iterator[str]:
         )
 
 
-def _one_sided_columns(rows: Levered, outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+def _one_sided_columns(
+    rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels
+) -> Iterator[str]:
     """A column of the outcomes alone is safe if, given the others, it cannot predict the lever."""
     shared = np.isin(np.arange(outcomes.x.shape[1]), data.encoding.shared_columns())
-    own = ~shared & rows.columns.bendable[: len(shared)]
+    own = ~shared & rows.columns.nonlinear[: len(shared)]
     if not own.any():
         return
     z, weight = rows.columns.z[:, : len(shared)].astype(float), rows.weight
@@ -199,12 +201,12 @@ def _one_sided_columns(rows: Levered, outcomes: Inputs, data: SeparateLabels) ->
         )
 
 
-def _leaking_mean(rows: Levered, data: SeparateLabels) -> Iterator[str]:
+def _leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     table = data.outcome_table()
     # `residualize` has fitted the mean itself, or else has tested it.
     if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
         return
     supplied = without(rows.fixed, np.asarray(table.mean, float)[:, None], rows.weight)[:, 0]
-    personal = rows.columns.only(rows.columns.bendable)
+    personal = rows.columns.only(rows.columns.nonlinear)
     if leaks(supplied, rows.label, rows.lever.value, personal, rows.weight, rows.fold):
         yield leak_warning("outcome_mean")

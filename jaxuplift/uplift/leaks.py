@@ -6,7 +6,7 @@ from jaxuplift.arrays.linalg import ratio
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns
 
-_EFFORT = Effort(3, 3, tamed=False)  # whatever this misses only makes the test less sharp
+_EFFORT = Effort(kernel_steps=3, max_rules=3)  # whatever this misses only makes the test less sharp
 _CLEAR = 3.5  # standard errors, which chance exceeds once in 2,000
 _HARMFUL = 0.5  # of the estimate's standard error: a smaller bias leaves 92% coverage
 

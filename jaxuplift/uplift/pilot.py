@@ -11,9 +11,9 @@ from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.centring import Lever, lever_solver
 from jaxuplift.rates.strength import IDENTIFIED
 
-EFFORT = Effort(8, RULES)
+EFFORT = Effort(kernel_steps=8, max_rules=RULES, robust=True)
 # Among several treatments, a first fit has only to take most of each out of the others' way.
-_FIRST_EFFORT = Effort(3, 3, CAPACITY)
+_FIRST_EFFORT = Effort(kernel_steps=3, max_rules=3, search_rows=CAPACITY, robust=True)
 MORE_CENTERS = 160  # on a long table, whose error would otherwise stop falling
 LARGEST_GAIN = 3.0  # the last step may multiply or divide the pilot by no more
 

@@ -33,16 +33,18 @@ def test_candidates_that_disagree_about_the_shape_widen_the_interval(key, draw, 
     """One candidate's slope in x0 is said to be 1 off, which adds its variance."""
     pilot = fitted.fitted.pilot
 
-    def variance(dissent):
-        regressions = pilot.regressions._replace(dissent=dissent, stack=np.full((1, 5), 0.2))
+    def variance(candidate_deviations):
+        regressions = pilot.regressions._replace(
+            candidate_deviations=candidate_deviations, stack=np.full((1, 5), 0.2)
+        )
         changed = fitted.fitted._replace(pilot=pilot._replace(regressions=regressions))
         model = ju.fit(key, dataclasses.replace(fitted, fitted=changed))
         return (np.ptp(ju.predict_interval(model, draw.x_test, 0.6827), axis=0) / 2) ** 2
 
-    dissent = np.zeros_like(pilot.regressions.dissent)
-    before = variance(dissent)
-    dissent[0, 0, 1] = 1 / pilot.regressions.terms.kernel.slopes[0, 0]
-    assert np.mean(variance(dissent) - before) == pytest.approx(0.2, rel=0.1)
+    candidate_deviations = np.zeros_like(pilot.regressions.candidate_deviations)
+    before = variance(candidate_deviations)
+    candidate_deviations[0, 0, 1] = 1 / pilot.regressions.terms.kernel.slopes[0, 0]
+    assert np.mean(variance(candidate_deviations) - before) == pytest.approx(0.2, rel=0.1)
 
 
 def test_few_clusters_get_students_quantile(key):

@@ -4,7 +4,7 @@ import pytest
 
 from jaxuplift.learner.candidates import CANDIDATES, fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
-from jaxuplift.learner.noise import clipped, last_word, tame
+from jaxuplift.learner.noise import clipped, debias_winsorized, winsorize
 from jaxuplift.learner.problem import FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import LIMIT, Columns, fit_scaler, round_width, scaled
@@ -24,8 +24,8 @@ def problem(label):
 
 def test_scaling_keeps_the_order_and_tames_a_long_tail():
     x = np.column_stack([1e9 + 1e6 * Z[:, 0], np.exp(2 * Z[:, 1]), 7 * ONES])
-    z, bendable = scaled(fit_scaler(x, ONES), x)
-    assert bendable.tolist() == [True, True] + [False] * 6
+    z, nonlinear = scaled(fit_scaler(x, ONES), x)
+    assert nonlinear.tolist() == [True, True] + [False] * 6
     assert np.all(np.diff(z[np.argsort(x[:, 1]), 1]) >= 0)
     assert np.abs(z).max() <= LIMIT
     assert np.corrcoef(z[:, 0], Z[:, 0])[0, 1] > 0.999
@@ -107,9 +107,11 @@ def test_a_sparse_line_keeps_a_clear_slope_and_drops_idle_ones():
 
 def test_uneven_noise_is_measured_and_even_noise_is_left_alone():
     uneven = problem(Z[:, 0] + np.exp(0.5 * Z[:, 3]) * NOISE)
-    assert np.polyfit(Z[:, 3], np.log(tame(uneven).noise), 1)[0] == pytest.approx(0.5, abs=0.07)
-    assert np.all(tame(uneven, weighted=False).noise == 1)
-    even = tame(problem(Z[:, 0] + NOISE))
+    assert np.polyfit(Z[:, 3], np.log(winsorize(uneven).noise), 1)[0] == pytest.approx(
+        0.5, abs=0.07
+    )
+    assert np.all(winsorize(uneven, weighted=False).noise == 1)
+    even = winsorize(problem(Z[:, 0] + NOISE))
     assert np.all(even.noise == 1)
     assert np.abs(even.excess).max() < 1e-9
 
@@ -121,6 +123,6 @@ def test_an_outlier_is_clipped():
 
 
 def test_the_raw_labels_restore_a_rare_effect_but_not_one_wild_row():
-    level, gain, slopes = last_word(problem(NOISE), 100.0 * (np.arange(ROWS) < 40), Z[:, 0])
+    level, gain, slopes = debias_winsorized(problem(NOISE), 100.0 * (np.arange(ROWS) < 40), Z[:, 0])
     assert (level, gain, np.abs(slopes).max()) == pytest.approx((1, 0, 0), abs=0.01)
-    assert last_word(problem(NOISE), 4000.0 * (np.arange(ROWS) < 1), Z[:, 0])[0] == 0
+    assert debias_winsorized(problem(NOISE), 4000.0 * (np.arange(ROWS) < 1), Z[:, 0])[0] == 0

@@ -10,9 +10,16 @@ X, NOISE, FOLD = RNG.normal(size=(ROWS, 4)), RNG.normal(size=ROWS), np.arange(RO
 TRUTH = 2 + np.tanh(X[:, 0]) + (X[:, 1] > 0.4)
 
 
-def fitted(label, multiplier=1.0, **effort):
+def fitted(label, multiplier=1.0, robust=True):
     columns = scaled(fit_scaler(X, np.ones(ROWS)), X)
-    found = regress(columns, label, multiplier, np.ones(ROWS), FOLD, Effort(6, 6, **effort))
+    found = regress(
+        columns,
+        label,
+        multiplier,
+        np.ones(ROWS),
+        FOLD,
+        Effort(kernel_steps=6, max_rules=6, robust=robust),
+    )
     return found, evaluate(found.regression.terms, found.regression.alpha(), columns.z)
 
 
@@ -34,4 +41,4 @@ def test_held_out_values_do_not_follow_their_own_noise():
 
 def test_outliers_and_uneven_noise_do_little_harm():
     label = TRUTH + NOISE * np.exp(X[:, 2]) + 300 * np.resize([1, -1, -1], ROWS) * (X[:, 3] > 3.1)
-    assert error(fitted(label)[1]) < 0.6 * error(fitted(label, tamed=False)[1])
+    assert error(fitted(label)[1]) < 0.6 * error(fitted(label, robust=False)[1])
