@@ -24,8 +24,8 @@ _CLIP_QUANTILE, _CLIP_FACTOR = 0.995, 1.5
 # But so many rows at least and at most lie above it: a short table has outliers too, and in a long
 # one a rare event is common enough to learn from.
 _FEWEST_OUTSIDE, _MOST_OUTSIDE = 2, 100
-_PILOT_ROUNDS = 3  # each takes out most of what a wild row did to the one before
-_PILOT_RIDGE = 3.0  # rows per column
+_HUBER_ROUNDS = 3  # each takes out most of what a wild row did to the one before
+_HUBER_RIDGE = 3.0  # rows per column
 _NOISE_STEPS = 8
 _LARGEST_STEP = 0.7  # in the log of the noise, per standard deviation of a feature
 _QUIETEST = 0.35  # of the typical noise, lest a few quiet rows get all the weight
@@ -39,7 +39,7 @@ class Winsorized(NamedTuple):
     noise: Values  # σ(x), with a typical value of 1
     label: Values
     excess: Values
-    line: Values  # the pilot's part of the label
+    line: Values  # the label's robust linear fit
 
 
 def clipped(residual: Values, weight: Values) -> Values:
@@ -52,7 +52,7 @@ def clipped(residual: Values, weight: Values) -> Values:
 def winsorize(problem: Problem, weighted: Values = True) -> Winsorized:
     """Fit a line and the size of what it leaves, and clip the residuals in units of that size."""
     rows = pick(problem, thinned(problem.weight, CAPACITY))
-    coefficients = _robust_line(rows)
+    coefficients = _huber_line(rows)
     level, slopes = coefficients[0], coefficients[1:].astype(rows.z.dtype)
     line = problem.multiplier * (level + dot(problem.z, slopes))
     residual = rows.label - rows.multiplier * (level + dot(rows.z, slopes))
@@ -64,9 +64,10 @@ def winsorize(problem: Problem, weighted: Values = True) -> Winsorized:
     return Winsorized(noise, label, problem.label - label, line)
 
 
-def _robust_line(rows: Problem) -> Values:
+def _huber_line(rows: Problem) -> Values:
+    """Huber's regression, by refitting to winsorized residuals."""
     design = xp.column_stack([xp.ones(len(rows.z)), rows.z]) * rows.multiplier[:, None]
-    ridge = _PILOT_RIDGE * mean(rows.multiplier**2, rows.weight) * (np.arange(design.shape[1]) > 0)
+    ridge = _HUBER_RIDGE * mean(rows.multiplier**2, rows.weight) * (np.arange(design.shape[1]) > 0)
     matrix = gram(design, rows.weight, design)
     solver = inverse(add_ridge(matrix, ridge + 1e-5 * or_one(xp.diag(matrix))))
 
@@ -76,7 +77,7 @@ def _robust_line(rows: Problem) -> Values:
         return dot(solver, dot(rows.weight * label, design))
 
     level = ratio(dot(rows.weight, rows.multiplier * rows.label), matrix[0, 0])
-    return iterate(refit, level * (np.arange(len(matrix)) == 0), _PILOT_ROUNDS)
+    return iterate(refit, level * (np.arange(len(matrix)) == 0), _HUBER_ROUNDS)
 
 
 def _noise_features(z: Values) -> Values:
@@ -90,16 +91,20 @@ def _log_noise_at(slopes: Values, z: Values) -> Values:
 
 
 def _log_noise(z: Values, size: Values, weight: Values) -> Values:
-    """A sparse log-linear model of the size of the residuals, by greedy Newton steps."""
+    """A sparse log-linear model of the residuals' size: Newton steps along the clearest feature."""
     features, weight = _noise_features(z), weight.astype(z.dtype)
     features = features - mean(features, weight)[None]
     squares = features**2
     information = dot(weight, squares)
+    chance = _CHANCE + 2 * xp.log(xp.maximum(xp.sum(information > 0), 1))
 
     def step(slopes: Values) -> Values:
         relative = size * xp.exp(-dot(features, slopes.astype(z.dtype)))
         score = (weight * (ratio(relative, mean(relative, weight)) - 1)).astype(z.dtype)
-        change = _strongest(dot(score, features), dot(score**2, squares), information)
+        gradient = dot(score, features)
+        square = ratio(gradient**2, dot(score**2, squares))
+        kept = (np.arange(len(square)) == xp.argmax(square)) * _beyond_chance(square, chance)
+        change = kept * ratio(gradient, information)
         largest = _LARGEST_STEP * xp.sqrt(ratio(weight.sum(), information))
         return slopes + xp.clip(change, -largest, largest)
 
@@ -111,41 +116,18 @@ def _beyond_chance(square: Values, chance: Values) -> Values:
     return xp.where(square > chance, 1 - ratio(chance, square) ** 2, 0)
 
 
-def _strongest(score: Values, variance: Values, information: Values) -> Values:
-    """A Newton step along the one clearest direction, shrunk to 0 if chance explains it."""
-    square = ratio(score**2, variance)
-    chance = _CHANCE + 2 * xp.log(xp.maximum(xp.sum(information > 0), 1))
-    kept = _beyond_chance(square, chance)
-    return (np.arange(len(score)) == xp.argmax(square)) * kept * ratio(score, information)
-
-
-def debias_winsorized(
-    problem: Problem, excess: Values, fitted: Values
-) -> tuple[Values, Values, Values]:
-    """What the raw labels add to a fit on the winsorized ones: a level, a gain and slopes.
+def debias_winsorized(problem: Problem, excess: Values) -> Values:
+    """What the level of h gains from the part of the label that winsorizing took off.
 
     The target is the mean, so an effect that works through rare large values must get through.
     """
     weight = problem.weight * problem.multiplier
-    precision, pull = weight * problem.multiplier, weight * excess
+    influence = weight * excess
     # One row alone shows nothing about a mean. Several do, even if they disagree.
-    concentration = xp.sum(normalised(xp.abs(pull)) ** 2)
+    concentration = xp.sum(normalised(xp.abs(influence)) ** 2)
     # Large values of one sign are the outcome's own tail. Those of both signs are more likely
     # errors, and count only if they follow the multiplier beyond chance.
     one_sided = ratio(dot(problem.weight, excess), dot(problem.weight, xp.abs(excess))) ** 2
-    clear = _beyond_chance(ratio(pull.sum() ** 2, dot(pull, pull)), _CHANCE)
-    trust = (1 - concentration**2) * xp.maximum(one_sided, clear)
-    level = trust * ratio(pull.sum(), precision.sum())
-    design = xp.column_stack([fitted.astype(problem.z.dtype), problem.z])
-    centre = mean(design, precision.astype(design.dtype))
-    design = design - centre[None]
-    squares = design**2
-    information = dot(precision.astype(design.dtype), squares)
-
-    def step(slopes: Values) -> Values:
-        change = level + dot(design, slopes.astype(design.dtype))
-        score = (pull - precision * change).astype(design.dtype)
-        return slopes + _strongest(dot(score, design), dot(score**2, squares), information)
-
-    slopes = iterate(step, xp.zeros(design.shape[1]), _PILOT_ROUNDS)
-    return level - dot(centre, slopes), slopes[0], slopes[1:]
+    clear = _beyond_chance(ratio(influence.sum() ** 2, dot(influence, influence)), _CHANCE)
+    shrinkage = (1 - concentration**2) * xp.maximum(one_sided, clear)
+    return shrinkage * ratio(influence.sum(), dot(weight, problem.multiplier))

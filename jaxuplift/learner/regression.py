@@ -114,15 +114,9 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     stack = stack_candidates(held, ratio(fits, unit), problem.weight.sum(), local(freedom))
     coefficients = dot(stack, fits)
     candidate_deviations = (fits - coefficients[:, None]).mean(axis=0)
+    level = level + effort.robust * debias_winsorized(even, winsorized.excess / winsorized.noise)
     regression = shifted(Regression(terms, coefficients, stack, candidate_deviations, unit), level)
-    held_out = out_of_fold(regression, columns.z, raw.fold)
-    if effort.robust:
-        level, gain, slopes = debias_winsorized(
-            even, winsorized.excess / winsorized.noise, held_out
-        )
-        regression = shifted(regression, level, 1 + gain, slopes)
-        held_out = level + (1 + gain) * held_out + dot(columns.z, slopes.astype(columns.z.dtype))
-    return Fit(regression, held_out, winsorized.noise)
+    return Fit(regression, out_of_fold(regression, columns.z, raw.fold), winsorized.noise)
 
 
 def _standardised(problem: Problem) -> tuple[Problem, Values, Values]:
@@ -159,15 +153,14 @@ def _gram(terms: Terms, rows: tuple[Values, ...], weight: Values) -> Values:
 
 
 def shifted(
-    regression: Regression, level: Values, gain: Values = 1.0, slopes: Values = None
+    regression: Regression, level: Values | float, gain: Values | float = 1.0
 ) -> Regression:
-    """The regression of `level + gain·h + slopes·z`."""
-    kernel, size = regression.terms.kernel, regression.coefficients.shape[1]
-    slopes = 0 * kernel.slopes if slopes is None else ratio(slopes, kernel.slopes)
-    added = xp.concatenate([xp.atleast_1d(level / kernel.intercept), slopes])
-    coefficients = gain * regression.coefficients + xp.pad(added, (0, size - len(added)))[None]
+    """The regression of `level + gain·h`."""
+    is_intercept = np.arange(regression.coefficients.shape[1])[None] == 0
+    added = is_intercept * level / regression.terms.kernel.intercept
     return regression._replace(
-        coefficients=coefficients, candidate_deviations=gain * regression.candidate_deviations
+        coefficients=gain * regression.coefficients + added,
+        candidate_deviations=gain * regression.candidate_deviations,
     )
 
 

@@ -123,6 +123,6 @@ def test_an_outlier_is_clipped():
 
 
 def test_the_raw_labels_restore_a_rare_effect_but_not_one_wild_row():
-    level, gain, slopes = debias_winsorized(problem(NOISE), 100.0 * (np.arange(ROWS) < 40), Z[:, 0])
-    assert (level, gain, np.abs(slopes).max()) == pytest.approx((1, 0, 0), abs=0.01)
-    assert debias_winsorized(problem(NOISE), 4000.0 * (np.arange(ROWS) < 1), Z[:, 0])[0] == 0
+    rare, wild = 100.0 * (np.arange(ROWS) < 40), 4000.0 * (np.arange(ROWS) < 1)
+    assert debias_winsorized(problem(NOISE), rare) == pytest.approx(1, abs=0.01)
+    assert debias_winsorized(problem(NOISE), wild) == 0
