@@ -193,8 +193,9 @@ def _row_freedom(weights: np.ndarray) -> float:
 
 
 def _leverage(rows: ResidualizedRows) -> np.ndarray:
-    basis = np.column_stack([rows.fixed, orthonormal(rows.lever.value, rows.weight)])
-    return np.minimum(normalised(rows.weight) * (1 + np.sum(basis**2, axis=1)), _MOST_LEVERAGE)
+    on_lever = np.sum(orthonormal(rows.lever.value, rows.weight) ** 2, axis=1)
+    on_effects = rows.fixed.leverages()[rows.fixed.population]
+    return np.minimum(normalised(rows.weight) * (on_lever + on_effects), _MOST_LEVERAGE)
 
 
 def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = False) -> Scores:

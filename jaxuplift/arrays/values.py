@@ -76,7 +76,7 @@ def is_needed(mask: Values) -> bool:
 
 
 def put(values: Values, index: Values, size: int) -> Values:
-    """An array of so many zeros, with the values at the index."""
+    """An array of so many zeros, with the values at the index. Of several at one, any is kept."""
     if not is_eager():
         return jnp.zeros(size, values.dtype).at[index].set(values)
     whole = np.zeros(size, values.dtype)

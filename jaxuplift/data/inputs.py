@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import as_counts, ratio
-from jaxuplift.arrays.values import Values, as_columns, local, xp
+from jaxuplift.arrays.values import Values, as_columns, local, put, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.tables import SeparateLabels
 
@@ -43,15 +43,15 @@ def counted_by_population(rows: Inputs, count: int) -> Inputs:
     )
 
 
-def population_columns(rows: Inputs) -> Values:
+def population_columns(rows: Inputs, count: int) -> Values:
     """Whether each column varies, yet is constant within every population."""
-    kept = thinned(rows.weight, _COMPARED_ROWS)
-    population = xp.where(rows.weight[kept] > 0, rows.population[kept], -1)
-    order = xp.argsort(population, stable=True)
-    x, population = rows.x[xp.asarray(kept)[order]], population[order]
-    changes = (x[1:] != x[:-1]) & (population[:-1] >= 0)[:, None]
-    within = (population[1:] == population[:-1])[:, None]
-    return xp.any(changes, axis=0) & ~xp.any(changes & within, axis=0)
+    counted = rows.weight > 0
+    examples = put(xp.arange(len(counted)), xp.where(counted, rows.population, count), count + 1)
+
+    def varies(example: Values) -> Values:
+        return xp.any((rows.x != rows.x[example]) & counted[:, None], axis=0)
+
+    return varies(xp.argmax(counted)[None]) & ~varies(examples[rows.population])
 
 
 def separating_columns(rows: Inputs, count: int) -> Values:

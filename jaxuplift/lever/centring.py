@@ -9,13 +9,14 @@ also where one population has the place to itself.
 from typing import NamedTuple
 
 from jaxuplift.arrays.linalg import add_ridge, gram, mean, or_one, ratio
-from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse, without
+from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
 from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.lever.fixed_effects import FixedEffects
 
 SMALL_LEVER = 1 / 6  # of the typical one: dividing by less would drown an average in noise
 # V as a part of what it would be if x told nothing of the population. Below this, one population
@@ -33,7 +34,7 @@ class CentringInputs(NamedTuple):
 
     personal: Columns  # those that vary within populations
     with_flags: Columns  # and flags of whole populations, which may mark where one stands alone
-    fixed: Values  # an orthonormal basis of all columns that describe whole populations
+    fixed: FixedEffects
     weight: Values
     fold: Values
     populations: int
@@ -76,7 +77,7 @@ def _confirmed(rows: tuple[Values, Values, Values]) -> Values:
 def fit_lever(rates: RowRates, given: CentringInputs) -> Lever:
     """Centre the rates on x. The learner has only to find what x tells of the population."""
     weight, apart = given.weight, rates.own - rates.centre
-    own = without(given.fixed, apart, weight)
+    own = given.fixed.residuals(apart)
     left = xp.sqrt(ratio(mean(own**2, weight), mean(apart**2, weight)))
     left = xp.where(left**2 > _RIDGE, left, 0)
     variance = rates.variance * xp.outer(left, left)[None]
@@ -100,7 +101,7 @@ def fit_lever(rates: RowRates, given: CentringInputs) -> Lever:
     else:
         overlap = given_x(given.with_flags, (score - centre) ** 2, _OVERLAP)
     overlap = each(_confirmed, (overlap.T, (score - centre).T ** 2, trusted.T)).T
-    value = without(given.fixed, spread * (score - centre), weight)
+    value = given.fixed.residuals(spread * (score - centre))
     value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
 
     root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP))

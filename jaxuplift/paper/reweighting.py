@@ -78,7 +78,9 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
     count = len(data.encoding.populations)
     # No weights can balance a column that describes whole populations, or that one table lacks.
     shared = np.array([i for i in data.encoding.shared_columns() if i < size], int)
-    personal = 1.0 - population_columns(inputs(data, next(iter(tables))))[:size] * (count > 2)
+    personal = 1.0 - population_columns(inputs(data, next(iter(tables))), count)[:size] * (
+        count > 2
+    )
     if "outcomes" in tables:
         personal = personal[shared]
         tables["outcomes"] = tables["outcomes"]._replace(x=tables["outcomes"].x[:, shared])

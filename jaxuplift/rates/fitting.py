@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_lines, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
+from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding
@@ -19,7 +20,7 @@ from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_scaler
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.cells import fit_cell_rates
-from jaxuplift.rates.columns import population_basis, scaled_columns
+from jaxuplift.rates.columns import scaled_columns
 from jaxuplift.rates.curves import Fitted, fit_curves, fit_design
 from jaxuplift.rates.errors import (
     Influence,
@@ -93,8 +94,10 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows = rows if data.has_cells else counted_by_population(rows, count)
     influence, support = None, None
     scaler = fit_scaler(rows.x, rows.weight) if data.has_cells else anonymous_scaler(rows)
-    scaler, columns, described = scaled_columns(rows, scaler)
-    fixed = population_basis(columns.z, described, rows.weight)
+    scaler, columns, described = scaled_columns(rows, scaler, count)
+    fixed = orthonormal(
+        xp.asarray(columns.z[:, : len(described)] * described[None], float), rows.weight
+    )
     model: Curves | CellRates
     if data.has_cells:
         variance = xp.asarray(as_columns(annex.noise), float)

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import diagonals, without
+from jaxuplift.arrays.matrices import diagonals
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs, inputs, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
@@ -17,11 +17,12 @@ from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
 from jaxuplift.lever.centring import CentringInputs, Lever, fit_lever, lever_solver
+from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
 from jaxuplift.models.learned import Scaler
-from jaxuplift.rates.columns import population_basis, scaled_columns
+from jaxuplift.rates.columns import scaled_columns
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, RatesAtRows, learn_rates, reach
-from jaxuplift.uplift.baseline import fit_baseline, population_line
+from jaxuplift.uplift.baseline import fit_baseline
 from jaxuplift.uplift.effects import Effects, fit_effects
 from jaxuplift.uplift.pilot import Pilot, fit_pilot
 
@@ -51,7 +52,7 @@ class ResidualizedRows(NamedTuple):
     fold: Values
     scaler: Scaler
     columns: Columns  # features and controls; those of whole populations are not nonlinear
-    fixed: Values  # an orthonormal basis of the latter
+    fixed: FixedEffects
 
 
 class CrossFit(NamedTuple):
@@ -62,7 +63,7 @@ class CrossFit(NamedTuple):
 
 
 def _ground(
-    data: SeparateLabels, columns: Columns, fixed: Values, weight: Values
+    data: SeparateLabels, columns: Columns, fixed: FixedEffects, weight: Values
 ) -> CentringInputs:
     z = columns.z
     is_flag = xp.all((z == z.min(axis=0)[None]) | (z == z.max(axis=0)[None]), axis=0)
@@ -74,9 +75,9 @@ def _ground(
 
 def _is_given_away(rows: Inputs, described: Values, given: CentringInputs) -> Values:
     """Whether a column names the population, or those of whole populations use them all up."""
-    present = xp.sum(group_sums(given.weight, rows.population, given.populations) > 0)
-    spent = xp.sum(xp.any(given.fixed != 0, axis=0))
-    return (spent >= present - 1) | xp.any(separating_columns(rows, given.populations) & ~described)
+    return (given.fixed.contrasts() <= 0) | xp.any(
+        separating_columns(rows, given.populations) & ~described
+    )
 
 
 def _expected(
@@ -92,9 +93,9 @@ def _expected(
     steps = found.step + found.calibrated(rates.errors.calibration)
     stepped = rates.errors.stepped[found.group, None]
     unshrunk = xp.where(stepped, found.step, (stage.rate - stage.shrunk)[population])
-    taken = found.apart() - without(fixed, found.apart(), weight)
+    taken = fixed.fitted(found.apart())
     moved = dot(lever, dot(lever_solver(lever, weight), gram(taken, weight, steps - unshrunk)))
-    return lever + without(fixed, steps, weight) + moved
+    return lever + fixed.residuals(steps) + moved
 
 
 def residualized_rows(
@@ -111,19 +112,22 @@ def residualized_rows(
     rows = inputs(data, "outcomes")
     found = reach(rates, data, rows)
     weight = rows.weight * found.covered
-    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.weight))
-    fixed = population_basis(columns.z, described, weight)
+    count = len(data.encoding.populations)
+    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.weight), count)
+    fixed = fixed_effects(columns.z, described, rows.population, weight, count)
     given = _ground(data, columns, fixed, weight)
     lever = fit_lever(found.rates, given)
     tick()
 
     fold = folds(seed_of(key), data, "outcomes", FOLDS)
     if table.mean is None:
-        line = population_line(fixed, given.personal.z, rows.label, weight)
+        line = fixed.fitted(
+            rows.label
+        )  # which may dwarf the rest, and would be noise to the learner
         baseline = line + fit_baseline(given.personal, rows.label - line, rows.weight, fold)
     else:
         baseline = local(table.mean)
-    label = without(fixed, (rows.label - baseline)[:, None], weight)[:, 0]
+    label = fixed.residuals(rows.label - baseline)
     tick()
 
     identified = lever.identified(weight) & found.covered[:, None]
@@ -195,7 +199,7 @@ def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -
         part[:, None] * pilot.uplift, rows.reach.design, rows.reach.group, len(errors.step)
     )
     rate_variance = group_sums(errors.group_variances(exposure), errors.owner, count)
-    regressors = xp.concatenate([rows.lever.value, rows.fixed], axis=1)
+    regressors = xp.concatenate([rows.lever.value, rows.fixed.basis[population]], axis=1)
     effects = fit_effects(
         pilot.residual, pilot.noise, regressors, rows.weight, population, rate_variance
     )

@@ -206,7 +206,7 @@ def _leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]
     # `residualize` has fitted the mean itself, or else has tested it.
     if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
         return
-    supplied = without(rows.fixed, np.asarray(table.mean, float)[:, None], rows.weight)[:, 0]
+    supplied = rows.fixed.residuals(np.asarray(table.mean, float))
     personal = rows.columns.only(rows.columns.nonlinear)
     if leaks(supplied, rows.label, rows.lever.value, personal, rows.weight, rows.fold):
         yield leak_warning("outcome_mean")
