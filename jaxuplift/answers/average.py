@@ -10,16 +10,16 @@ from scipy import special
 from jaxuplift.answers.errors import count_clusters
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
 from jaxuplift.answers.groups import Groups, groups_of
-from jaxuplift.answers.scores import Mean, Measured, Score, Scores, response, row_scores
+from jaxuplift.answers.scores import Mean, Measured, Scores, moment, response, row_scores
 from jaxuplift.arrays.linalg import or_one, ratio
+from jaxuplift.arrays.matrices import as_diagonals, inverse
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
-from jaxuplift.data.status import warn
+from jaxuplift.data.status import IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import SeparateLabels, check_data
-from jaxuplift.lever.centring import LEAST_OVERLAP
-from jaxuplift.rates.strength import IDENTIFIED, is_identified
+from jaxuplift.lever.centring import LEAST_OVERLAP, with_ridge
+from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.uplift.automatic import uplift_limit
-from jaxuplift.uplift.crossfit import overall_lever
 
 CLEAR = 8.0  # standard errors from zero at which a lever can be divided by
 TARGETS = ("all rows", "trimmed rows", "gap-weighted", "squared-gap-weighted")
@@ -98,7 +98,7 @@ class _Averages:
             target = possible
         elif target is None:
             # Policies that cross have an average gap near zero, but not a squared one.
-            plain = scores.strength_along(self._overall[:, j], self._expected(), j, rows)
+            plain = scores.strength_of(self._overall, rows)[j]
             crossing = strength >= max(IDENTIFIED, plain + 1)
             target = "squared-gap-weighted" if crossing else "gap-weighted"
 
@@ -116,33 +116,42 @@ class _Averages:
         return Measured(estimate._replace(value=value, lower=lower, upper=upper), error)
 
     @cached_property
-    def _overall(self) -> np.ndarray:
-        return overall_lever(self.scores.fitted, self.scores.data).dual
+    def _overall(self) -> FirstStageRows:
+        """For the instrument C·V⁻¹d, where C(x) is the rates' covariance with the overall ones.
 
-    def _expected(self) -> np.ndarray:
-        """With next to no choice of critic, the lever has no luck to be calibrated for."""
-        rows, encoding = self.scores.fitted.rows, self.scores.data.encoding
-        exact = len(encoding.populations) == len(encoding.treatments) + 1
-        return rows.expected - exact * rows.reach.calibrated(rows.rates.errors.calibration)
+        That is the part of each population's overall rate which moves the treatment at x.
+        """
+        rows = self.scores.fitted.rows
+        slopes = rows.row_rates.with_overall @ inverse(
+            with_ridge(rows.row_rates.variance, rows.weight)
+        )
+        return self._balanced.along(slopes)
+
+    @cached_property
+    def _balanced(self) -> FirstStageRows:
+        """For the instrument d / overlap, which weights rows as if x told nothing of k."""
+        rows = self.scores.fitted.rows
+        return rows.first_stage.along(
+            as_diagonals(1 / np.maximum(rows.lever.overlap, LEAST_OVERLAP))
+        )
 
     def _weighted(self, within: np.ndarray, target: str, strength: float) -> Measured:
         """An instrumental-variables estimate, which divides by no single row's lever."""
         scores, j, rows = self.scores, self.treatment, self.scores.fitted.rows
         if target == "gap-weighted":
-            critics, expected = self._overall, self._expected()
+            stage = self._overall.corrected(rows.fixed.contrasts())
         else:
-            critics = rows.lever.value / np.maximum(rows.lever.overlap, LEAST_OVERLAP)
-            expected = rows.expected
-        weighted = critics * (within * scores.mass)[:, None]
-        left, right = (or_one(np.abs(part).max(axis=0)) for part in (weighted, expected))
-        solver = np.linalg.pinv(weighted.T @ expected / np.outer(left, right))
+            stage = self._balanced.corrected(rows.rates.errors.instruments)
+        weight = within * scores.mass
+        left, right = (or_one(np.abs(part).max(axis=0)) for part in stage[:2])
+        solver = np.linalg.pinv(np.tensordot(weight, stage.response(), 1) / np.outer(left, right))
         solver = solver / np.outer(right, left)
-        critic = critics @ solver[j]  # blind to the other treatments
-        others = (solver @ weighted.T @ rows.label) * (np.arange(len(solver)) != j)
-        top = Score(critic * (rows.label - expected @ others), critic, -np.outer(critic, others))
-        means = scores.mean(top, within), scores.mean(response(critic, expected, j), within)
+        stage = stage.along(solver[None])  # each instrument is now blind to the other treatments
+        others = (weight * rows.label) @ stage.lever * (np.arange(len(solver)) != j)
+        parts = moment(stage, j, rows.label, others[None]), response(stage, j, j)
+        means = (scores.mean(part, within) for part in parts)
         found = scores.ratio(*_given_the_rows(*means), target, self.level)
-        # Fieller's interval needs no strength, unless the same noise has chosen the critic.
+        # Fieller's interval needs no strength, unless the same noise has chosen the instrument.
         many = len(scores.data.encoding.populations) > 2 or len(solver) > 1
         chosen = many or target != "gap-weighted"
         if not strength or (chosen and not is_identified(strength)):

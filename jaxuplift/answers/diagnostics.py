@@ -16,14 +16,14 @@ from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.data import checks
 from jaxuplift.data.labels import Label
 from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, number
+from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import SMALL_LEVER
 from jaxuplift.paper.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
-from jaxuplift.rates.errors import FEW_POPULATIONS
 from jaxuplift.rates.fitting import PRINTED_POPULATIONS
-from jaxuplift.rates.strength import is_identified
-from jaxuplift.uplift.crossfit import policy_gap
+from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.doubts import doubts
+from jaxuplift.uplift.rows import policy_gap
 
 _IMBALANCE = 0.25  # standard deviations between two samples' means
 _CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the samples' means
@@ -127,7 +127,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     """
     scores = row_scores("diagnose", key, data, quiet=True)
     rows, effects, encoding = scores.fitted.rows, scores.fitted.effects, data.encoding
-    gap, weakest = policy_gap(rows, data), int(rows.strength.argmin())
+    gap, weakest = policy_gap(rows), int(rows.strength.argmin())
     typical = float(np.sqrt(mean(gap[:, weakest] ** 2, scores.mass)))
     clustering = _clustering(scores)
     populations = _populations(scores, clustering)

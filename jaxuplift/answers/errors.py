@@ -23,11 +23,11 @@ class Error(NamedTuple):
     populations: Any  # W_k, the sum of those weights
     clusters: Any  # the sum of each cluster's pulls
     rates: Any  # on each group's step
-    calibration: np.ndarray
+    own_bias: Any  # each population's, whose square is its variance in Bekker's term
 
     def compact(self) -> "Error":
         """The same error, to be kept among many."""
-        parts = ("populations", "clusters", "rates")
+        parts = ("populations", "clusters", "rates", "own_bias")
         return self._replace(**{name: _sparse_row(getattr(self, name)) for name in parts})
 
 
@@ -44,29 +44,23 @@ def _products(parts: sparse.csr_array, times: Callable[[np.ndarray], np.ndarray]
     return np.stack([parts @ times(parts[i : i + 1].toarray()[0]) for i in range(parts.shape[0])])
 
 
-def population_products(errors: Sequence[Error]) -> np.ndarray:
-    """The covariance that the populations' own effects would give, if their variance were 1."""
-    return _products(_stacked(errors, "populations"), lambda part: part)
+def products(errors: Sequence[Error], name: str) -> np.ndarray:
+    """The sums of products of one part: a covariance, if each entry multiplies a unit noise."""
+    return _products(_stacked(errors, name), lambda part: part)
 
 
-def rate_covariance(errors: Sequence[Error], rates: RateErrors, with_steps: bool) -> np.ndarray:
-    counted = (with_steps | ~rates.stepped)[:, None]
-
+def rate_covariance(errors: Sequence[Error], rates: RateErrors) -> np.ndarray:
     def by_group(part: np.ndarray) -> np.ndarray:
-        return apply(rates.covariance, counted * part.reshape(len(counted), -1)).ravel()
+        return apply(rates.covariance, part.reshape(len(rates.covariance), -1)).ravel()
 
-    def shared(part: np.ndarray) -> np.ndarray:
-        return apply(rates.calibration_covariance, part.reshape(rates.calibration.shape)).ravel()
-
-    own = _products(_stacked(errors, "rates"), by_group)
-    return own + _products(_stacked(errors, "calibration"), shared)
+    return _products(_stacked(errors, "rates"), by_group)
 
 
 def cluster_products(errors: Sequence[Error], influence: Influence | None) -> np.ndarray:
     """The sum over clusters of the products of their pulls, through both tables."""
-    outcomes = _stacked(errors, "clusters")
     if influence is None:
-        return _products(outcomes, lambda part: part)
+        return products(errors, "clusters")
+    outcomes = _stacked(errors, "clusters")
     clusters = outcomes.shape[1]
 
     def through_both(part: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, or_one
 from jaxuplift.arrays.passes import map_blocks
 from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.data.status import is_identified
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.model import (
     Model,
@@ -20,7 +21,6 @@ from jaxuplift.models.model import (
     encoded_rows,
     predict_rows,
 )
-from jaxuplift.rates.strength import is_identified
 
 # SciPy cannot be traced, so Student's quantile is looked up among these degrees of freedom.
 _FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])

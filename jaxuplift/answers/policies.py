@@ -15,11 +15,10 @@ from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
 from jaxuplift.data.printing import number
-from jaxuplift.data.status import warn
+from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.supplied import at_outcome_rows, by_label, per_treatment
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
-from jaxuplift.rates.strength import is_identified
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 # Returns within this part of the hurdle are tied. It is a thousand times float32's rounding, which

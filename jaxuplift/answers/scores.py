@@ -1,11 +1,10 @@
 """Row scores whose weighted means estimate E[a(x)·u(x)], and the errors of those means.
 
-With the uplift f and the residual ỹ fitted on other rows, and the step of the rates,
+With the uplift f and the residual ỹ fitted on other rows, and the first stage R,
 
-    Γ = f + V⁻¹d·(ỹ - dᵀf) - V⁻¹d·fᵀstep.
+    Γ = f + V⁻¹(d·ỹ - R·f).
 
-The last term stands for the treatment rows' score Γ'. The bias of mean(a·Γ) is only a product of
-two errors.
+The bias of mean(a·Γ) is only a product of two errors.
 """
 
 from collections.abc import Sequence
@@ -15,18 +14,22 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxuplift.answers.errors import Error, cluster_products, population_products, rate_covariance
+from jaxuplift.answers.errors import Error, cluster_products, products, rate_covariance
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, normalised
 from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import pick
+from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels, check_data
-from jaxuplift.rates.strength import is_identified
-from jaxuplift.uplift.crossfit import CrossFit, ResidualizedRows, fit_nuisances
+from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.lever.strength import strength
+from jaxuplift.uplift.crossfit import CrossFit, fit_nuisances
 from jaxuplift.uplift.doubts import FEW, warn_of_doubts
 from jaxuplift.uplift.effects import satterthwaite
 from jaxuplift.uplift.pilot import gain
+from jaxuplift.uplift.rows import ResidualizedRows
 
 _MOST_LEVERAGE = 0.9  # a row with more has next to no residual that could be scaled back up
 
@@ -37,11 +40,13 @@ class Score(NamedTuple):
     value: np.ndarray
     on_outcome: np.ndarray
     on_rates: np.ndarray  # (rows, treatments)
+    own_bias: np.ndarray  # the part of the value that corrects for it
 
     def times(self, factor: Any) -> "Score":
         factor = np.asarray(factor, float)
+        value, on_outcome, on_rates, own_bias = self
         return Score(
-            factor * self.value, factor * self.on_outcome, factor[..., None] * self.on_rates
+            factor * value, factor * on_outcome, factor[..., None] * on_rates, factor * own_bias
         )
 
     def plus(self, other: "Score | np.ndarray") -> "Score":
@@ -69,14 +74,13 @@ class Scores(NamedTuple):
     leverage: np.ndarray  # of each row, on the levers and the columns of whole populations
 
     def gamma(self, treatment: int) -> Score:
-        rows, pilot = self.fitted.rows, self.fitted.pilot
-        dual, counted = rows.lever.dual[:, treatment], rows.weight * rows.identified[:, treatment]
-        more = rows.reach.calibrated(rows.rates.errors.dual_calibration)
-        # V is only an estimate, so scale it to undo the rates' real differences exactly.
-        dual = dual * gain(1.0, mean(dual * (rows.expected + more)[:, treatment], counted))
-        residual = pilot.residual - np.sum(more * pilot.uplift, axis=1)
-        value = pilot.uplift[:, treatment] + dual * residual
-        return Score(value, dual, -dual[:, None] * pilot.uplift)
+        rows, uplift = self.fitted.rows, self.fitted.pilot.uplift
+        stage = rows.first_stage.corrected(rows.fixed.contrasts(), pointwise=True)
+        stage = stage.along(rows.lever.precision)
+        # V is only an estimate, so the weights are normalised to make V⁻¹R average 1.
+        counted = rows.weight * rows.identified[:, treatment]
+        scale = gain(1.0, mean(response(stage, treatment, treatment).value, counted))
+        return moment(stage, treatment, rows.label, uplift).times(scale).plus(uplift[:, treatment])
 
     def domain(self, treatments: Sequence[int], within: np.ndarray) -> tuple[str, np.ndarray]:
         """The target among these rows, and the rows that it keeps."""
@@ -96,19 +100,12 @@ class Scores(NamedTuple):
             return float(rows.strength[treatment])
         if not self.mass @ (within * rows.identified[:, treatment]):
             return 0.0
-        own = (rows.lever.dual * rows.lever.information)[:, treatment]
-        found = self.strength_along(own, rows.expected, treatment, within)
-        return min(found, float(rows.strength[treatment]))
+        found = self.strength_of(rows.first_stage, within)[treatment]
+        return float(min(found, rows.strength[treatment]))
 
-    def strength_along(
-        self, critic: np.ndarray, expected: np.ndarray, treatment: int, within: np.ndarray
-    ) -> float:
-        """The same along any critic. Only the rates' noise counts, not which rows there are."""
-        found = self.mean(response(critic, expected, treatment), within)
-        variance = rate_covariance([found.error], self.fitted.rows.rates.errors, True)[0, 0]
-        if variance <= 0:  # the rates are exact
-            return np.inf if found.value else 0.0
-        return abs(found.value) / variance**0.5
+    def strength_of(self, stage: FirstStageRows, within: np.ndarray) -> np.ndarray:
+        index = np.flatnonzero(within * self.mass)
+        return strength(pick(stage, index), (within * self.mass)[index], self.fitted.rows.rates)
 
     def mean(self, score: Score, within: np.ndarray) -> Mean:
         """The mean of a score, with the rows weighted by `within`."""
@@ -117,20 +114,20 @@ class Scores(NamedTuple):
         value = float(part @ score.value[index])
         pull = part * (score.value[index] - value)
         weights = part * (score.on_outcome[index] - part @ score.on_outcome[index])
-        effect, reach = part[:, None] * score.on_rates[index], fitted.reach
-        rates = group_products(effect, reach.design[index], reach.group[index], len(errors.step))
+        effect, stage = part[:, None] * score.on_rates[index], fitted.first_stage
+        rates = group_products(effect, stage.design[index], stage.group[index], len(errors.step))
         by_cluster, present = np.zeros(self.data.clusters), 0
         if self.data.clusters:
             cluster = np.asarray(self.data.outcome_table().cluster)[index]
             by_cluster = group_sums(pull, cluster, self.data.clusters)
             present = len(np.unique(cluster))
-        by_population = group_sums(
-            weights, self.population[index], len(self.data.encoding.populations)
+        by_population, own_bias = (
+            group_sums(values, self.population[index], len(self.data.encoding.populations))
+            for values in (weights, part * score.own_bias[index])
         )
-        calibration = effect.T @ reach.apart()[index]
         pull = pull / (1 - self.leverage[index])  # MacKinnon and White's HC3
         return Mean(
-            value, Error(pull, weights, by_population, by_cluster, rates, calibration), present
+            value, Error(pull, weights, by_population, by_cluster, rates, own_bias), present
         )
 
     def covariance(
@@ -142,8 +139,10 @@ class Scores(NamedTuple):
         """
         fitted, nested = self.fitted, self.data.nested
         rates, influence = fitted.rows.rates.errors, fitted.rows.influence
-        exposure = population_products(errors)
-        total = rows + fitted.effects.spread * exposure + rate_covariance(errors, rates, True)
+        exposure, second_order = (products(errors, part) for part in ("populations", "own_bias"))
+        total = (
+            rows + fitted.effects.spread * exposure + rate_covariance(errors, rates) + second_order
+        )
         variance = along @ total @ along
         freedom = float(satterthwaite(fitted.effects, along @ exposure @ along, variance))
         if not self.data.clusters:
@@ -153,7 +152,7 @@ class Scores(NamedTuple):
         left = clusters - 1 - nested * slopes
         clustered = cluster_products(errors, influence) * clusters / max(left, 1)
         if not nested:  # or else each cluster's residual holds the error of its rates already
-            clustered += rate_covariance(errors, rates, influence is None)
+            clustered += second_order + (influence is None) * rate_covariance(errors, rates)
         # Clusters see the populations' effects too, so the two variances are rivals and not terms.
         has_effects = nested or fitted.effects.spread > 0
         if has_effects and variance > along @ clustered @ along:
@@ -179,10 +178,18 @@ class Scores(NamedTuple):
         return Measured(estimate if is_identified(strength) else estimate.unbounded(), error)
 
 
-def response(critic: np.ndarray, expected: np.ndarray, treatment: int) -> Score:
-    """The score whose mean is how far the treatment moves with the critic."""
-    on_rates = np.outer(critic, np.arange(expected.shape[1]) == treatment)
-    return Score(critic * expected[:, treatment], 0 * critic, on_rates)
+def moment(stage: FirstStageRows, instrument: int, label: np.ndarray, uplift: np.ndarray) -> Score:
+    """One instrument's d·ỹ - R·f."""
+    d, own_bias = stage.lever[:, instrument], np.sum(stage.own_bias[:, instrument] * uplift, axis=1)
+    value = d * (label - np.sum(stage.unshrunk * uplift, axis=1)) + own_bias
+    return Score(value, d, -d[:, None] * uplift, own_bias)
+
+
+def response(stage: FirstStageRows, instrument: int, treatment: int) -> Score:
+    """One entry of R."""
+    unit = np.eye(stage.unshrunk.shape[1])[[treatment]]
+    found = moment(stage, instrument, np.zeros(1), -unit)
+    return found._replace(on_outcome=0 * found.on_outcome)
 
 
 def _row_freedom(weights: np.ndarray) -> float:

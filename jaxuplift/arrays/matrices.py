@@ -4,13 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, normalised, or_one, ratio
 from jaxuplift.arrays.solvers import cholesky, principal_directions, whiten
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Values, xp
 
 # A direction whose spread is below this part of the columns' is their float32 rounding.
 _ROUNDING = 3e-5
+_COLLINEAR = 1e-3  # of a column's variance: with less to itself, it shares the others' slope
 _RANK = 1000  # roundings, at the working precision, of the largest eigenvalue
 
 
@@ -66,3 +67,9 @@ def orthonormal(columns: Values, weight: Values) -> Values:
 def without(basis: Values, values: Values, weight: Values) -> Values:
     """What a linear regression on an orthonormal basis leaves of rows by k values."""
     return values - dot(basis, gram(basis, normalised(weight), values))
+
+
+def gram_inverse(columns: Values, weight: Values) -> Values:
+    """The inverse of the columns' Gram matrix, with a ridge for those that move together."""
+    matrix = gram(columns, weight, columns)
+    return inverse(add_ridge(matrix, _COLLINEAR * or_one(xp.diag(matrix))))

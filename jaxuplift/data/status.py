@@ -7,6 +7,7 @@ turns into a NumericalError. A doubt about the data is an UpliftWarning.
 import enum
 import inspect
 import warnings
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,12 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxuplift.arrays.tracing import is_traced
+
+IDENTIFIED = 3.0  # standard errors that the first stage must stand from zero
+NOT_IDENTIFIED = (
+    "The uplift is not identified: the populations' treatment policies cannot be told apart, "
+    "so the estimate is noise. Use populations whose policies differ more, or more treatment rows."
+)
 
 
 class NumericalError(ValueError):
@@ -64,3 +71,7 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxuplift."):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, UpliftWarning, stacklevel=level)
+
+
+def is_identified(strength: Any) -> Any:
+    return strength >= IDENTIFIED

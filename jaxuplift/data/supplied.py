@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import normalised
+from jaxuplift.arrays.linalg import mean, normalised
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
@@ -158,7 +158,7 @@ def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRate
     shares = {
         n: normalised(group_sums(t.mass, t.population, len(labels))) for n, t in tables.items()
     }
-    sums: dict[str, list[Any]] = {name: [0, 0, 0, 0] for name in tables}
+    sums: dict[str, list[Any]] = {name: [0] * 4 for name in tables}
     for k, (label, policy) in zip(order, policies.items(), strict=True):
         called = f"The policy of {label!r}"
         given = _for_each_table(policy, data, called)
@@ -166,12 +166,15 @@ def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRate
             rate = xp.asarray(per_treatment(values, len(table.x), encoding, called), float)
             if encoding.kind != "doses":
                 checks.within(rate, 0, 1, called, closed=True)
-            part = shares[name][k] * rate
-            own = (table.population == k)[:, None] * rate
-            terms = own, part, part[:, :, None] * rate[:, None], (1 - 2 * k) * rate
+            member, share = table.population == k, shares[name][k]
+            both = xp.column_stack([rate, 0 * rate + mean(rate, member * table.mass)[None]])
+            second = share * both[:, :, None] * rate[:, None]
+            terms = member[:, None] * rate, share * both, second, (1 - 2 * k) * rate
             sums[name] = [total + term for total, term in zip(sums[name], terms, strict=True)]
     known = {}
-    for name, (own, centre, second, gap) in sums.items():
-        rates = RowRates(own, centre, second - centre[:, :, None] * centre[:, None])
+    for name, (own, means, second, gap) in sums.items():
+        centre = means[:, : own.shape[1]]
+        covariances = xp.split(second - means[:, :, None] * centre[:, None], 2, axis=1)
+        rates = RowRates(own, centre, *covariances)
         known[name] = checks.tree_on_device((rates, gap[:, 0] if data.is_papers_case else None))
     return known

@@ -62,6 +62,10 @@ class RowRates(NamedTuple):
     own: Values  # (rows, treatments): of the row's own population
     centre: Values  # (rows, treatments): their mean over the populations
     variance: Values  # (rows, treatments, treatments): their covariance over the populations
+    with_overall: Values  # the same of the populations' overall rates with them
+
+    def apart(self) -> Values:
+        return self.own - self.centre
 
 
 class Annex(NamedTuple):
@@ -73,7 +77,7 @@ class Annex(NamedTuple):
     known: RowRates | None = None  # from `with_nuisances`
     lever: Values | None = None  # (rows, treatments), from `residualize` beyond the paper's case
     contrast: Values | None = None  # beside it, the lever whitened to the size of a sign
-    expected: Values | None = None  # beside it, an unshrunk estimate of E[t̃ | x, k]
+    response: Values | None = None  # (rows, contrasts, treatments): unbiased for E[contrast·t̃]
 
 
 @jax.tree_util.register_dataclass

@@ -7,9 +7,8 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.arrays.linalg import normalised, or_one, ratio
-from jaxuplift.data.status import warn
+from jaxuplift.data.status import IDENTIFIED, is_identified, warn
 from jaxuplift.paper.moments import Moments
-from jaxuplift.rates.strength import IDENTIFIED, is_identified
 
 _RESOLVED = 1e-5  # of the largest eigenvalue: float32 leaves a smaller direction to rounding
 _MUCH_SHRINKAGE = 0.25

@@ -18,7 +18,7 @@ import numpy as np
 from jaxuplift.answers.policies import Policy
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
-from jaxuplift.files.migrations import migrated, without_steps_of_rounding
+from jaxuplift.files.migrations import migrated, migrated_rates
 from jaxuplift.files.tags import TAGS, VERSION, version_of_meaning
 from jaxuplift.files.validation import check_learned, check_rates
 from jaxuplift.models.model import Model, predict_rows
@@ -182,8 +182,8 @@ def _checked(value: Any) -> Any:
         return value._replace(model=_checked(value.model))
     check_learned(value)
     if isinstance(value, Rates):
+        value = migrated_rates(value)
         check_rates(value)
-        value = without_steps_of_rounding(value)
     value = checks.tree_on_device(value)
     if isinstance(value, Model) and np.ndim(value.alpha) == 1:
         jax.eval_shape(predict_rows, value, np.zeros((2, len(value.encoding.names))))

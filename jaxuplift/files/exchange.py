@@ -7,14 +7,18 @@ from jax import Array
 
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
+from jaxuplift.data.inputs import counted_by_population, inputs
 from jaxuplift.data.sampling import seed_of, take
-from jaxuplift.data.status import warn
+from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
+from jaxuplift.lever.first_stage import first_stage_rows
+from jaxuplift.lever.fixed_effects import fixed_effects
+from jaxuplift.lever.strength import strength
 from jaxuplift.paper.reweighting import effective_sizes
+from jaxuplift.rates.at_rows import rates_at
 from jaxuplift.rates.fitting import MIN_GROUP, Rates, learn_rates
-from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified
 from jaxuplift.reading.columns import Column, FrameEncoding
-from jaxuplift.uplift.crossfit import FEWEST_ROWS
+from jaxuplift.uplift.rows import FEWEST_ROWS
 
 
 def fit_rates(key: Array, data: SeparateLabels) -> Rates:
@@ -39,7 +43,8 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     data = _without_small_cells(data) if data.has_cells else data
     if isinstance(data.encoding, FrameEncoding):
         data = _coarsened(data, data.encoding)
-    rates, _ = learn_rates(seed_of(key), data if data.has_cells else _without_rare_values(data))
+    data = data if data.has_cells else _without_rare_values(data)
+    rates = _with_strength(learn_rates(seed_of(key), data)[0], data)
     small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < MIN_GROUP]
     if small and _counts_people(data):
         warn(
@@ -50,6 +55,17 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     if not is_identified(rates.first_stage.strength).any():
         warn(NOT_IDENTIFIED)
     return checks.tree_on_device(rates)
+
+
+def _with_strength(rates: Rates, data: SeparateLabels) -> Rates:
+    """The strength that the rates would have at outcome rows like the treatment side's own."""
+    rows, count = inputs(data, "treatments"), len(data.encoding.populations)
+    rows = rows if data.has_cells else counted_by_population(rows, count)
+    found = rates_at(rates, rows, np.arange(len(rows.x)) if data.has_cells else None)
+    mean_only = fixed_effects(rows.x, np.zeros(0, bool), rows.population, rows.weight, count)
+    stage = first_stage_rows(found.rates.apart(), found, mean_only)
+    summary = rates.first_stage._replace(strength=strength(stage, rows.weight, rates))
+    return dataclasses.replace(rates, first_stage=summary)
 
 
 def _counts_people(data: SeparateLabels) -> bool:

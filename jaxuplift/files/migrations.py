@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import Curves
+from jaxuplift.rates.saved import CellRates, Curves, FirstStage, RateErrors, segment_means
 
 Node = dict[str, Any]
 
@@ -55,27 +55,69 @@ def migrated(value: Any, version: int) -> Any:
     return value
 
 
-def without_steps_of_rounding(rates: Rates) -> Rates:
+class CalibratedErrors(NamedTuple):
+    """Format 2's errors of the rates. Only `stepped` groups have a step.
+
+    All share one more, `calibration` times the lever, which is already net of its own bias.
+    """
+
+    step: np.ndarray
+    covariance: np.ndarray  # of the step, or else of the posterior
+    stepped: np.ndarray
+    owner: np.ndarray
+    calibration: np.ndarray
+    calibration_covariance: np.ndarray
+    dual_calibration: np.ndarray
+
+
+def migrated_rates(rates: Rates) -> Rates:
+    """Format 2's rates, with the shared step written into each group's own."""
+    model, summary, old = rates.model, rates.first_stage, cast(Any, rates.errors)
+    if not isinstance(old, CalibratedErrors):
+        return rates
+    (groups, treatments, features), step, covariance = old.step.shape, old.step, old.covariance
+    if isinstance(model, CellRates):
+        centre = segment_means(model.rate, np.ones(groups), model.segment)
+        step = step + old.calibration @ (model.rate - centre)[:, :, None]
+    else:
+        model = _without_steps_of_rounding(model, summary)
+        average = np.average(model.deviations, axis=0, weights=summary.rows)
+        step = step + old.calibration @ (model.deviations - average)
+        # The shared step brings back the noise of a population's mean, which shrinking took out.
+        first = np.arange(treatments) * features
+        variance = np.maximum(
+            covariance[:, first, first], ~old.stepped[:, None] * summary.std_error**2
+        )
+        covariance = covariance.copy()
+        covariance[:, first, first] = variance
+        if model.own is not None:  # the design now ends with what the own fits add
+            on_own_fits = np.tile(old.calibration * model.design.size, (groups, 1, 1))
+            step, more = np.concatenate([step, on_own_fits], axis=2), (0, treatments)
+            blocks = covariance.reshape(groups, *2 * (treatments, features))
+            covariance = np.pad(blocks, [(0, 0), (0, 0), more, (0, 0), more])
+    covariance = covariance.reshape(groups, step[0].size, -1)
+    errors = RateErrors(
+        step, covariance, np.zeros((groups, treatments, treatments)), np.ones(treatments)
+    )
+    return dataclasses.replace(rates, model=model, errors=errors)
+
+
+def _without_steps_of_rounding(curves: Curves, summary: FirstStage) -> Curves:
     """Mend format 2's rates of a table in which no column varies within the populations.
 
     Their common curve is a constant, and release 0.2 fitted part of each population's rate to steps
     in its rounding, which the file does not keep. The first stage has those rates whole.
     """
-    curves, errors, stage = rates.model, rates.errors, rates.first_stage
-    if not isinstance(curves, Curves) or not len((design := curves.design).steps):
-        return rates
-    is_constant = np.all(np.ptp(design.steps, axis=0) <= _CONSTANT_2 * design.size)
-    if not is_constant or not design.sharpness.any():
-        return rates
+    design = curves.design
+    if not len(design.steps) or not design.sharpness.any():
+        return curves
+    if np.any(np.ptp(design.steps, axis=0) > _CONSTANT_2 * design.size):
+        return curves
     intercept = np.arange(curves.shared.shape[1]) == 0
-    mended = Curves(
+    return Curves(
         curves.scaler,
         design._replace(sharpness=np.zeros_like(design.sharpness)),
         curves.common,
         np.zeros_like(curves.shared),
-        (stage.shrunk - design.steps[0])[:, :, None] * intercept,
+        (summary.shrunk - design.steps[0])[:, :, None] * intercept,
     )
-    variances = (stage.std_error[:, :, None] ** 2 * intercept).reshape(len(stage.rate), -1, 1)
-    plain = variances * np.eye(variances.shape[1])
-    covariance = np.where(errors.stepped[:, None, None], errors.covariance, plain)
-    return dataclasses.replace(rates, model=mended, errors=errors._replace(covariance=covariance))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from jaxuplift.answers.policies import Policy, TopPolicy
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.estimators.networks import Linear, Network, Perceptron
+from jaxuplift.files.migrations import CalibratedErrors
 from jaxuplift.models import bases, learned
 from jaxuplift.models.model import History, Model, Report, Scope
 from jaxuplift.paper.moments import Moments, Sums
@@ -25,7 +26,7 @@ from jaxuplift.rates.saved import (
 )
 from jaxuplift.reading.columns import Column, FrameEncoding
 
-VERSION = 2
+VERSION = 3
 Fields = dict[str, Any]
 
 
@@ -100,10 +101,11 @@ TAGS = {
     "function": _tag(Function, 2, "terms alpha"),
     "cell_rates": _tag(CellRates, 2, "x population segment rate"),
     "rate_errors": _tag(
-        RateErrors,
+        CalibratedErrors,
         2,
         "step covariance stepped owner calibration calibration_covariance dual_calibration",
     ),
+    "unshrunk_rates": _tag(RateErrors, 3, "step covariance own_bias instruments"),
     "support": _tag(Support, 2, "location width rows empty"),
     "first_stage": _tag(FirstStage, 2, "rows rate std_error shrunk strength"),
 }

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxuplift.models.learned import Features, Rules, Scaler, Terms
 from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates, Curves, Function, Support, curves_at
+from jaxuplift.rates.saved import CellRates, Curves, Function, Mix, Support, curves_at
 
 
 def _require(holds: Any, fault: str) -> None:
@@ -69,14 +69,9 @@ def check_rates(rates: Rates) -> None:
         errors,
         step=(groups, treatments, features),
         covariance=(groups, treatments * features, treatments * features),
-        stepped=(groups,),
-        owner=(groups,),
-        calibration=(treatments,) * 2,
-        calibration_covariance=(treatments,) * 3,
-        dual_calibration=(treatments,) * 2,
+        own_bias=(groups, treatments, treatments),
+        instruments=(treatments,),
     )
-    _require(errors.stepped.dtype == bool, "stepped is not a mask")
-    _indices(errors, "owner", count)
     if rates.support is not None:
         _check_support(rates.support, count, width)
 
@@ -106,9 +101,9 @@ def _check_curves(curves: Curves, count: int, treatments: int, width: int) -> in
         _indices(curves, "leaders", count)
         _require(len(np.unique(curves.leaders)) == leaders, "a leader is listed twice")
         _check_function(curves.own, leaders * treatments, scaled)
-    rows = np.zeros((2, width)), np.zeros(2, int), np.ones(count)
+    rows = np.zeros((2, width)), np.zeros(2, int), Mix(np.ones(count), np.ones((count, treatments)))
     jax.eval_shape(curves_at, curves, *rows, None)
-    return features
+    return features + treatments * (curves.own is not None)
 
 
 def _check_function(function: Function | None, outputs: int, width: int) -> None:

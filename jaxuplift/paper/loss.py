@@ -12,7 +12,7 @@ from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.models.bases import Basis, basis_size
 from jaxuplift.models.model import Model, check_model, predict_rows
-from jaxuplift.uplift.crossfit import ResidualizedRows
+from jaxuplift.uplift.rows import ResidualizedRows
 
 
 class LossRows(NamedTuple):

@@ -12,7 +12,6 @@ from jaxuplift.arrays.linalg import (
     mean,
     normalised,
     ratio,
-    unit_columns,
 )
 from jaxuplift.arrays.matrices import eigenpairs
 from jaxuplift.arrays.tracing import is_transformed
@@ -29,9 +28,9 @@ from jaxuplift.models.learned import Features, Scaler
 from jaxuplift.models.model import Model
 from jaxuplift.rates.fitting import anonymous_scaler
 from jaxuplift.uplift.baseline import fit_baseline
-from jaxuplift.uplift.crossfit import FEWEST_ROWS, ResidualizedRows, residualized_rows
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.leaks import leak_warning, leaks
+from jaxuplift.uplift.rows import FEWEST_ROWS, ResidualizedRows, residualized_rows
 
 _SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
 _GAP_EFFORT = Effort(kernel_steps=6, max_rules=6)
@@ -100,18 +99,18 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
 
 
 def _on_lever(rows: ResidualizedRows, data: SeparateLabels) -> SeparateLabels:
-    lever, covered = rows.lever.value, rows.reach.covered[:, None]
-    standard = unit_columns(lever, rows.weight)
-    values, vectors = eigenpairs(gram(standard, normalised(rows.weight), standard))
+    lever = rows.lever.value
+    scale = ratio(1.0, xp.sqrt(mean(lever**2, rows.weight)))[None]
+    values, vectors = eigenpairs(gram(lever * scale, normalised(rows.weight), lever * scale))
     sizes = xp.sqrt(xp.where(values > _LEAST_LEVER * values[-1], values, 0))
-    contrast = dot(standard, dot(ratio(vectors, sizes[None]), vectors.T))
-    lever, contrast, expected = map(checks.on_device, (lever, contrast, covered * rows.expected))
+    whitened = rows.corrected().along((dot(ratio(vectors, sizes[None]), vectors.T) * scale)[None])
+    lever, contrast, response = map(checks.on_device, (lever, whitened.lever, whitened.response()))
 
     def annexed(name: str, annex: Annex) -> Annex:
-        levers = annex._replace(lever=lever, contrast=contrast, expected=expected)
+        levers = annex._replace(lever=lever, contrast=contrast, response=response)
         return levers if name == "outcomes" else annex
 
-    baseline = checks.on_device(rows.baseline)
+    baseline = checks.on_device(local(data.outcome_table().label) - rows.label)
     data = data.map(lambda name, t: t._replace(mean=baseline) if name == "outcomes" else t)
     return data.map_annexes(annexed)
 

@@ -66,7 +66,7 @@ def with_ratios(
     by_name = dict(zip(data.tables(), found, strict=True))
     # What x tells of the population changes with the weights, so it must be fitted again.
     data = data.map_annexes(
-        lambda _, annex: annex._replace(lever=None, contrast=None, expected=None)
+        lambda _, annex: annex._replace(lever=None, contrast=None, response=None)
     )
     return data.map(lambda name, table: table._replace(density_ratio=by_name[name], share=None))
 

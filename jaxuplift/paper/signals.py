@@ -96,12 +96,12 @@ def _lever_label(is_outcomes: bool, table: Table, annex: Annex) -> Array:
     """Each treatment's lever takes the place of s."""
     contrast = annex.contrast
     assert contrast is not None
-    assert annex.expected is not None
+    assert annex.response is not None
     assert table.mean is not None
     if is_outcomes:
         label = contrast * (table.label - table.mean)[:, None]
     else:
-        label = 2 * annex.expected[:, :, None] * contrast[:, None, :]
+        label = 2 * annex.response.swapaxes(1, 2)
     return label.reshape(len(label)) if contrast.shape[1] == 1 else label
 
 

@@ -1,11 +1,11 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
-from jaxuplift.arrays.groups import group_sums, row_codes
+from jaxuplift.arrays.groups import row_codes
 from jaxuplift.arrays.linalg import mean, or_one
 from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.learner.scaling import Columns
-from jaxuplift.rates.curves import Fitted, fit_all_deviations, fit_design
+from jaxuplift.rates.curves import Fitted, fit_all_deviations, fit_design, mix_of
 from jaxuplift.rates.saved import CellRates, cell_rates_at, segment_means
 
 # Of the rates' variance: the least by which a cell is taken to depart from its population's line,
@@ -21,7 +21,8 @@ def fit_cell_rates(
     common = segment_means(cells.label, cells.weight, segment)
     spread = mean((cells.label - mean(cells.label, cells.weight)[None]) ** 2, cells.weight)
     least = _LEAST_DEPARTURE * or_one(spread)[None]
-    weight = (cells.weight > 0)[:, None] / (noise + least)
+    typical = _typical_noise(noise, cells.weight)
+    weight = (cells.weight > 0)[:, None] / (typical + least)
     design = fit_design(columns, cells, common, count)
     phi = design(columns.z, common)
     found, fitted = fit_all_deviations(
@@ -31,12 +32,22 @@ def fit_cell_rates(
     residual, leverage = cells.label - common - fitted, xp.clip(found.leverage.T, 0, 1)
     excess = xp.sum(weight * (residual**2 - (1 - leverage) * noise), axis=0) / weight.sum(axis=0)
     departure = xp.maximum(excess, 0)[None] + least
-    trust = departure / (departure + noise)
-    table = CellRates(cells.x, cells.population, segment, cells.label - (1 - trust) * residual)
-    leverage = leverage + trust * (1 - leverage)
-    rates = cell_rates_at(
-        table, xp.arange(len(segment)), group_sums(cells.weight, cells.population, count)
+    reliability = departure / (departure + typical)
+    table = CellRates(
+        cells.x, cells.population, segment, cells.label - (1 - reliability) * residual
     )
+    leverage = leverage + reliability * (1 - leverage)
+    rates = cell_rates_at(table, xp.arange(len(segment)), mix_of(cells, count))
     freedom = xp.maximum(found.freedom, xp.sum(leverage**2, axis=0))
-    ones = xp.ones((len(segment), 1))
-    return table, Fitted(rates, ones, leverage, freedom, None)
+    return table, Fitted(rates, xp.ones((len(segment), 1)), leverage, freedom)
+
+
+def _typical_noise(noise: Values, size: Values) -> Values:
+    """That of the cells whose size is within a doubling.
+
+    A cell's own variance follows its count. Shrinking by it would let the lever see the count's
+    noise in a way that the own-observation bias does not allow for.
+    """
+    size = or_one(size)[:, None]
+    alike = row_codes(xp.round(xp.log2(size / size.max())))
+    return segment_means(noise * size, xp.ones(len(alike)), alike) / size

@@ -10,20 +10,21 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_lines, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
-from jaxuplift.arrays.values import Values, each, needed, pick, xp
+from jaxuplift.arrays.values import Values, each, is_needed, needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates
-from jaxuplift.learner.regression import Effort, out_of_fold, regress
+from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.deviations import Deviations, fit_deviations
-from jaxuplift.rates.saved import Curves, Design, Function, row_rates
+from jaxuplift.rates.saved import Curves, Design, Function, Mix, row_rates
 
 _COMMON_EFFORT = Effort(kernel_steps=3, max_rules=3)
 _OWN_EFFORT = Effort(kernel_steps=4, max_rules=4)
 # A population gets a fit of its own if it is among so many largest, and has both this part of the
 # table and this many rows. Below that, borrowing from the others does better.
 _MOST_LEADERS, _LEADER_ROWS = 24, 200
+_HELPS = 2.0  # standard errors by which held-out rows must favour it, or it only swells the file
 # The covariance of the coefficients is kept for each population, so their features are rationed.
 _COVARIANCE_CELLS, _MOST_COLUMNS = 2**19, 64
 _STEPPED_RATES = 256  # populations times treatments, up to which the common curve gets steps
@@ -39,10 +40,10 @@ class Fitted(NamedTuple):
     """What a model of the rates says of the treatment side's own rows, or cells."""
 
     rates: RowRates
-    design: Values
+    design: Values  # ψ
     leverage: Values  # (rows, treatments): how far the rates here follow the row's own label
-    freedom: Values  # (treatments,)
-    posterior: Values | None  # (treatments, populations, features, features)
+    freedom: Values  # (treatments,): the sum of squares of the hat matrix
+    deviations: Deviations | None = None  # with a leading axis for the treatment
 
 
 def fit_design(columns: Columns, rows: Inputs, common: Values, count: int) -> Design:
@@ -115,42 +116,58 @@ def fit_curves(
         design, phi, columns.nonlinear, rows, rows.label - common, weight, count, False
     )
     curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1))
-    leverage, own = found.leverage.T, None
+    left_out = rows.label - (rows.label - common - departure) / one_less(found.leverage.T)
+    curves, own = _with_own_fits(curves, personal, rows, fold, left_out)
+    rates, psi = row_rates(curves, phi, common, own, rows.population, mix_of(rows, count))
+    return curves, Fitted(rates, psi, found.leverage.T, found.freedom, found)
 
+
+def _with_own_fits(
+    curves: Curves, columns: Columns, rows: Inputs, fold: Values, left_out: Values
+) -> tuple[Curves, Values | None]:
+    """Stack in the large populations' own fits that beat the leave-one-out rates `left_out`.
+
+    Also returns their held-out values, as rows by leaders by treatments.
+    """
+    count, treatments, _ = curves.deviations.shape
     sizes = group_sums(rows.weight, rows.population, count)
     leaders = xp.argsort(-sizes, stable=True)[:_MOST_LEADERS]
     large = (sizes[leaders] >= _LEADER_ROWS) & (sizes[leaders] * _MOST_LEADERS >= sizes.sum())
-    large = large & personal.nonlinear.any()  # or else a fit of its own is the population's mean
+    large = large & columns.nonlinear.any()  # or else a fit of its own is the population's mean
+    if not is_needed(large):
+        return curves, None
     leaders, large = pick((leaders, large), needed(large))
-    if len(leaders):
-        function, own = _own_fits(personal, rows, fold, leaders)
-        member = (rows.population[:, None] == leaders[None]) & large[None]
-        left_out = rows.label - (rows.label - common - departure) / xp.maximum(1 - leverage, 1e-3)
-        change = xp.sum(member[:, :, None] * (own - left_out[:, None]), axis=1)
-        blend = ratio(
-            dot(rows.weight, change * (rows.label - left_out)), dot(rows.weight, change**2)
-        )
-        blend = large[:, None] * xp.clip(blend, 0, 1)[None]
-        curves = curves._replace(leaders=leaders, own=function, blend=blend)
-        leverage = leverage * (1 - dot(1.0 * member, blend))
-    rates = row_rates(curves, phi, common, own, rows.population, normalised(sizes))
-    fitted = Fitted(rates, phi, leverage, found.freedom, found.covariance)
-    return curves, fitted
 
-
-def _own_fits(
-    columns: Columns, rows: Inputs, fold: Values, leaders: Values
-) -> tuple[Function, Values]:
-    """Each leader's fit of each treatment, and its held-out value at every row."""
-    treatments = rows.label.shape[1]
-
-    def one(job: tuple[Values, Values]) -> tuple[Function, Values]:
+    def fitted(job: tuple[Values, Values]) -> tuple[Regression, Values]:
         weight = rows.weight * (rows.population == job[0])
-        kept = needed(weight > 0)
-        z, label, weight, own_fold = pick((columns.z, rows.label[:, job[1]], weight, fold), kept)
-        fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT).regression
-        return Function(fit.terms, fit.alpha()), out_of_fold(fit, columns.z, fold)
+        table = columns.z, rows.label[:, job[1]], left_out[:, job[1]], weight, fold
+        z, label, rival, weight, own_fold = pick(table, needed(weight > 0))
+        fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT)
+        change = fit.held_out - rival
+        gains = weight * change * (label - rival)
+        return fit.regression, xp.stack([gains.sum(), dot(gains, gains), dot(weight, change**2)])
 
     jobs = xp.repeat(leaders, treatments), xp.tile(xp.arange(treatments), len(leaders))
-    function, values = each(one, jobs)
-    return function, values.T.reshape(len(fold), len(leaders), treatments)
+    regressions, sums = each(fitted, jobs)
+    gain, variance, size = sums.T.reshape(3, len(leaders), treatments)
+    helps = large & xp.any(gain > _HELPS * xp.sqrt(variance), axis=1)
+    if not is_needed(helps):
+        return curves, None
+    blend = xp.clip(ratio(dot(1.0 * helps, gain), dot(1.0 * helps, size)), 0, 1)
+    leaders, blend = pick((leaders, helps[:, None] * blend[None]), needed(helps))
+    regressions = pick(regressions, needed(xp.repeat(helps, treatments)))
+    own = each(lambda regression: out_of_fold(regression, columns.z, fold), regressions)
+    function = Function(regressions.terms, regressions.coefficients.mean(axis=1))
+    curves = curves._replace(leaders=leaders, own=function, blend=blend)
+    return curves, own.T.reshape(len(fold), *blend.shape)
+
+
+def one_less(leverage: Values) -> Values:
+    """1 - h, kept from zero where a row alone decides its fit."""
+    return xp.maximum(1 - leverage, 1e-3)
+
+
+def mix_of(rows: Inputs, count: int) -> Mix:
+    sums = group_sums(rows.weight[:, None] * rows.label, rows.population, count)
+    sizes = group_sums(rows.weight, rows.population, count)
+    return Mix(normalised(sizes), ratio(sums, sizes[:, None]))

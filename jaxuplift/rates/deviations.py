@@ -2,8 +2,7 @@
 
     label = φ(x)ᵀ(μ + b_k) + noise,    b_k ~ N(0, diag(λ))
 
-A regression on noisy rates is biased towards zero. Posterior means are calibrated, so they have no
-such bias, however few rows each population has.
+Their posterior means make the best instrument, however few rows each population has.
 """
 
 from typing import NamedTuple
@@ -29,7 +28,8 @@ _ROUNDING = 1e-5  # of the diagonal: keeps a matrix definite in float32
 class Deviations(NamedTuple):
     shared: Values  # (features,): μ
     own: Values  # (populations, features): b_k
-    covariance: Values  # (populations, features, features): of b_k
+    prior: Values  # (features,): λ
+    solver: Values  # (populations, features, features): S_k, from Σ φ·label to b_k
     leverage: Values  # (rows,): how far a row's fit follows its own label
     freedom: Values  # the sum of squares of the hat matrix
 
@@ -101,7 +101,8 @@ def fit_deviations(
     return Deviations(
         state.shared,
         state.own,
-        state.noise * state.solver,
-        contrasts * weight * group_forms(state.solver, (design, population)),
-        contrasts * xp.sum(hat * hat.swapaxes(1, 2)),
+        state.prior,
+        state.solver,
+        weight * group_forms(state.solver, (design, population)),
+        xp.sum(hat * hat.swapaxes(1, 2)),
     )

@@ -12,7 +12,7 @@ from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import dot, gram, ratio
 from jaxuplift.arrays.matrices import apply
 from jaxuplift.arrays.passes import row_values
-from jaxuplift.arrays.values import Values, each, sigmoid, xp
+from jaxuplift.arrays.values import Values, each, pick, sigmoid, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.regression import evaluate
 from jaxuplift.learner.scaling import scaled
@@ -68,19 +68,12 @@ class CellRates(NamedTuple):
 
 
 class RateErrors(NamedTuple):
-    """By group, which is a population or a cell. Features are those of the rates' design."""
+    """By group, which is a population or a cell. Features are those of the rates' design ψ."""
 
-    step: Values  # (groups, treatments, features)
-    covariance: Values  # (groups, treatments·features, the same): of the step, or of the posterior
-    stepped: Values  # (groups,)
-    owner: Values  # (groups,): the population
-    # One more step, along the lever and shared by all, brings the lever's size in line with t.
-    calibration: Values = None  # (treatments, treatments)
-    calibration_covariance: Values = (
-        None  # (treatments, treatments, treatments): of each of its rows
-    )
-    # What a critic that divides by V(x) needs on top, since it weights the rows differently.
-    dual_calibration: Values = None  # (treatments, treatments)
+    step: Values  # (groups, treatments, features): ψᵀstep turns the shrunk rates into unshrunk ones
+    covariance: Values  # (groups, treatments·features, the same): of the unshrunk rates' error
+    own_bias: Values  # (groups, treatments, treatments): its mean covariance with the shrunk rates
+    instruments: Values  # (treatments,): the effective number of coefficients in the lever
 
     def group_variances(self, exposure: Values) -> Values:
         flat = exposure.reshape(len(exposure), -1)
@@ -121,18 +114,28 @@ class FirstStage(NamedTuple):
     strength: Values  # (treatments,): in standard errors
 
 
+class Mix(NamedTuple):
+    """How a table's rows fall among the populations, and each one's overall rates."""
+
+    shares: Values
+    overall: Values  # (populations, treatments)
+
+    def deviations(self) -> Values:
+        """Of the overall rates from their mean, times the shares."""
+        return self.shares[:, None] * (self.overall - dot(self.shares, self.overall)[None])
+
+
 def curves_at(
-    curves: Curves, x: Values, population: Values, shares: Values, known: RowRates | None
+    curves: Curves, x: Values, population: Values, mix: Mix, known: RowRates | None
 ) -> tuple[RowRates, Values]:
-    """The rates and φ at other rows, among which the populations have these shares."""
+    """The rates and the design ψ at other rows."""
     z = scaled(curves.scaler, x).z
     if known is not None:
         return known, curves.design(z, known.centre)
     assert curves.common is not None
     common = curves.common(z)
-    own = None if curves.own is None else curves.own(z).reshape(len(z), *curves.blend.shape)
-    phi = curves.design(z, common)
-    return row_rates(curves, phi, common, own, population, shares), phi
+    own = None if curves.own is None else curves.own(z).reshape(len(z), -1, common.shape[1])
+    return row_rates(curves, curves.design(z, common), common, own, population, mix)
 
 
 def row_rates(
@@ -141,40 +144,44 @@ def row_rates(
     common: Values,
     own: Values | None,
     population: Values,
-    shares: Values,
-) -> RowRates:
-    count, treatments, _ = curves.deviations.shape
-    average = dot(shares, curves.deviations.reshape(count, -1)).reshape(treatments, -1)
-    deviations = curves.deviations - average[None]
-    flat = deviations.reshape(count, -1)
-    second = gram(flat, shares, flat).reshape(2 * deviations.shape[1:]).swapaxes(0, 1)
-    second = second.reshape(phi.shape[1], -1)
-
-    terms = curves.shared + average, deviations, second, curves.leaders, curves.blend, shares
-    return _row_rates(terms, (phi, common, own, population))
+    mix: Mix,
+) -> tuple[RowRates, Values]:
+    """The rates, and ψ: φ, and then what the population's own fit adds, if any has one."""
+    coefficients = curves.shared, curves.deviations, curves.leaders, curves.blend
+    rates, change = _row_rates((coefficients, mix), (phi, common, own, population))
+    if change is None:
+        return rates, phi
+    return rates, xp.column_stack([phi, ratio(change, curves.design.size[None]).astype(phi.dtype)])
 
 
 @row_values(light=True)
-def _row_rates(terms: tuple[Values, ...], rows: tuple[Values, ...]) -> RowRates:
-    (shared, deviations, second, leaders, blend, shares), (phi, common, own, population) = (
-        terms,
-        rows,
-    )
-    centre, treatments = common + dot(phi, shared.T), len(shared)
-    rate = centre + xp.sum(deviations[population] * phi[:, None], axis=2)
-    forms = dot(phi, second).reshape(len(phi), treatments, treatments, -1)
+def _row_rates(shared: tuple[Any, Mix], rows: tuple[Any, ...]) -> tuple[RowRates, Any]:
+    ((mu, deviations, leaders, blend), mix), (phi, common, own, population) = shared, rows
+    count, treatments, features = deviations.shape
+    average = dot(mix.shares, deviations.reshape(count, -1)).reshape(treatments, features)
+    deviations = deviations - average[None]
+    flat = deviations.reshape(count, -1)
+    second = gram(flat, mix.shares, flat).reshape(2 * (treatments, features)).swapaxes(0, 1)
+    forms = dot(phi, second.reshape(features, -1)).reshape(len(phi), treatments, treatments, -1)
+    with_overall = dot(phi, dot(mix.deviations().T, flat).reshape(-1, features).T)
+
+    centre = common + dot(phi, (mu + average).T)
+    rate = centre + apply(deviations[population], phi)
     variance = xp.sum(forms * phi[:, None, None], axis=3)
+    with_overall = with_overall.reshape(variance.shape)
     if own is None:
-        return RowRates(rate, centre, variance)
+        return RowRates(rate, centre, variance, with_overall), None
+
     before = dot(deviations[leaders], phi.T).transpose(2, 0, 1)
-    change = blend[None] * (own - centre[:, None] - before)
-    member = population[:, None] == leaders[None]
-    rate = rate + xp.sum(member[:, :, None] * change, axis=1)
-    share = shares[leaders][None, :, None]
-    shift = xp.sum(share * change, axis=1)
-    for sign, side in ((1, before + change), (-1, before)):
+    changes = blend[None] * (own - centre[:, None] - before)
+    change = xp.sum((population[:, None] == leaders[None])[:, :, None] * changes, axis=1)
+    share = mix.shares[leaders][None, :, None]
+    shift = xp.sum(share * changes, axis=1)
+    for sign, side in ((1, before + changes), (-1, before)):
         variance = variance + sign * dot((share * side).swapaxes(1, 2), side)
-    return RowRates(rate, centre + shift, variance - shift[:, :, None] * shift[:, None])
+    variance = variance - shift[:, :, None] * shift[:, None]
+    with_overall = with_overall + dot(mix.deviations()[leaders].T[None], changes)
+    return RowRates(rate + change, centre + shift, variance, with_overall), change
 
 
 def segment_means(values: Values, weight: Values, segment: Values) -> Values:
@@ -182,11 +189,17 @@ def segment_means(values: Values, weight: Values, segment: Values) -> Values:
     return ratio(totals, group_sums(weight, segment, len(segment))[:, None])[segment]
 
 
-def cell_rates_at(table: CellRates, cell: Values, shares: Values) -> RowRates:
-    """The rates of these cells, when the populations have these shares."""
-    weight, treatments = shares[table.population], table.rate.shape[1]
+def cell_rates_at(table: CellRates, cell: Values, mix: Mix) -> RowRates:
+    weight = mix.shares[table.population]
     centre = segment_means(table.rate, weight, table.segment)
     apart = table.rate - centre
-    products = (apart[:, :, None] * apart[:, None]).reshape(len(apart), -1)
-    variance = segment_means(products, weight, table.segment).reshape(-1, treatments, treatments)
-    return RowRates(table.rate[cell], centre[cell], variance[cell])
+
+    def covariance_with(other: Values) -> Values:
+        products = other[:, :, None] * apart[:, None]
+        means = segment_means(products.reshape(len(apart), -1), weight, table.segment)
+        return means.reshape(products.shape)
+
+    overall = mix.overall[table.population]
+    return pick(
+        RowRates(table.rate, centre, covariance_with(apart), covariance_with(overall)), cell
+    )

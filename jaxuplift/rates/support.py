@@ -11,10 +11,10 @@ from jaxuplift.arrays.linalg import mean, ratio
 from jaxuplift.arrays.values import Values, each, is_needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.sampling import thinned
-from jaxuplift.rates.errors import FEW_POPULATIONS
 from jaxuplift.rates.saved import Support
 
 _BINS, _BIN_WIDTH = 32, 0.2  # standard deviations: fine enough to part the codes 0 to 9
+FEW_POPULATIONS = 16  # up to so many are each large enough to be examined alone
 _HALVED_COLUMNS = 16
 _ROWS = 2**17
 _NEARLY_EMPTY = 3  # rows

@@ -17,15 +17,9 @@ from jaxuplift.models.bases import Basis, ConstantBasis
 from jaxuplift.models.learned import Features, PerTreatment, Scaler, Terms
 from jaxuplift.models.model import Model, Report, Scope
 from jaxuplift.uplift.covariance import pointwise_covariance
-from jaxuplift.uplift.crossfit import (
-    STAGES,
-    CrossFit,
-    feature_columns,
-    fit_nuisances,
-    outcome_range,
-    policy_gap,
-)
+from jaxuplift.uplift.crossfit import STAGES, CrossFit, fit_nuisances, outcome_range
 from jaxuplift.uplift.doubts import warn_of_doubts
+from jaxuplift.uplift.rows import feature_columns, policy_gap
 
 _LARGEST_POWER = 40  # of two, in the coefficients: float32 then holds their covariance
 _REPORT_ROWS = 512
@@ -157,7 +151,7 @@ def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLab
         importance=importance * (_variation(fitted) > _VARIES)[:, None],
         average=average,
         spread=spread,
-        gap=xp.sqrt(mean(policy_gap(rows, data) ** 2, rows.weight)),
+        gap=xp.sqrt(mean(policy_gap(rows) ** 2, rows.weight)),
         gap_z=rows.strength,
     )
 

@@ -11,14 +11,13 @@ from jaxuplift.arrays.matrices import orthonormal, without
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import Inputs, inputs, separating_columns
 from jaxuplift.data.sampling import thinned
-from jaxuplift.data.status import warn
+from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import LEAST_OVERLAP
-from jaxuplift.rates.errors import FEW_POPULATIONS
 from jaxuplift.rates.saved import Curves
-from jaxuplift.rates.strength import NOT_IDENTIFIED, is_identified
-from jaxuplift.uplift.crossfit import ResidualizedRows
+from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.leaks import leak_warning, leaks
+from jaxuplift.uplift.rows import ResidualizedRows
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
 _EXAMINED_ROWS = 2**15
@@ -93,7 +92,7 @@ def _not_identified(
             "population, or the rates follow them, so populations do not overlap and nothing is "
             "left to compare. If they do not move the outcome, leave them out of features=."
         )
-    if mean(1.0 * rows.reach.covered, outcomes.weight) < 0.5:
+    if mean(1.0 * rows.covered, outcomes.weight) < 0.5:
         return f"The {subject} is not identified: the two tables do not overlap in x."
     if len(rows.strength) == 1:
         return NOT_IDENTIFIED
@@ -107,7 +106,7 @@ def _not_identified(
 def _unidentified_rows(
     rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
 ) -> Iterator[str]:
-    unknown, uncovered = ~rows.identified[:, j], ~rows.reach.covered
+    unknown, uncovered = ~rows.identified[:, j], ~rows.covered
     if (part := mean(1.0 * unknown, outcomes.weight)) <= FEW:
         return
     alone = ~uncovered & (rows.lever.overlap[:, j] < LEAST_OVERLAP)
@@ -179,7 +178,7 @@ def _one_sided_columns(
         return
     z, weight = rows.columns.z[:, : len(shared)].astype(float), rows.weight
     basis = np.column_stack([np.ones(len(z)), orthonormal(z[:, ~own], weight)])
-    columns, lever = (without(basis, part, weight) for part in (z[:, own], rows.reach.apart()))
+    columns, lever = (without(basis, part, weight) for part in (z[:, own], rows.row_rates.apart()))
     predicts = np.zeros(own.sum(), bool)
     for d in lever.T:
         products = (weight * d)[:, None] * columns

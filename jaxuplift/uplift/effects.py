@@ -6,12 +6,12 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import orthonormal
+from jaxuplift.arrays.matrices import gram_inverse, orthonormal, without
 from jaxuplift.arrays.values import Values, xp
 
 
 class Effects(NamedTuple):
-    """Each population's mean residual ỹ - dᵀf should be 0 within its error."""
+    """Each population's mean residual ỹ - π̂ᵀf should be 0 within its error."""
 
     spread: Values  # τ², the variance of the effects
     spread_error: Values  # the standard error of that
@@ -21,32 +21,41 @@ class Effects(NamedTuple):
     variance: Values  # (populations,): of that mean by chance, or 0 for an absent population
 
 
+class PopulationMeans(NamedTuple):
+    """Each has a row per population. The levers and the columns each get a slope."""
+
+    lever: Values
+    columns: Values  # those of whole populations
+    rate_variance: Values  # what the error of the rates adds to the mean residual
+    own_bias: Values  # B·f: by how much that error lowers its product with the lever
+
+
 def fit_effects(
-    residual: Values,
-    noise: Values,
-    regressors: Values,
-    weight: Values,
-    population: Values,
-    rate_variance: Values,
+    residual: Values, noise: Values, weight: Values, population: Values, given: PopulationMeans
 ) -> Effects:
-    """`regressors` are the levers and the columns of whole populations, each of which has a slope.
+    """A random-effects meta-regression of the populations' mean residuals.
 
     The rows' variance is pooled, in proportion to `noise`²: a small population's own is too rough.
     """
-    count = len(rate_variance)
+    count = len(given.lever)
     sizes = group_sums(weight, population, count)
     part, present = ratio(weight, sizes[population]), sizes > 0
-    means = group_sums(part[:, None] * xp.column_stack([residual, regressors]), population, count)
-    within = mean(((residual - means[population, 0]) / noise) ** 2, weight)
+    means = group_sums(part * residual, population, count)
+    within = mean(((residual - means[population]) / noise) ** 2, weight)
     kept = 1 - xp.sum(normalised(weight) * part)  # of the variance, once the means are taken out
     pooled = xp.where(kept > 1e-3, ratio(within, kept), mean((residual / noise) ** 2, weight))
     variance = present * (
-        pooled * group_sums((part * noise) ** 2, population, count) + rate_variance
+        pooled * group_sums((part * noise) ** 2, population, count) + given.rate_variance
     )
 
     precision = ratio(1.0, variance)
-    basis = xp.column_stack([xp.ones(count), orthonormal(means[:, 1:], precision)])
-    misfit = present * (means[:, 0] - dot(basis, dot(normalised(precision) * means[:, 0], basis)))
+    regressors = xp.column_stack([given.lever, given.columns])
+    basis = xp.column_stack([xp.ones(count), orthonormal(regressors, precision)])
+    # Least squares would let the lever's slope take up the rates' noise, which the lever has seen.
+    seen = dot(
+        given.lever, dot(gram_inverse(given.lever, precision), dot(precision, given.own_bias))
+    )
+    misfit = present * (without(basis, means[:, None], precision)[:, 0] - seen)
     leverage = normalised(precision) * xp.sum(basis**2, axis=1)
     statistic = dot(precision, misfit**2)
     freedom = xp.maximum(xp.round(xp.sum(precision > 0) - leverage.sum()), 0)

@@ -12,10 +12,8 @@ from tests.helpers import labels, textbook_error, variant, within
 
 def with_uplift(data, uplift):
     """Cross-fitted data whose held-out uplift is this one."""
-    fitted = data.fitted
-    residual = fitted.rows.label - fitted.rows.expected[:, 0] * uplift
-    pilot = fitted.pilot._replace(uplift=uplift[:, None], residual=residual)
-    return dataclasses.replace(data, fitted=fitted._replace(pilot=pilot))
+    pilot = data.fitted.pilot._replace(uplift=uplift[:, None])
+    return dataclasses.replace(data, fitted=data.fitted._replace(pilot=pilot))
 
 
 def test_the_outcome_correction_undoes_a_wrong_uplift(key, draw, fitted):
@@ -54,8 +52,8 @@ def test_the_rank_correction_gives_the_jackknifes_error(key):
     data = ju.separate_labels((x, (1 - k) * uplift, k), (x, 1 - k, k))
     data = ju.with_nuisances(data, policies={0: 1.0, 1: 0.0}, outcome_mean=uplift / 2)
     fitted = ju.cross_fit(key, data).fitted
-    pilot = fitted.pilot._replace(uplift=uplift[:, None], residual=0 * uplift)
-    exact = dataclasses.replace(data, fitted=fitted._replace(pilot=pilot))
+    no_noise = fitted.rows._replace(label=fitted.rows.first_stage.unshrunk[:, 0] * uplift)
+    exact = with_uplift(dataclasses.replace(data, fitted=fitted._replace(rows=no_noise)), uplift)
     gain, curve, _ = ju.evaluate(key, lambda x: x[:, 0], exact)
 
     def jackknife(statistic):

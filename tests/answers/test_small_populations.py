@@ -8,7 +8,7 @@ import jaxuplift as ju
 from jaxuplift.reference import two_stage
 from tests.helpers import reference_table
 
-COUNT = 1000
+COUNT = 2000
 
 
 def tables(followed):

@@ -15,13 +15,13 @@ import jaxuplift as ju
 from jaxuplift import learner
 from jaxuplift import rates as rate_fits
 from jaxuplift.arrays.groups import group_products
-from jaxuplift.data.inputs import inputs
+from jaxuplift.data.inputs import Inputs, inputs
 from jaxuplift.files import archive, tags
-from jaxuplift.rates.fitting import reach
+from jaxuplift.rates.at_rows import rates_at, rates_at_outcomes
 from tests.helpers import ROOT, finish, labels, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
-SECOND = Path(__file__).parent / "format_2"
+SECOND, THIRD = (Path(__file__).parent / f"format_{version}" for version in (2, 3))
 
 
 @pytest.mark.slow
@@ -86,21 +86,16 @@ def test_no_constant_of_the_learner_reaches_a_saved_model(monkeypatch):
     assert relative(found, np.array(wanted["fit"])) < 1e-3
 
 
-def test_files_of_format_2_still_open(key):
+def test_files_of_format_2_still_open():
     wanted = json.loads((SECOND / "expected.json").read_text())
     sales = pd.read_csv(SECOND / "sales.csv")
-    policy, top, rates, cells, moments = (
-        ju.load(SECOND / f"{name}.npz") for name in ("policy", "top", "rates", "cells", "moments")
-    )
+    policy, top, moments = (ju.load(SECOND / f"{n}.npz") for n in ("policy", "top", "moments"))
     found = {
         "policy": policy.apply(sales[:20]),
         "interval": ju.predict_interval(policy.model, sales[:20]),
         "top": top.apply(sales[:20]),
         "moments": ju.predict(ju.fit_minimax(moments), sales[:20]),
     }
-    for name, side in (("rates", rates), ("cells", cells)):
-        data = ju.cross_fit(key, ju.from_frames(sales, side, "spend", population="region"))
-        found[name] = (data.fitted.rows.reach.rates.own + data.fitted.rows.reach.step)[:20]
     for name, values in found.items():
         assert relative(values, np.array(wanted[name])) < 1e-3, name
 
@@ -111,16 +106,56 @@ def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(
     rates = jax.device_get(ju.load(SECOND / f"{name}.npz"))
     data = ju.from_frames(pd.read_csv(SECOND / "visits.csv"), rates, "y", population="site")
     assert {"_STEP_SHARPNESS", "WARP"} <= double_constants(monkeypatch, learner, rate_fits)
-    rows, errors = reach(rates, data, inputs(data, "outcomes")), rates.errors
-    exposure = group_products(rows.apart() / 1200, rows.design, rows.group, len(errors.step))
-    found = rows.rates._asdict() | {
-        "step": rows.step,
-        "calibrated": rows.calibrated(errors.calibration),
-        "dual": rows.calibrated(errors.dual_calibration),
-        "error": errors.group_variances(exposure),
-    }
-    for part, values in wanted.items():
-        assert relative(found[part][:8], np.array(values)) < 1e-3, part
+    rows, errors = rates_at_outcomes(rates, data, inputs(data, "outcomes")), rates.errors
+    exposure = group_products(rows.rates.apart() / 1200, rows.design, rows.group, len(errors.step))
+    for part in ("own", "centre", "variance"):
+        assert relative(getattr(rows.rates, part)[:8], np.array(wanted[part])) < 1e-3, part
+    assert relative(errors.group_variances(exposure)[:8], np.array(wanted["error"])) < 1e-3
+    # The shared step is now part of each population's own. Its centre is the same for all at one x.
+    x, site = np.zeros((2, len(rates.encoding.names))), np.arange(2)
+    cell = np.flatnonzero(rates.model.segment == 0)[:2] if name == "doses" else None
+    pair = rates_at(rates, Inputs(x, np.zeros(2), site, np.ones(2), None), cell)
+    old = saved_errors(SECOND / f"{name}.npz")
+    own_steps = np.einsum(
+        "rjf,rf->rj", old["step"][pair.group], pair.design[:, : old["step"].shape[2]]
+    )
+    both = own_steps + pair.rates.own @ old["calibration"].T
+    np.testing.assert_allclose(np.diff(pair.step, axis=0), np.diff(both, axis=0), atol=1e-5)
+
+
+def saved_errors(path):
+    arrays = np.load(path)
+    fields = json.loads(arrays["header"].tobytes())["value"]["fields"]["errors"]["fields"]
+    return {name: arrays[node["array"]] for name, node in fields.items()}
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "outcome", "population", "released"),
+    [
+        ("rates", "sales", "spend", "region", [(1.5864, 0.7549)]),
+        ("cells", "sales", "spend", "region", [(1.5248, 0.7829)]),
+        ("arms", "visits", "y", "site", [(4.2897, 1.4184), (2.6858, 0.9098)]),
+        ("doses", "visits", "y", "site", [(0.7135, 0.1638)]),
+    ],
+)
+def test_rates_of_format_2_give_the_releases_average(
+    key, name, table, outcome, population, released
+):
+    tables = pd.read_csv(SECOND / f"{table}.csv"), ju.load(SECOND / f"{name}.npz")
+    found = ju.average_uplift(key, ju.from_frames(*tables, outcome, population=population))
+    found = found.values() if isinstance(found, dict) else [found]
+    for estimate, (value, error) in zip(found, released, strict=True):
+        assert estimate[:2] == pytest.approx((value, error), abs=0.05 * error)
+
+
+def test_rates_of_format_3_keep_their_meaning(monkeypatch):
+    double_constants(monkeypatch, learner, rate_fits)
+    x, wave = np.array([[30.0], [44], [46], [60]]), np.array([0, 1, 1, 0])
+    rows = Inputs(x, np.zeros(4), wave, np.ones(4), None)
+    found = rates_at(jax.device_get(ju.load(THIRD / "rates.npz")), rows)
+    found = found._asdict() | found.rates._asdict()
+    for part, values in json.loads((THIRD / "expected.json").read_text()).items():
+        assert relative(found[part], np.array(values)) < 1e-3, part
 
 
 def test_released_rates_with_no_features_give_the_wald_ratio(key):
@@ -132,7 +167,7 @@ def test_released_rates_with_no_features_give_the_wald_ratio(key):
 
 
 def test_the_kept_files_hold_every_tag_and_the_manual_lists_it():
-    paths = [*RELEASED.glob("*.npz"), *SECOND.glob("*.npz")]
+    paths = Path(__file__).parent.glob("format_*/*.npz")
     headers = "".join(np.load(path)["header"].tobytes().decode() for path in paths)
     manual = (ROOT / "docs" / "files.md").read_text(encoding="utf-8")
     assert [t for t in tags.TAGS if f'"type": "{t}"' not in headers or f"`{t}`" not in manual] == []
@@ -190,7 +225,7 @@ def lying(content):
     return buffer.getvalue()
 
 
-NEWER = np.frombuffer(b'{"format": "jaxuplift", "version": 3}', np.uint8)
+NEWER = np.frombuffer(b'{"format": "jaxuplift", "version": 99}', np.uint8)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import jaxuplift as ju
-from jaxuplift.uplift.effects import fit_effects, satterthwaite
+from jaxuplift.uplift.effects import PopulationMeans, fit_effects, satterthwaite
 
 SIZES = np.array([30, 200, 80, 500, 40, 120, 60])
 RATES = np.linspace(0.1, 0.8, 7)
@@ -16,7 +16,8 @@ RATE_VARIANCE = np.array([0.02, 0, 0.01, 0.001, 0.03, 0, 0.005])
 def effects_of(seed, spread, sizes=SIZES, rate_variance=RATE_VARIANCE):
     rng, k = np.random.default_rng(seed), np.repeat(np.arange(7), sizes)
     y = spread * rng.normal(size=7)[k] + rng.normal(size=len(k))
-    return y, k, fit_effects(y, 1 + 0 * y, RATES[k, None], 1 + 0 * y, k, rate_variance)
+    means = PopulationMeans(RATES[:, None], np.zeros((7, 0)), rate_variance, np.zeros((7, 1)))
+    return y, k, fit_effects(y, 1 + 0 * y, 1 + 0 * y, k, means)
 
 
 def test_the_spread_is_dersimonian_and_lairds():

@@ -1,0 +1,54 @@
+"""How far the treatment really moves with the lever.
+
+Every estimate divides by E[d·πᵀ]. The lever d and the unshrunk rates π̂ have seen the same rows, so
+d·π̂ᵀ is too large by their covariance B: the own-observation bias of two-stage least squares. With
+L instruments and J treatments, a ratio is unbiased to second order if it divides by the mean of
+
+    R = d·π̂ᵀ - (1 - (J + 1) / L)·B.
+
+That is bias-corrected two-stage least squares (Nagar, 1959; Donald and Newey, 2001).
+"""
+
+from typing import NamedTuple
+
+from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.values import Values, xp
+from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.rates.at_rows import RatesAtRows
+
+
+class FirstStageRows(NamedTuple):
+    """The parts of R at each row of a table."""
+
+    lever: Values  # d, (rows, treatments)
+    unshrunk: Values  # π̂, centred as d is
+    own_bias: Values  # B, (rows, treatments, treatments)
+    design: Values  # with `group`, what the errors of the rates are functions of
+    group: Values
+    population: Values
+
+    def corrected(self, instruments: Values, *, pointwise: bool = False) -> "FirstStageRows":
+        """With B times the factor in R.
+
+        With under J + 1 instruments a single ratio has an unbiased median, and is left alone. A
+        mean of `pointwise` ratios needs each one's mean right, so there the factor is negative.
+        """
+        treatments = self.lever.shape[1]
+        factor = 1 - (treatments + 1) / xp.maximum(instruments, treatments + (not pointwise))
+        return self._replace(own_bias=xp.reshape(factor, (1, -1, 1)) * self.own_bias)
+
+    def along(self, matrix: Values) -> "FirstStageRows":
+        """For the instrument M(x)·d."""
+        return self._replace(lever=apply(matrix, self.lever), own_bias=dot(matrix, self.own_bias))
+
+    def response(self) -> Values:
+        """R, as rows by instruments by treatments."""
+        return self.lever[:, :, None] * self.unshrunk[:, None] - self.own_bias
+
+
+def first_stage_rows(lever: Values, found: RatesAtRows, fixed: FixedEffects) -> FirstStageRows:
+    """Centring takes from B the population's leverage, as in the jackknife of Kolesár (2013)."""
+    kept = (1 - fixed.shares() * fixed.leverages())[fixed.population, None] * (lever != 0)
+    unshrunk, own_bias = lever + fixed.residuals(found.step), kept[:, :, None] * found.own_bias
+    return FirstStageRows(lever, unshrunk, own_bias, found.design, found.group, fixed.population)

@@ -1,0 +1,126 @@
+"""The outcome rows, with their lever and their residual outcome."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.matrices import diagonals
+from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.data.inputs import inputs, separating_columns
+from jaxuplift.data.sampling import folds, seed_of
+from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
+from jaxuplift.learner.problem import FOLDS
+from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
+from jaxuplift.lever.centring import Lever, fit_lever
+from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows
+from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
+from jaxuplift.lever.strength import strength
+from jaxuplift.models.learned import Scaler
+from jaxuplift.rates.at_rows import rates_at_outcomes
+from jaxuplift.rates.columns import scaled_columns
+from jaxuplift.rates.errors import Influence
+from jaxuplift.rates.fitting import Rates, learn_rates
+from jaxuplift.uplift.baseline import fit_baseline
+
+FEWEST_ROWS = FOLDS  # in each population of each table, if there are two
+# The rates and the lever decide what can be estimated, which must not hang on the key. So their
+# folds come from this seed, and the key draws those of the outcome's regressions.
+_LEVER_SEED = np.arange(1, 5, dtype=np.uint32)
+_LEAST_IDENTIFIED = 0.05  # of the rows: fewer are what the learner leaves of a place that has none
+
+Tick = Callable[[], Any]
+
+
+class ResidualizedRows(NamedTuple):
+    rates: Rates
+    influence: Influence | None
+    row_rates: RowRates
+    covered: Values  # whether the treatment side has data there
+    lever: Lever
+    first_stage: FirstStageRows
+    identified: Values  # (rows, treatments)
+    strength: Values  # (treatments,)
+    label: Values  # ỹ = y - E[y | x]
+    weight: Values  # the rows' counts, or 0 where they are not covered
+    fold: Values
+    scaler: Scaler
+    columns: Columns  # features and controls; those of whole populations enter only linearly
+    fixed: FixedEffects
+
+    def corrected(self) -> FirstStageRows:
+        """The first stage, for one ratio of sums over the rows."""
+        return self.first_stage.corrected(self.rates.errors.instruments)
+
+
+def residualized_rows(
+    key: Array, data: SeparateLabels, tick: Tick = lambda: None
+) -> ResidualizedRows:
+    """Three stages, with a `tick` after each: the rates, the lever and the baseline."""
+    check_complete(data, FEWEST_ROWS)
+    table, count = data.outcome_table(), len(data.encoding.populations)
+    if data.fitted is not None:
+        return local(data.fitted.rows)
+    rates, influence = (
+        learn_rates(_LEVER_SEED, data) if data.rates is None else (local(data.rates), None)
+    )
+    rows = inputs(data, "outcomes")
+    found = rates_at_outcomes(rates, data, rows)
+    weight = rows.weight * found.covered
+    tick()
+
+    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.weight), count)
+    fixed = fixed_effects(columns.z, described, rows.population, weight, count)
+    fold = folds(_LEVER_SEED, data, "outcomes", FOLDS)
+    lever = fit_lever(found.rates, columns, fixed, weight, fold)
+    first_stage = first_stage_rows(lever.value, found, fixed)
+    is_separated = xp.any(separating_columns(rows, count) & ~described) | (fixed.contrasts() <= 0)
+    identified = lever.identified(weight) & found.covered[:, None] & ~is_separated
+    has_rows = mean(1.0 * identified, weight) > _LEAST_IDENTIFIED
+    tick()
+
+    fold = folds(seed_of(key), data, "outcomes", FOLDS)
+    if table.mean is None:
+        line = fixed.fitted(rows.label)  # which may dwarf the rest, and be noise to the learner
+        within = columns.only(columns.nonlinear)
+        baseline = line + fit_baseline(within, rows.label - line, rows.weight, fold)
+    else:
+        baseline = local(table.mean)
+    tick()
+    return ResidualizedRows(
+        rates=rates,
+        influence=influence,
+        row_rates=found.rates,
+        covered=found.covered,
+        lever=lever,
+        first_stage=first_stage,
+        identified=identified,
+        strength=has_rows * strength(first_stage, weight, rates),
+        label=fixed.residuals(rows.label - baseline),
+        weight=weight,
+        fold=fold,
+        scaler=scaler,
+        columns=columns,
+        fixed=fixed,
+    )
+
+
+def feature_columns(rows: ResidualizedRows, data: SeparateLabels) -> tuple[Scaler, Columns]:
+    """The scaler and the columns of the features alone, without the controls."""
+    size = len(data.encoding.names)
+    if not data.encoding.control_names:
+        return rows.scaler, rows.columns
+    parts = (widened(part[..., :size], round_width(size)) for part in rows.columns)
+    return narrowed(rows.scaler, size), Columns(*parts)
+
+
+def policy_gap(rows: ResidualizedRows) -> Values:
+    """π_0 - π_1 at each row. Among more populations, twice their rates' standard deviation."""
+    rates, population = rows.row_rates, rows.fixed.population
+    if len(rows.fixed.basis) > 2:
+        return 2 * xp.sqrt(xp.maximum(diagonals(rates.variance), 0))
+    # The two rates lie on either side of their mean, and the distances multiply to the variance.
+    apart = rates.apart()
+    return (1 - 2 * population)[:, None] * (apart + ratio(diagonals(rates.variance), apart))
