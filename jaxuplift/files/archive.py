@@ -60,7 +60,7 @@ def save(path: str | os.PathLike, value: Any) -> None:
     checks.refuse_past(MAX_BYTES, sum(a.nbytes + _MEMBER_BYTES for a in arrays.values()), "bytes")
     try:
         with _replacing(Path(path).resolve()) as file:
-            np.savez(file, allow_pickle=False, **arrays)
+            np.savez_compressed(file, allow_pickle=False, **arrays)
     except OSError as error:
         if error.filename is None:
             raise

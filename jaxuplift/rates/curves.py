@@ -15,7 +15,7 @@ from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
-from jaxuplift.models.learned import Scaler
+from jaxuplift.models.learned import Scaler, Terms
 from jaxuplift.rates.deviations import Deviations, fit_deviations
 from jaxuplift.rates.saved import Curves, Design, Function, Mix, row_rates
 
@@ -145,7 +145,9 @@ def _with_own_fits(
         fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT)
         change = fit.held_out - rival
         gains = weight * change * (label - rival)
-        return fit.regression, xp.stack([gains.sum(), dot(gains, gains), dot(weight, change**2)])
+        return _compact(fit.regression), xp.stack(
+            [gains.sum(), dot(gains, gains), dot(weight, change**2)]
+        )
 
     jobs = xp.repeat(leaders, treatments), xp.tile(xp.arange(treatments), len(leaders))
     regressions, sums = each(fitted, jobs)
@@ -160,6 +162,13 @@ def _with_own_fits(
     function = Function(regressions.terms, regressions.coefficients.mean(axis=1))
     curves = curves._replace(leaders=leaders, own=function, blend=blend)
     return curves, own.T.reshape(len(fold), *blend.shape)
+
+
+def _compact(regression: Regression) -> Regression:
+    """Three digits are enough for the tables of rules, which are most of a file."""
+    kernel, rules = regression.terms
+    tables = rules.tables.astype(np.float16).astype(rules.tables.dtype)
+    return regression._replace(terms=Terms(kernel, rules._replace(tables=tables)))
 
 
 def one_less(leverage: Values) -> Values:

@@ -15,6 +15,7 @@ from tests.helpers import (
     labels,
     rmse,
     start_python,
+    study,
     textbook_error,
     warns,
     within,
@@ -73,7 +74,7 @@ def test_the_file_holds_nobodys_value_and_no_rare_level(path):
     assert not np.isin(np.float32(fills), values).any()
 
 
-def test_a_heavy_row_does_not_fill_a_crowd(key):
+def test_a_heavy_row_does_not_decide_a_knot(key):
     ads = ADS[:800].assign(w=np.where(ADS.index[:800] % 100 == 1, 20.0, 1.0))
     knots = np.asarray(ju.fit_rates(key, build(None, ads, weight="w")).model.scaler.knots)
     assert not np.isin(ads.b.to_numpy(np.float32), knots).any()
@@ -92,7 +93,19 @@ def test_the_file_is_the_same_whatever_a_nearly_empty_column_holds(key, rest, tm
 
 def test_the_file_does_not_grow_with_the_rows(key, path, tmp_path):
     ju.save(tmp_path / "fewer.npz", ju.fit_rates(key, build(None, ADS[:1200])))
-    assert path.stat().st_size == pytest.approx((tmp_path / "fewer.npz").stat().st_size, rel=0.02)
+    assert path.stat().st_size < 1.5 * (tmp_path / "fewer.npz").stat().st_size
+
+
+@pytest.mark.parametrize("cut_offs", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_file_of_twelve_regions_and_two_arms_is_small(key, tmp_path, cut_offs):
+    def rules_of_their_own(x, traits):
+        is_reached = x[:, [1, 3]] > 3 * traits[:, :2] - 1.5
+        return 0.05 + 0.8 * is_reached * (x[:, [2, 2]] * [1, -1] > 0)
+
+    changes = {"rates": rules_of_their_own} if cut_offs else {}
+    draw = study("arms", populations=12, rows=(100, 6000), **changes).draw(0)
+    ju.save(tmp_path / "r.npz", ju.fit_rates(key, ju.separate_labels(treatments=draw.treatments)))
+    assert (tmp_path / "r.npz").stat().st_size < 600_000
 
 
 def test_printed_rates_give_the_first_stage(path):
