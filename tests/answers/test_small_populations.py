@@ -5,8 +5,6 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.reference import two_stage
-from tests.helpers import reference_table
 
 COUNT = 2000
 
@@ -28,7 +26,7 @@ def tables(followed):
 def test_the_uplift_of_1_is_found(key, route, column):
     sales, ads = tables(0.3 * (column != "none"))
     controls = ["s"] * (column != "none")
-    textbook, error = two_stage(reference_table(sales, "y", controls), reference_table(ads, "t"))
+    plugged_in = sales[controls].assign(one=1, rate=ads.groupby("k").t.mean()[sales.k].to_numpy())
     keys, options = ["k", *["s"] * (column == "shared")], {"features": [], "controls": controls}
     if route == "rows":
         data = ju.from_frames(sales, ads[[*keys, "t"]], "y", "t", "k", **options)
@@ -40,7 +38,7 @@ def test_the_uplift_of_1_is_found(key, route, column):
     found = ju.average_uplift(key, data)
     assert found.std_error < 0.1
     assert abs(found.value - 1) < 3 * found.std_error
-    assert textbook + 3 * error < 0.6
+    assert np.linalg.lstsq(plugged_in, sales.y)[0][-1] < 0.6
 
 
 def test_clusters_that_cut_across_the_populations_and_do_nothing_change_nothing(key):
