@@ -69,9 +69,10 @@ from jaxuplift.models.model import Model, predict
 from jaxuplift.paper.loss import held_out_loss
 from jaxuplift.paper.merging import merge
 from jaxuplift.paper.moments import Moments, moments
-from jaxuplift.paper.residuals import fit_gap, residualize
+from jaxuplift.paper.residuals import residualize
 from jaxuplift.paper.reweighting import effective_sizes, reweight
 from jaxuplift.paper.saddle import Saddle, objective, solve
+from jaxuplift.paper.two_populations import fit_gap
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.cells import cells

@@ -14,7 +14,6 @@ from jaxuplift.arrays.linalg import dot
 from jaxuplift.arrays.tracing import is_transformed
 from jaxuplift.arrays.values import local
 from jaxuplift.data import checks
-from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.status import Status
 from jaxuplift.data.tables import SeparateLabels, check_complete
@@ -22,12 +21,13 @@ from jaxuplift.estimators.closed_form import linear_model
 from jaxuplift.estimators.moment_checks import warn_if_tables_differ
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.models.bases import Basis, has_bandwidth, widened
-from jaxuplift.models.model import Model, check_model, predict_rows
+from jaxuplift.models.model import Model
 from jaxuplift.paper.loss import LossRows
 from jaxuplift.paper.moments import Moments, Sums, as_bases, table_sums
-from jaxuplift.paper.residuals import fit_gap, residualize
+from jaxuplift.paper.residuals import residualize
 from jaxuplift.paper.saddle import Saddle, solve_unchecked
 from jaxuplift.paper.signals import Layout, Source, on_lever, residualized, sources
+from jaxuplift.paper.two_populations import fit_gap, gap_loss_rows
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
 _RIDGE_F = tuple(np.logspace(-6, 0, 13))
@@ -126,18 +126,12 @@ def summarize(
 
 
 def _loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
-    if not data.is_papers_case:
-        found = data if on_lever(data) else residualize(key, data)
-        table, annex = local((found.outcome_table(), found.annex("outcomes")))
-        return LossRows(table.x, table.label - table.mean, annex.lever, table.mass)
-    table = local(residualize(key, dataclasses.replace(data, treatments=None)).tables()["outcomes"])
-    if gap is not None:
-        check_model(gap)
-        check_agree(gap.encoding, data.encoding, labels=True)
-        table = table._replace(gap=predict_rows(gap, table.x)[:, 0])
-    if table.gap is None:
-        raise ValueError("A summary of the outcomes needs gap=, the treatment table's fit_gap.")
-    return LossRows(table.x, table.residuals()[0], table.lever()[:, None], table.mass)
+    if data.is_papers_case:
+        return gap_loss_rows(key, data, gap)
+    found = data if on_lever(data) else residualize(key, data)
+    table, annex = local((found.outcome_table(), found.annex("outcomes")))
+    assert table.mean is not None
+    return LossRows(table.x, table.label - table.mean, annex.lever, table.mass)
 
 
 @compiled("name", "layout")
