@@ -4,6 +4,7 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import ratio
+from jaxuplift.arrays.values import Values
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.tables import SeparateLabels
 
@@ -35,7 +36,7 @@ def imbalance(data: SeparateLabels) -> dict[str, float]:
     return {names[i]: difference for i, difference in widest if not described[i]}
 
 
-def _sample_moments(rows: Inputs, x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+def _sample_moments(rows: Inputs, x: Values, count: int) -> tuple[Values, Values]:
     """The means and variances of x in each population that is large enough."""
     weight = rows.weight[:, None]
     size, first, second = (

@@ -127,7 +127,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     """
     scores = row_scores("diagnose", key, data, quiet=True)
     rows, effects, encoding = scores.fitted.rows, scores.fitted.effects, data.encoding
-    gap, weakest = policy_gap(rows), int(rows.strength.argmin())
+    gap, weakest = np.asarray(policy_gap(rows)), int(rows.strength.argmin())
     typical = float(np.sqrt(mean(gap[:, weakest] ** 2, scores.mass)))
     clustering = _clustering(scores)
     populations = _populations(scores, clustering)
@@ -175,7 +175,9 @@ def _clustering(scores: Scores) -> float:
 def _populations(scores: Scores, clustering: float) -> Populations:
     rows, effects, encoding = scores.fitted.rows, scores.fitted.effects, scores.data.encoding
     columns = np.column_stack([np.ones(len(rows.label)), rows.label, rows.lever.value])
-    sums = group_sums(rows.weight[:, None] * columns, scores.population, len(encoding.populations))
+    sums = group_sums(
+        np.asarray(rows.weight)[:, None] * columns, scores.population, len(encoding.populations)
+    )
     outcome, lever = ratio(sums[:, 1], sums[:, 0]), ratio(sums[:, 2:], sums[:, :1])
     root = np.sqrt(ratio(1.0, effects.variance))
     size = or_one(np.abs(lever).max(axis=0))
@@ -189,7 +191,7 @@ def _populations(scores: Scores, clustering: float) -> Populations:
         lever,
         np.where(sums[:, 0] > 0, outcome, np.nan),
         error,
-        effects.misfit,
+        np.asarray(effects.misfit),
         slope,
     )
 

@@ -92,7 +92,7 @@ class Ranked(NamedTuple):
         return score.plus(extra - self.part @ extra)
 
     def uplift(self) -> np.ndarray:
-        return self.scores.fitted.pilot.uplift[:, self.treatment]
+        return np.asarray(self.scores.fitted.pilot.uplift[:, self.treatment])
 
     def gain(self) -> Score:
         """The score whose mean is E[(rank - ½)·u]."""
@@ -136,7 +136,7 @@ def evaluate(
 
 
 def _evaluation(rows: Ranked, bins: int, level: float) -> Evaluation:
-    def quantile(start: float, end: float) -> tuple[float, ...]:
+    def quantile(start: float, end: float) -> tuple[Any, ...]:
         within = rows.kept * (rows.top(end) - rows.top(start))
         strength = rows.scores.strength(rows.treatment, within)
         measured = rows.scores.average(rows.gamma, within, rows.target, level, strength).estimate

@@ -78,7 +78,7 @@ def std_error_of(features: Values, covariance: Values) -> Values:
     if features.ndim == 2:
         features, covariance = features[:, None], covariance[None]
     features = features.swapaxes(0, 1)
-    size = or_one(abs(features).max(axis=2))  # the variance itself may be too large for float32
+    size = or_one(xp.abs(features).max(axis=2))  # the variance itself may be too large for float32
     features = features / size[:, :, None]
     return (size * (dot(features, covariance) * features).sum(axis=2).clip(0) ** 0.5).T
 

@@ -20,7 +20,7 @@ from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, normalised
 from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import pick
+from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.lever.first_stage import FirstStageRows
@@ -37,10 +37,10 @@ _MOST_LEVERAGE = 0.9  # a row with more has next to no residual that could be sc
 class Score(NamedTuple):
     """A value for each outcome row, and how it depends on the row's outcome and rates."""
 
-    value: np.ndarray
-    on_outcome: np.ndarray
-    on_rates: np.ndarray  # (rows, treatments)
-    own_bias: np.ndarray  # the part of the value that corrects for it
+    value: Values
+    on_outcome: Values
+    on_rates: Values  # (rows, treatments)
+    own_bias: Values  # the part of the value that corrects for it
 
     def times(self, factor: Any) -> "Score":
         factor = np.asarray(factor, float)
@@ -49,7 +49,7 @@ class Score(NamedTuple):
             factor * value, factor * on_outcome, factor[..., None] * on_rates, factor * own_bias
         )
 
-    def plus(self, other: "Score | np.ndarray") -> "Score":
+    def plus(self, other: "Score | Values") -> "Score":
         if isinstance(other, Score):
             return Score(*map(np.add, self, other))
         return self._replace(value=self.value + other)
@@ -103,7 +103,7 @@ class Scores(NamedTuple):
         found = self.strength_of(rows.first_stage, within)[treatment]
         return float(min(found, rows.strength[treatment]))
 
-    def strength_of(self, stage: FirstStageRows, within: np.ndarray) -> np.ndarray:
+    def strength_of(self, stage: FirstStageRows, within: np.ndarray) -> Values:
         index = np.flatnonzero(within * self.mass)
         return strength(pick(stage, index), (within * self.mass)[index], self.fitted.rows.rates)
 
@@ -178,7 +178,7 @@ class Scores(NamedTuple):
         return Measured(estimate if is_identified(strength) else estimate.unbounded(), error)
 
 
-def moment(stage: FirstStageRows, instrument: int, label: np.ndarray, uplift: np.ndarray) -> Score:
+def moment(stage: FirstStageRows, instrument: int, label: Values, uplift: Values) -> Score:
     """One instrument's d·ỹ - R·f."""
     d, own_bias = stage.lever[:, instrument], np.sum(stage.own_bias[:, instrument] * uplift, axis=1)
     value = d * (label - np.sum(stage.unshrunk * uplift, axis=1)) + own_bias

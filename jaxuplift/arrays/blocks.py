@@ -143,7 +143,7 @@ def sum_groups(
     function: Callable[[Any, Array], Any],
     x: Any,
     values: Array,
-    group: Array,
+    group: Values,
     groups: int,
     width: int,
 ) -> Any:
@@ -190,7 +190,7 @@ def _running_counts(flags: Array) -> Array:
     return (before + within).reshape(lines, -1)[:, :n]
 
 
-def _arrange(group: Array, groups: int, block: int, count: int) -> tuple[Array, Array]:
+def _arrange(group: Values, groups: int, block: int, count: int) -> tuple[Array, Array]:
     """Row numbers as blocks by rows, padded past n, and the group that owns each block."""
     n = len(group)
     if groups == 1:

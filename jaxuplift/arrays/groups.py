@@ -1,7 +1,7 @@
 """Sums over the rows of each group."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,15 +14,15 @@ from jaxuplift.arrays.linalg import gram, or_one
 from jaxuplift.arrays.matrices import apply
 from jaxuplift.arrays.passes import row_sums, row_values
 from jaxuplift.arrays.tracing import is_eager
-from jaxuplift.arrays.values import Tree, Values, each, needed, pick, put, xp
+from jaxuplift.arrays.values import Same, Tree, Values, each, needed, pick, put, xp
 
 _FEW_GROUPS = 8  # up to here, a product for each is faster than scattering every row's
 
 
-def group_sums(values: Values, group: Values, groups: int) -> Values:
+def group_sums(values: Same, group: Values, groups: int) -> Same:
     """The sum of `values` over the rows of each group."""
     if not is_eager():
-        return jax.ops.segment_sum(jnp.asarray(values, float), group, groups)
+        return cast(Same, jax.ops.segment_sum(jnp.asarray(values, float), group, groups))
     rows = len(group)
     member = sparse.csc_array((np.ones(rows), group, np.arange(rows + 1)), (groups, rows))
     flat = values.reshape(rows, np.prod(values.shape[1:], dtype=int))
@@ -105,6 +105,6 @@ def by_group(
     return each(one, np.arange(groups))
 
 
-def _by_group(group: np.ndarray, groups: int) -> tuple[np.ndarray, np.ndarray]:
+def _by_group(group: Values, groups: int) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(group, kind="stable")
     return order, np.searchsorted(group[order], np.arange(1, groups))

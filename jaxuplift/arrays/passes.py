@@ -85,7 +85,7 @@ def row_sums(*, light: bool = False) -> Callable[[Kernel], Kernel]:
     """
 
     def decorate(kernel: Kernel) -> Kernel:
-        def looped(shared: Any, rows: Any, live: Values, static: tuple[Any, ...]) -> Any:
+        def looped(shared: Any, rows: Any, live: Any, static: tuple[Any, ...]) -> Any:
             return sum_live_blocks(lambda block: kernel(shared, *block, *static), rows, live, 0)
 
         looped.__name__ = kernel.__name__

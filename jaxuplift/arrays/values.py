@@ -7,7 +7,7 @@ holds what the two cannot spell alike, and no code outside it asks which one is 
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,8 @@ from jax import lax
 
 from jaxuplift.arrays.tracing import is_eager
 
-Values = Any
+Values = np.ndarray | jax.Array
+Same = TypeVar("Same", bound=Values)  # marks a result of the same kind as an argument
 Tree = TypeVar("Tree")  # any pytree of arrays
 
 
@@ -27,7 +28,10 @@ class _Namespace:
         return getattr(np if is_eager() else jnp, name)
 
 
-xp: Any = _Namespace()
+if TYPE_CHECKING:
+    xp = jnp
+else:
+    xp = _Namespace()
 
 
 def local(tree: Tree) -> Tree:
@@ -56,7 +60,7 @@ def each(function: Callable[[Any], Tree], items: Any) -> Tree:
     return lax.map(function, local(items))
 
 
-def iterate(function: Callable[[Tree], Tree], state: Tree, times: int) -> Tree:
+def iterate(function: Callable[[Tree], Tree], state: Any, times: int) -> Tree:
     if is_eager():
         return functools.reduce(lambda state, _: function(state), range(times), state)
     return lax.fori_loop(0, times, lambda _, state: function(state), local(state))
@@ -95,9 +99,9 @@ def normal_quantile(chance: Values) -> Values:
     return (scipy.special.ndtri if is_eager() else jax.scipy.special.ndtri)(chance)
 
 
-def as_columns(values: Values) -> Values:
+def as_columns(values: Same) -> Same:
     """Rows by columns, from that or from one value per row."""
-    return values[:, None] if values.ndim == 1 else values
+    return cast(Same, values[:, None]) if values.ndim == 1 else values
 
 
 def sigmoid(values: Values) -> Values:

@@ -1,5 +1,6 @@
 """Random parts of the rows: folds, holdouts and weighted samples."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -91,7 +92,7 @@ def pad(source: Any, rows: int) -> Any:
     return padded._replace(table=padded.table._replace(weight=weight))
 
 
-def take(data: SeparateLabels, chosen: dict[str, np.ndarray]) -> SeparateLabels:
+def take(data: SeparateLabels, chosen: Mapping[str, Values]) -> SeparateLabels:
     """The data with only the chosen rows of the named tables, picked on the host."""
 
     def rows(name: str, fields: Any) -> Any:

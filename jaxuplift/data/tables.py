@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values
@@ -31,11 +30,11 @@ class Table(NamedTuple):
     gap: Values | None = None  # π_0(x) - π_1(x)
 
     @property
-    def mass(self) -> Array:
+    def mass(self) -> Values:
         return self.weight if self.density_ratio is None else self.weight * self.density_ratio
 
     @property
-    def sign(self) -> Array:
+    def sign(self) -> Values:
         """s: +1 for population 0 and -1 for population 1."""
         return (1 - 2 * self.population).astype(self.x.dtype)
 
@@ -43,14 +42,14 @@ class Table(NamedTuple):
     def residualized(self) -> bool:
         return self.mean is not None and self.share is not None
 
-    def residuals(self) -> tuple[Array, Array, Array]:
+    def residuals(self) -> tuple[Values, Values, Values]:
         """The label and s, each less its mean given x, and v(x), the variance of s given x."""
         assert self.mean is not None
         assert self.share is not None
         centre = 2 * self.share - 1
         return self.label - self.mean, self.sign - centre, 1 - centre**2
 
-    def lever(self) -> Array:
+    def lever(self) -> Values:
         """s̃·δ: how far the population moves the chance of treatment, so ỹ per unit of uplift."""
         assert self.gap is not None
         return self.residuals()[1] * self.gap / 2

@@ -11,7 +11,7 @@ from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std
 from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.sensitivity import Sensitivity
 from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import as_columns
+from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.printing import number
 from jaxuplift.estimators.sweep import Sweep
 from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
@@ -149,7 +149,7 @@ def plot_feature(
 
 def _partial_dependence(
     model: Model, rows: np.ndarray, varied: list[int], settings: np.ndarray, level: float
-) -> tuple[np.ndarray, ...]:
+) -> tuple[Values, ...]:
     """The mean uplift and its interval, as settings by treatments."""
     sample = rows[:: len(rows) // _AVERAGED_ROWS + 1]
     stacked = np.tile(sample, (len(settings), 1))

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot
 from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import local
+from jaxuplift.arrays.values import Values, local
 from jaxuplift.data import checks
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.status import Status
@@ -140,7 +140,7 @@ def _fold_sums(
     source: Source,
     layout: Layout,
     scored: LossRows | None,
-    fold: Array,
+    fold: Values,
     basis: Basis,
     critic: Basis | None,
     scales: Array,

@@ -9,6 +9,7 @@ import optax
 from jax import Array
 
 from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.values import Values
 from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.paper.signals import on_lever, population_scale, residualized, signals, sources
 
@@ -16,8 +17,8 @@ Apply = Any  # a callable pytree from parameters and rows to one value per row
 
 
 class Rows(NamedTuple):
-    x: Array
-    label: Array  # z or w
+    x: Values
+    label: Values  # z or w
     r: Array  # the weight of Appendix I, whose mean is 1
 
 
@@ -66,7 +67,7 @@ def check_one_critic(data: SeparateLabels) -> None:
         raise ValueError("With more than two populations, saddle training needs residualize first.")
 
 
-def output(apply: Apply, params: Any, x: Array) -> Array:
+def output(apply: Apply, params: Any, x: Values) -> Array:
     """A function's value per row, whether it returns shape (rows,) or (rows, 1)."""
     values = apply(params, x)
     if values.shape not in ((x.shape[0],), (x.shape[0], 1)):

@@ -1,11 +1,13 @@
 """`fit_rates`: the treatment side as one file, which holds nobody's row or value."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import counted_by_population, inputs
 from jaxuplift.data.sampling import seed_of, take
@@ -87,7 +89,7 @@ def _without_rare_values(data: SeparateLabels) -> SeparateLabels:
     table, annex = data.tables()["treatments"], data.annex("treatments")
     counted = np.asarray(table.weight) > 0
 
-    def levelled(matrix: Array) -> Array:
+    def levelled(matrix: Values) -> Values:
         x = np.asarray(matrix)[counted]
         usual = np.quantile(x, 0.5, axis=0, method="lower")
         is_flag = np.all((x == 0) | (x == 1), axis=0)
@@ -108,8 +110,8 @@ def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
     counted = np.asarray(table.weight) > 0
     people = MIN_GROUP * counted if data.has_cells else counted  # a cell is a group
 
-    def coarsen(columns: list[Column], matrix: Array | None) -> tuple[list[Column], Array | None]:
-        if matrix is None or not columns:
+    def coarsen(columns: list[Column], matrix: Any) -> tuple[list[Column], Any]:
+        if not columns:
             return columns, matrix
         ends = np.cumsum([len(column.names()) for column in columns])[:-1]
         found = [

@@ -79,7 +79,7 @@ def migrated_rates(rates: Rates) -> Rates:
     if isinstance(model, CellRates):
         centre = segment_means(model.rate, np.ones(groups), model.segment)
         step = step + old.calibration @ (model.rate - centre)[:, :, None]
-    else:
+    elif isinstance(model, Curves):
         model = _without_steps_of_rounding(model, summary)
         average = np.average(model.deviations, axis=0, weights=summary.rows)
         step = step + old.calibration @ (model.deviations - average)

@@ -64,6 +64,7 @@ def check_rates(rates: Rates) -> None:
     if isinstance(rates.model, CellRates):
         groups, features = _check_cells(rates.model, count, treatments, width), 1
     else:
+        assert isinstance(rates.model, Curves)
         groups, features = count, _check_curves(rates.model, count, treatments, width)
     _shapes(
         errors,
@@ -96,13 +97,14 @@ def _check_curves(curves: Curves, count: int, treatments: int, width: int) -> in
     _shapes(curves, shared=(treatments, features), deviations=(count, treatments, features))
     _check_function(curves.common, treatments, scaled)
     if curves.own is not None:
-        leaders = len(curves.leaders)
+        listed = np.asarray(curves.leaders)
+        leaders = len(listed)
         _shapes(curves, leaders=(leaders,), blend=(leaders, treatments))
         _indices(curves, "leaders", count)
-        _require(len(np.unique(curves.leaders)) == leaders, "a leader is listed twice")
+        _require(len(np.unique(listed)) == leaders, "a leader is listed twice")
         _check_function(curves.own, leaders * treatments, scaled)
     rows = np.zeros((2, width)), np.zeros(2, int), Mix(np.ones(count), np.ones((count, treatments)))
-    jax.eval_shape(curves_at, curves, *rows, None)
+    jax.eval_shape(curves_at, curves, *rows)
     return features + treatments * (curves.own is not None)
 
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 
 from jaxuplift.arrays.blocks import live_block
 from jaxuplift.arrays.linalg import dot, ratio
+from jaxuplift.arrays.values import Values
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
 from jaxuplift.models.learned import look_up
 
@@ -58,7 +59,7 @@ def blank() -> Rule:
 class Residuals(NamedTuple):
     """What the other rules leave. A rule h should make `sum(weight·h² - 2·score·h)` small."""
 
-    bins: Array  # (columns, rows)
+    bins: Values  # (columns, rows)
     score: Array
     weight: Array
     live: Array  # rows

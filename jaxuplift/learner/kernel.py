@@ -11,6 +11,7 @@ from jaxuplift.arrays.blocks import sum_live_blocks
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import add_ridge, dot, gram
 from jaxuplift.arrays.solvers import cholesky, whitener
+from jaxuplift.arrays.values import Values
 from jaxuplift.learner.problem import Sample
 from jaxuplift.models.bases import expanded_gaussian
 from jaxuplift.models.learned import Kernel
@@ -49,7 +50,7 @@ class _Scores(NamedTuple):
     rates: Array
     amplitude: Array
 
-    def kernel(self, centers: Array, varying: Array, nonlinear: Array) -> Kernel:
+    def kernel(self, centers: Values, varying: Array, nonlinear: Array) -> Kernel:
         slopes = _LINE(self.line) * _SLOPE(self.slopes) * _per_column(varying)
         rates = _RATE(self.rates) * _per_column(nonlinear)
         points = centers * rates[None]
@@ -64,7 +65,7 @@ def _per_column(used: Array) -> Array:
 
 
 @compiled()
-def fit_kernel(sample: Sample, centers: Array, steps: int) -> tuple[Kernel, Array]:
+def fit_kernel(sample: Sample, centers: Values, steps: int) -> tuple[Kernel, Array]:
     """Learn the scales for `label ≈ multiplier * h(z)`.
 
     Also returns how many degrees of freedom they used, which no held-out fold can show.
@@ -80,7 +81,7 @@ def fit_kernel(sample: Sample, centers: Array, steps: int) -> tuple[Kernel, Arra
         """Of the negative log posterior, with the noise variance profiled out."""
         kernel, pull_back = jax.vjp(build, scores)
 
-        def sums(block: tuple[Array, ...]) -> tuple[Array, Array]:
+        def sums(block: tuple[Array, ...]) -> tuple[Values, Values]:
             features = kernel(block[0].T)
             return gram(features, block[1], features), dot(block[2], features)
 

@@ -49,7 +49,7 @@ def clipped(residual: Values, weight: Values) -> Values:
     return xp.clip(residual, -bound, bound)
 
 
-def winsorize(problem: Problem, weighted: Values = True) -> Winsorized:
+def winsorize(problem: Problem, weighted: Values | bool = True) -> Winsorized:
     """Fit a line and the size of what it leaves, and clip the residuals in units of that size."""
     rows = pick(problem, thinned(problem.weight, CAPACITY))
     coefficients = _huber_line(rows)
@@ -111,7 +111,7 @@ def _log_noise(z: Values, size: Values, weight: Values) -> Values:
     return iterate(step, xp.zeros(features.shape[1]), _NOISE_STEPS)
 
 
-def _beyond_chance(square: Values, chance: Values) -> Values:
+def _beyond_chance(square: Values, chance: Values | float) -> Values:
     """The part of an estimate to keep, given its squared t and what chance would give."""
     return xp.where(square > chance, 1 - ratio(chance, square) ** 2, 0)
 

@@ -1,9 +1,10 @@
 """The rows of a regression, and the sample of them on which its structure is searched."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxuplift.arrays.blocks import padded_length
 from jaxuplift.arrays.values import Values, pick, xp
@@ -30,14 +31,14 @@ class Problem(NamedTuple):
 class Sample(NamedTuple):
     """A problem as a compiled search takes it: rows lie last, and only the first `live` count."""
 
-    z: Values  # (columns, capacity)
-    label: Values
-    multiplier: Values
-    weight: Values
-    fold: Values
-    live: Values
-    varying: Values  # (columns,)
-    nonlinear: Values
+    z: Array  # (columns, capacity)
+    label: Array
+    multiplier: Array
+    weight: Array
+    fold: Array
+    live: Any  # a number, but not a static one
+    varying: Array  # (columns,)
+    nonlinear: Array
 
 
 def sample(problem: Problem, columns: Columns, most: int) -> Sample:
@@ -46,7 +47,7 @@ def sample(problem: Problem, columns: Columns, most: int) -> Sample:
     live, dtype = len(rows.label), jnp.result_type(float)
     capacity = _capacity(live, rows.z.shape[1])
 
-    def padded(values: Values) -> Values:
+    def padded(values: Values) -> Array:
         widths = [(0, 0)] * (values.ndim - 1) + [(0, capacity - live)]
         return xp.pad(values.T.astype(dtype), widths)
 

@@ -35,7 +35,7 @@ class Effort(NamedTuple):
     search_rows: int = 4 * CAPACITY  # for the structure. Coefficients use every row
     centers: int = 48  # alone among these, a new value is compiled anew
     robust: bool = False  # whether the label may have uneven noise and outliers
-    weighted: Values = True  # whether a robust fit also weights the rows by their noise
+    weighted: Values | bool = True  # whether a robust fit also weights the rows by their noise
     after_line: bool = False  # whether rules are spared the linear part, which may have many terms
 
 
@@ -63,7 +63,7 @@ class Fit(NamedTuple):
 def regress(
     columns: Columns,
     label: Values,
-    multiplier: Values,
+    multiplier: Values | float,
     weight: Values,
     fold: Values,
     effort: Effort,

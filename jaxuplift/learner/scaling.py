@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import mean, ratio
@@ -79,7 +78,10 @@ def with_linear_columns(scaler: Scaler, chosen: Values, x: Values, weight: Value
     centre = mean(place, weight)
     spread = xp.sqrt(mean((place - centre[None]) ** 2, weight))
     steps = np.linspace(0, 1, len(scaler.knots))[:, None]
-    linear = low[None] + steps * span[None], ratio(steps - centre[None], spread[None])
+    linear: tuple[Values, Values] = (
+        low[None] + steps * span[None],
+        ratio(steps - centre[None], spread[None]),
+    )
     width = scaler.knots.shape[1]
     return Scaler(
         *(
@@ -124,5 +126,5 @@ def scaled(scaler: Scaler, x: Values) -> Columns:
 
 
 @compiled()
-def _scale(scaler: Scaler, x: Array) -> Array:
+def _scale(scaler: Scaler, x: Values) -> Values:
     return scaler(x)

@@ -63,6 +63,7 @@ def fit_lever(
         return each(one, (values.T, reliable.T)).T
 
     centre = given_x(columns.only(columns.nonlinear), score, _CENTRING)
+    overlap: Values
     if len(fixed.basis) == 2:  # the score has two values, whose product is -1
         other = ratio(-1.0, score)
         overlap = xp.where(score == 0, 1, (score - centre) * (centre - other))

@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, mean
+from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.tables import SeparateLabels, Table, check_data
 
@@ -30,7 +31,7 @@ def _inverse_bandwidth(bandwidth: Any, x: Array, columns: int) -> Array:
     return jnp.broadcast_to(1 / jnp.asarray(bandwidth, float), (columns,))
 
 
-def expanded_gaussian(a: Array, b: Array) -> Array:
+def expanded_gaussian(a: Values, b: Values) -> Array:
     """`exp(-‖a - b‖²)` for every pair of rows, by one product. Centre them first."""
     squares = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
     return jnp.exp(jnp.minimum(dot(a, 2 * b.T) - squares, 0))

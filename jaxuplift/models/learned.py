@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from jaxuplift.arrays.linalg import dot, ratio
 from jaxuplift.arrays.values import Values
@@ -21,8 +21,8 @@ class Scaler(NamedTuple):
     knots: Values  # (knots, columns)
     values: Values  # (knots, columns)
 
-    def __call__(self, x: Array) -> Array:
-        def add_segment(z: Array, segment: tuple[Array, ...]) -> tuple[Array, None]:
+    def __call__(self, x: Values) -> Values:
+        def add_segment(z: Values, segment: tuple[Values, ...]) -> tuple[Values, None]:
             start, width, rise = (part[None] for part in segment)
             return z + rise * jnp.clip(ratio(x - start, width), 0, 1), None
 
@@ -39,7 +39,7 @@ class Kernel(NamedTuple):
     centers: Values  # (centres, columns)
     mixing: Values  # (centres, centres)
 
-    def __call__(self, z: Array) -> Array:
+    def __call__(self, z: Values) -> Values:
         bumps = expanded_gaussian(z * self.rates[None], self.centers * self.rates[None])
         first = jnp.full((z.shape[0], 1), self.intercept)
         return jnp.concatenate([first, z * self.slopes[None], dot(bumps, self.mixing)], axis=1)
@@ -57,13 +57,13 @@ class Rules(NamedTuple):
     columns: Values  # (sums, rules, factors, look-ups)
     tables: Values  # (sums, rules, factors, look-ups, bins)
 
-    def __call__(self, z: Array) -> Array:
+    def __call__(self, z: Values) -> Values:
         bins = bin_columns(z, self.warp, self.tables.shape[-1])
 
-        def add(total: Array, rule: tuple[Array, ...]) -> tuple[Array, None]:
+        def add(total: Values, rule: tuple[Values, ...]) -> tuple[Values, None]:
             size, columns, tables = rule
 
-            def value() -> Array:
+            def value() -> Values:
                 return size[:, None] * jax.vmap(look_up, (None, 0, 0))(bins, columns, tables)
 
             return lax.cond(jnp.any(size != 0), lambda: total + value(), lambda: total), None
@@ -73,16 +73,18 @@ class Rules(NamedTuple):
         return lax.scan(add, start, rules)[0].T
 
 
-def bin_columns(z: Array, warp: Any, bins: int) -> Array:
+def bin_columns(z: Values, warp: Any, bins: int) -> Values:
     """Each value's bin, as columns by rows. Bins are even in sigmoid(z / warp)."""
     return jnp.clip(jax.nn.sigmoid(z.T / warp) * bins, 0, bins - 1).astype(jnp.int32)
 
 
-def look_up(bins: Array, columns: Array, tables: Array) -> Array:
+def look_up(bins: Values, columns: Values, tables: Values) -> Values:
     """The product of the given factors at each row."""
 
-    def take(array: Array, index: Array) -> Array:
-        return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    def take(array: Values, index: Values) -> Values:
+        return (
+            jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        )
 
     # Unrolled, the look-ups fuse into one loop over the rows.
     product = jnp.ones(())
@@ -97,7 +99,7 @@ class Terms(NamedTuple):
     kernel: Kernel
     rules: Rules
 
-    def __call__(self, z: Array) -> Array:
+    def __call__(self, z: Values) -> Values:
         return jnp.concatenate([self.kernel(z), self.rules(z)], axis=1)
 
 
@@ -107,7 +109,7 @@ class Features(NamedTuple):
     scaler: Scaler
     terms: Terms
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Values) -> Values:
         x = jnp.asarray(x, float)
         missing = self.scaler.knots.shape[1] - x.shape[1]
         return self.terms(self.scaler(jnp.pad(x, ((0, 0), (0, missing)))))
@@ -118,5 +120,5 @@ class PerTreatment(NamedTuple):
 
     bases: Any
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Values) -> Values:
         return lax.map(lambda basis: basis(x), self.bases).swapaxes(0, 1)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxuplift.arrays.blocks import sum_groups
 from jaxuplift.arrays.linalg import gram, mean
-from jaxuplift.arrays.values import as_columns
+from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.models.bases import Basis, basis_size
@@ -27,7 +27,7 @@ class LossRows(NamedTuple):
         misfit = self.label - jnp.sum(self.lever * as_columns(uplift), axis=1)
         return mean(misfit**2, jnp.asarray(self.weight))
 
-    def sums(self, basis: Basis, fold: Array, folds: int) -> Array:
+    def sums(self, basis: Basis, fold: Values, folds: int) -> Array:
         """For each fold, the matrix whose quadratic form in (α, -1) is αᵀφ's summed loss."""
 
         def block(x: Array, values: Array) -> Array:

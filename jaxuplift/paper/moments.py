@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxuplift.arrays.blocks import gathered, round_size, sum_groups, unsharded
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, gram, ratio
+from jaxuplift.arrays.values import Values
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
@@ -108,9 +109,9 @@ class Moments:
         return _along(root, own) * (own - overall)
 
 
-def _along(leading: Array, array: Array) -> Array:
+def _along(leading: Values, array: Array) -> Array:
     """Line an array up with the leading axes of another."""
-    return leading.reshape(leading.shape + (1,) * (array.ndim - leading.ndim))
+    return jnp.reshape(leading, leading.shape + (1,) * (array.ndim - leading.ndim))
 
 
 def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> Moments:
@@ -165,7 +166,7 @@ def table_sums(
     layout: Layout,
     basis: Basis,
     critic: Basis | None,
-    part: Array | None = None,
+    part: Values | None = None,
     parts: int = 1,
 ) -> Sums:
     """One table's sums. With `part`, such as each row's fold, they gain a leading axis for it."""
@@ -193,7 +194,7 @@ def table_sums(
             None if cross is None else cross.reshape(*axes, *cross.shape[1:]),
         )
 
-    def by_group(group: Array, groups: int, with_cross: bool) -> Sums:
+    def by_group(group: Values, groups: int, with_cross: bool) -> Sums:
         signal, scatter = (part.reshape(len(x), -1).T for part in (label, noise))
         values = jnp.vstack([weight, mass, mass[None] * signal, mass[None] ** 2 * scatter])
         function = partial(block_sums, with_cross=with_cross)

@@ -98,7 +98,7 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
         return z * personal[None].astype(z.dtype)
 
     def ratios(z: Values, weight: Values, population: Values) -> Values:
-        sizes = group_sums(weight > 0, population, count)
+        sizes = group_sums(1.0 * (weight > 0), population, count)
         largest = xp.argsort(-sizes, stable=True)[:most]
         alone = (sizes[largest] >= _FEWEST_ROWS) | (count == 2)
         is_alone = xp.any((population[:, None] == largest[None]) & alone[None], axis=1)

@@ -3,22 +3,21 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
 
 from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.values import as_columns
+from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_data
 
 
 class Signals(NamedTuple):
     """One table's rows as the objective sees them."""
 
-    x: Array
-    label: Array  # z, as rows [by critics], or w, as rows [by treatments [by critics]]
-    group: Array  # the population, or 0 where the lever has taken its place
-    weight: Array
-    mass: Array
-    noise: Array  # what the row adds to the variance of a mean of the label, at a weight of 1
+    x: Values
+    label: Values  # z, as rows [by critics], or w, as rows [by treatments [by critics]]
+    group: Values  # the population, or 0 where the lever has taken its place
+    weight: Values
+    mass: Values
+    noise: Values  # what the row adds to the variance of a mean of the label, at a weight of 1
 
 
 class Source(NamedTuple):
@@ -92,7 +91,7 @@ def signals(name: str, source: Source, layout: Layout) -> Signals:
     return Signals(table.x, label, group, weight, mass, noise.reshape(label.shape))
 
 
-def _lever_label(is_outcomes: bool, table: Table, annex: Annex) -> Array:
+def _lever_label(is_outcomes: bool, table: Table, annex: Annex) -> Values:
     """Each treatment's lever takes the place of s."""
     contrast = annex.contrast
     assert contrast is not None
@@ -105,7 +104,7 @@ def _lever_label(is_outcomes: bool, table: Table, annex: Annex) -> Array:
     return label.reshape(len(label)) if contrast.shape[1] == 1 else label
 
 
-def population_scale(weights: Array, residualized: bool) -> Array:
+def population_scale(weights: Values, residualized: bool) -> Values:
     """What a sum over each group is multiplied by, to make a mean weighted by r."""
     total = jnp.broadcast_to(weights.sum(axis=-1, keepdims=True), weights.shape)
     groups = jnp.maximum(jnp.sum(weights > 0, axis=-1, keepdims=True), 2)

@@ -58,6 +58,7 @@ def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
     if table.mean is None:
         table = table._replace(mean=fit_baseline(columns, table.label, rows.weight, fold))
     if is_supplied and not is_transformed((key, data)):
+        assert table.share is not None
         supplied, lever = np.asarray(table.mean, float), (first - table.share)[:, None]
         if leaks(supplied, table.label - supplied, lever, columns, rows.weight, fold):
             warn(leak_warning(f"{name.removesuffix('s')}_mean"))

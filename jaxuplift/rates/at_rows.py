@@ -10,8 +10,9 @@ from jaxuplift.arrays.matrices import diagonals
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels
+from jaxuplift.learner.scaling import scaled
 from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates, Mix, cell_rates_at, curves_at
+from jaxuplift.rates.saved import CellRates, Curves, Mix, cell_rates_at, curves_at
 from jaxuplift.rates.support import is_supported
 
 
@@ -33,16 +34,22 @@ def rates_at(
         rates.first_stage.shrunk,
     )
     mix = Mix(normalised(group_sums(rows.weight * covered, rows.population, len(overall))), overall)
-    if isinstance(rates.model, CellRates):
+    model, group = rates.model, rows.population
+    design: Values
+    if isinstance(model, CellRates):
         assert cell is not None
         group, design = xp.maximum(cell, 0), xp.ones((len(cell), 1))
-        found, own_bias = cell_rates_at(rates.model, group, mix), rates.errors.own_bias[group]
+        found = cell_rates_at(model, group, mix)
+    elif isinstance(model, Curves):
+        found, design = curves_at(model, rows.x, group, mix)
     else:
-        group = rows.population
-        found, design = curves_at(rates.model, rows.x, group, mix, known)
+        assert known is not None
+        found, design = known, model.design(scaled(model.scaler, rows.x).z, known.centre)
+    own_bias = rates.errors.own_bias[group]
+    if not isinstance(model, CellRates):
         # A population has one B, which is spread over its rows as the lever's variance is.
         root = unit_columns(xp.sqrt(xp.maximum(diagonals(found.variance), 0)), rows.weight)
-        own_bias = rates.errors.own_bias[group] * root[:, :, None] * root[:, None]
+        own_bias = own_bias * root[:, :, None] * root[:, None]
     if rates.support is not None:
         covered = covered & is_supported(rates.support, rows.x, rows.population, rows.weight)
     step = group_lines(rates.errors.step, (design, group))

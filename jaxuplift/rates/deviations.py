@@ -67,36 +67,32 @@ def fit_deviations(
     # μ takes up one population's worth of each feature.
     contrasts = ratio(present - 1.0, 1.0 * present)
 
-    def solve(state: _State) -> _State:
-        ridge = (state.noise / state.prior)[None] + _ROUNDING * diagonals(matrix)
+    def solve(prior: Values, noise: Values) -> _State:
+        ridge = (noise / prior)[None] + _ROUNDING * diagonals(matrix)
         solver = inverse(matrix + as_diagonals(ridge))
         # Each population informs μ by what its own coefficients do not take up.
         left = ridge[:, :, None] * solver
         information = dot(left, matrix).sum(axis=0)
         information = (information + information.T) / 2
-        ridged = add_ridge(
-            information, _SHARED_RIDGE * (xp.diag(information) + state.noise / variance)
-        )
+        ridged = add_ridge(information, _SHARED_RIDGE * (xp.diag(information) + noise / variance))
         shared = dot(inverse(ridged), apply(left, vector).sum(axis=0))
-        own = apply(solver, vector - dot(matrix, shared))
-        return state._replace(shared=shared, own=own, solver=solver)
+        return _State(prior, noise, shared, apply(solver, vector - dot(matrix, shared)), solver)
 
     def update(state: _State) -> _State:
         used = xp.sum(state.solver * matrix, axis=(0, 2)) * contrasts
         square = xp.sum(state.own**2, axis=0)
-        prior = ratio(square + dot(pooled, square), used + dot(pooled, used))
-        state = state._replace(prior=free * prior + least)
+        prior = free * ratio(square + dot(pooled, square), used + dot(pooled, used)) + least
         if known_noise:
-            return solve(state)
+            return solve(prior, state.noise)
         fitted = state.shared[None] + state.own
         misfit = total - xp.sum(fitted * (2 * vector - apply(matrix, fitted)))
-        noise = xp.maximum(misfit, 0) / xp.maximum(weight.sum() - used.sum(), 1)
-        return solve(state._replace(noise=noise + least))
+        return solve(
+            prior, xp.maximum(misfit, 0) / xp.maximum(weight.sum() - used.sum(), 1) + least
+        )
 
     noise = xp.ones(()) if known_noise else variance
     prior = free * _FIRST_PRIOR * ratio(noise * present, diagonals(matrix).sum(axis=0)) + least
-    start = _State(prior, noise, None, None, None)
-    state = iterate(update, solve(start), _ROUNDS)
+    state = iterate(update, solve(prior, noise), _ROUNDS)
     hat = dot(state.solver, matrix)
     return Deviations(
         state.shared,

@@ -44,7 +44,7 @@ class Influence(NamedTuple):
 
 def row_errors(
     rows: Inputs, fitted: Fitted, count: int, clusters: int
-) -> tuple[RateErrors, Values | float, Influence | None]:
+) -> tuple[RateErrors, Values, Influence | None]:
     """The errors, the clusters' design effect, and the rows' influence.
 
     With Gram matrix G, a population's shrunk coefficients are S·Σψt and its step is R·Σψe, for
@@ -66,7 +66,8 @@ def row_errors(
     unit = or_one(xp.abs(noise).max(axis=0))  # its square may be beyond float32
     scores = (noise / unit[None]).astype(design.dtype)[:, :, None] * design[:, None]
     meat = group_grams(scores.reshape(len(design), -1), rows.weight**2, rows.population, count)
-    meat = meat * xp.outer(*2 * [xp.repeat(unit, features)])[None]
+    units = xp.repeat(unit, features)
+    meat = meat * xp.outer(units, units)[None]
 
     shrinker, prior = _shrinkage(fitted, count)
     unreached = np.eye(features)[None] - dot(solver, grams)
@@ -77,7 +78,8 @@ def row_errors(
     shrunk = dot(_block_diagonal(shrinker), meat).reshape(count, *2 * (treatments, features))
     own_bias = xp.sum(shrunk * dot(pooled[None], solver)[:, None, :, None], axis=(2, 4))
 
-    across, within, influence = 1.0, 1.0, None
+    across: Values = xp.ones(())
+    within, influence = across, None
     if clusters and rows.cluster is not None:
         across, within = _design_effects(rows, rows.cluster, clusters, fitted, noise)
         left = weighted - rows.weight[:, None] * group_lines(step, (design, rows.population))

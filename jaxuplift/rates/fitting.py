@@ -1,7 +1,7 @@
 """The treatment side, reduced to rates: all that the outcome side needs to know of it."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -27,6 +27,7 @@ from jaxuplift.rates.errors import Influence, cell_covariances, cell_errors, row
 from jaxuplift.rates.saved import (
     CellRates,
     Curves,
+    Design,
     FirstStage,
     RateErrors,
     Support,
@@ -37,12 +38,19 @@ MIN_GROUP = 20  # rows: the rates hold no value that fewer stand behind
 PRINTED_POPULATIONS = 20
 
 
+class KnownRates(NamedTuple):
+    """The user gives the rates at each row, so only their errors need a design."""
+
+    scaler: Scaler
+    design: Design
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Rates:
     """The result of `fit_rates`. Pass it in place of the treatment table, or print it."""
 
-    model: Curves | CellRates
+    model: Curves | CellRates | KnownRates
     errors: RateErrors
     support: Support | None
     first_stage: FirstStage
@@ -85,12 +93,16 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows, known = counted_by_population(rows, count), local(data.annex("treatments").known)
     table = local(data.tables()["treatments"])
     scaler, columns, _ = scaled_columns(rows, anonymous_scaler(rows), count)
+    model: Curves | KnownRates
     if known is None:
         guide = rows.label if table.mean is None or table.residualized else as_columns(table.mean)
         fold = folds(seed, data, "treatments", FOLDS)
         model, fitted = fit_curves(scaler, columns, rows, guide, fold, count)
     else:
-        model, none = Curves(scaler, fit_design(columns, rows, known.centre, count)), 0 * known.own
+        model, none = (
+            KnownRates(scaler, fit_design(columns, rows, known.centre, count)),
+            0 * known.own,
+        )
         fitted = Fitted(known, model.design(columns.z, known.centre), none, none[0])
     errors, clustering, influence = row_errors(
         rows, fitted, count, data.clusters * (not data.nested)

@@ -52,12 +52,12 @@ class Function(NamedTuple):
 class Curves(NamedTuple):
     scaler: Scaler
     design: Design
-    common: Function | None = None  # None if the user gives the rates
-    shared: Values = None  # (treatments, features)
-    deviations: Values = None  # (populations, treatments, features)
-    leaders: Values = None  # the populations that have fits of their own
+    common: Function
+    shared: Values  # (treatments, features)
+    deviations: Values  # (populations, treatments, features)
+    leaders: Values | None = None  # the populations that have fits of their own
     own: Function | None = None  # for each leader, each treatment's
-    blend: Values = None  # (leaders, treatments): the weight of those fits
+    blend: Values | None = None  # (leaders, treatments): the weight of those fits
 
 
 class CellRates(NamedTuple):
@@ -125,14 +125,9 @@ class Mix(NamedTuple):
         return self.shares[:, None] * (self.overall - dot(self.shares, self.overall)[None])
 
 
-def curves_at(
-    curves: Curves, x: Values, population: Values, mix: Mix, known: RowRates | None
-) -> tuple[RowRates, Values]:
+def curves_at(curves: Curves, x: Values, population: Values, mix: Mix) -> tuple[RowRates, Values]:
     """The rates and the design ψ at other rows."""
     z = scaled(curves.scaler, x).z
-    if known is not None:
-        return known, curves.design(z, known.centre)
-    assert curves.common is not None
     common = curves.common(z)
     own = None if curves.own is None else curves.own(z).reshape(len(z), -1, common.shape[1])
     return row_rates(curves, curves.design(z, common), common, own, population, mix)

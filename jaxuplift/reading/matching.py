@@ -39,7 +39,9 @@ def matched(data: SeparateLabels) -> SeparateLabels:
     sources = np.array(data.encoding.sources(), object)[shared]
     for source in dict.fromkeys(sources):
         own = sources == source
-        _check_bands(source, rows.x[np.ix_(listed, np.array(shared)[own])], cell_x[:, own])
+        _check_bands(
+            source, np.asarray(rows.x)[np.ix_(listed, np.array(shared)[own])], cell_x[:, own]
+        )
 
     ours, theirs = row_keys(
         np.column_stack([rows.x[:, shared], rows.population]),

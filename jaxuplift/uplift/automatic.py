@@ -78,7 +78,9 @@ def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
     return checks.tree_on_device(model)
 
 
-def _in_range(regressions: Regression, alpha: Values, covariance: Values) -> tuple[Values, ...]:
+def _in_range(
+    regressions: Regression, alpha: Values, covariance: Values
+) -> tuple[Terms, Values, Values]:
     """Move a huge or tiny unit of the uplift from the coefficients into the terms."""
     power = xp.round(xp.log2(or_one(regressions.unit)))
     factor = 2.0 ** (power - xp.clip(power, -_LARGEST_POWER, _LARGEST_POWER))

@@ -1,6 +1,6 @@
 """The covariance of `fit`'s coefficients, from which pointwise intervals follow."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class _Sums(NamedTuple):
 
 
 @row_sums()
-def _sums(shared: tuple[Terms, Values], rows: tuple[Values, ...], weight: Values) -> _Sums:
+def _sums(shared: tuple[Terms, Values], rows: tuple[Any, ...], weight: Values) -> _Sums:
     (terms, directions), (z, lever, residual, exposure, population, cluster) = shared, rows
     features = each(lambda one: one(z), terms)
     design = (dot(features, directions) * lever.T[:, :, None]).swapaxes(0, 1).reshape(len(z), -1)
@@ -104,7 +104,7 @@ def pointwise_covariance(
         return xp.sum(dot(levels, meat) * levels, axis=1)
 
     freedom = satterthwaite(fitted.effects, level_variance(exposure), level_variance(meat))
-    if sums.by_cluster is not None:
+    if sums.by_cluster is not None and table.cluster is not None:
         present = xp.sum(group_sums(rows.weight, table.cluster, data.clusters) > 0)
         clustered = dot(sums.by_cluster.T, sums.by_cluster) * present / xp.maximum(present - 1, 1)
         clustered = add_ridge(clustered, 1)
@@ -136,7 +136,7 @@ def _on_level(regression: Regression, variance: Values) -> Values:
 
 
 def _on_size(regression: Regression, variance: Values) -> Values:
-    return variance * xp.outer(regression.alpha(), regression.alpha())
+    return variance * regression.alpha()[:, None] * regression.alpha()[None]
 
 
 def _disagreement(regression: Regression, typical: Values) -> Values:

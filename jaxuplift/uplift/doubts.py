@@ -8,6 +8,7 @@ import numpy as np
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, ratio
 from jaxuplift.arrays.matrices import orthonormal, without
+from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import Inputs, inputs, separating_columns
 from jaxuplift.data.sampling import thinned
@@ -54,7 +55,7 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     yield from _leaking_mean(rows, data)
 
 
-def _explained(outcomes: Inputs, label: np.ndarray) -> np.ndarray:
+def _explained(outcomes: Inputs, label: Values) -> np.ndarray:
     """The part of the label's variance that bins of each column explain."""
     kept = thinned(outcomes.weight, _EXAMINED_ROWS)
     label = label[kept] - label[kept].mean()
@@ -67,7 +68,7 @@ def _explained(outcomes: Inputs, label: np.ndarray) -> np.ndarray:
     return ratio(np.array(parts), label @ label)
 
 
-def _names(data: SeparateLabels, chosen: np.ndarray) -> str:
+def _names(data: SeparateLabels, chosen: Values) -> str:
     sources = data.encoding.sources()
     return checks.show(dict.fromkeys(sources[i] for i in np.flatnonzero(chosen)))
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxuplift.arrays.linalg import ratio
+from jaxuplift.arrays.values import Values
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns
 
@@ -12,12 +13,12 @@ _HARMFUL = 0.5  # of the estimate's standard error: a smaller bias leaves 92% co
 
 
 def leaks(
-    supplied: np.ndarray,
-    residual: np.ndarray,
-    lever: np.ndarray,
+    supplied: Values,
+    residual: Values,
+    lever: Values,
     columns: Columns,
-    weight: np.ndarray,
-    fold: np.ndarray,
+    weight: Values,
+    fold: Values,
 ) -> bool:
     """Whether the part of a mean that x does not explain follows any column of the lever."""
     beyond = supplied - regress(columns, supplied, 1.0, weight, fold, _EFFORT).held_out

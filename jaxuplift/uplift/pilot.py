@@ -43,7 +43,7 @@ def fit_pilot(rows: ResidualizedRows, columns: Columns, two_valued: Values) -> P
     precision = rows.weight / noise**2
 
     gains = gain(dot(precision, own.lever * lever.value), dot(precision, diagonals(own.response())))
-    uplift, levels = found.held_out.T * gains[None], xp.zeros(1)
+    uplift, levels = found.held_out.T * gains[None], 0 * gains
     if len(gains) > 1:  # one Newton step solves for the levels jointly
         moments = lever.value * rows.label[:, None] - apply(stage.response(), uplift)
         levels = dot(gram_inverse(lever.value, precision), dot(precision, moments))

@@ -14,7 +14,7 @@ def test_the_centre_and_variance_are_those_of_the_populations_own_rates():
     x = curves.scaler.knots[rng.integers(25, size=30)] + rng.normal(size=(30, 1))
     shares = rng.dirichlet(np.ones(count))
     mix = Mix(shares, rng.random((count, 2)))
-    each = [curves_at(curves, x, np.full(30, k), mix, None)[0] for k in range(count)]
+    each = [curves_at(curves, x, np.full(30, k), mix)[0] for k in range(count)]
     own = np.stack([rates.own for rates in each])
     apart = own - np.tensordot(shares, own, 1)
     np.testing.assert_allclose(each[0].centre, np.tensordot(shares, own, 1), atol=1e-6)
