@@ -6,7 +6,7 @@ no matrix of features comes back from the device. `shared` is whatever is not by
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -20,11 +20,9 @@ from jaxuplift.arrays.blocks import (
     sum_live_blocks,
     unsharded,
 )
-from jaxuplift.arrays.compiling import compiled
+from jaxuplift.arrays.compiling import Function, compiled
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Tree, Values, length, local, pick
-
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # One request, a batch, and a long table: each is about the most whose time is still overhead for
 # the next.
@@ -55,13 +53,13 @@ def _is_short(rows: Any) -> bool:
     return is_eager() and length(rows) <= _BLOCKS[-1]
 
 
-def row_values(*, light: bool = False) -> Callable[[Kernel], Kernel]:
+def row_values(*, light: bool = False) -> Callable[[Function], Function]:
     """Make a pass of `kernel(shared, rows)`, whose results have an entry per row.
 
     A `light` kernel is written against `xp`, and a short table is not worth compiling it.
     """
 
-    def decorate(kernel: Kernel) -> Kernel:
+    def decorate(kernel: Function) -> Function:
         @compiled()
         @functools.wraps(kernel)
         def program(shared: Any, rows: Any) -> Any:
@@ -73,18 +71,18 @@ def row_values(*, light: bool = False) -> Callable[[Kernel], Kernel]:
                 return kernel(shared, rows)
             return map_blocks(program, shared, rows)
 
-        return cast(Kernel, run)
+        return cast(Function, run)
 
     return decorate
 
 
-def row_sums(*, light: bool = False) -> Callable[[Kernel], Kernel]:
+def row_sums(*, light: bool = False) -> Callable[[Function], Function]:
     """Make a pass of `kernel(shared, rows, weight, *static)`, which returns sums over the rows.
 
     A row of zeros with no weight must add nothing. A plain call adds up its chunks in float64.
     """
 
-    def decorate(kernel: Kernel) -> Kernel:
+    def decorate(kernel: Function) -> Function:
         def looped(shared: Any, rows: Any, live: Any, static: tuple[Any, ...]) -> Any:
             return sum_live_blocks(lambda block: kernel(shared, *block, *static), rows, live, 0)
 
@@ -105,7 +103,7 @@ def row_sums(*, light: bool = False) -> Callable[[Kernel], Kernel]:
             ]
             return jax.tree.map(lambda *sums: sum(np.asarray(s, float) for s in sums), *parts)
 
-        return cast(Kernel, run)
+        return cast(Function, run)
 
     return decorate
 

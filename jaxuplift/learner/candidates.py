@@ -38,6 +38,7 @@ class Candidate(NamedTuple):
         return 1 + self.line * len(kernel.slopes) + self.process * len(kernel.centers)
 
 
+# From the smallest to the largest.
 CANDIDATES = (
     Candidate("constant"),
     Candidate("line", line=True, sparse=True, log_prior=1.0),
@@ -79,14 +80,9 @@ def stack_candidates(held: Values, fits: Values, rows: Values, freedom: Values) 
     return dot(weight / weight.sum(), grid)
 
 
-def inclusion_probabilities(stack: Values, kernel: Kernel) -> Values:
-    """For each of the kernel's features, the weight of the candidates that use it."""
-    position = np.arange(1 + len(kernel.slopes) + len(kernel.centers))
-    return dot(stack, np.array([1.0 * (position < c.size(kernel)) for c in CANDIDATES]))
-
-
-def weight_of_rules(stack: Values) -> Values:
-    return dot(stack, np.array([1.0 * candidate.rules for candidate in CANDIDATES]))
+def weight_of(stack: Values, part: str) -> Values:
+    """That of the candidates which have this part: "process" or "rules"."""
+    return dot(stack, np.array([1.0 * getattr(candidate, part) for candidate in CANDIDATES]))
 
 
 @cache

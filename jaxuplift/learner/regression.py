@@ -43,9 +43,7 @@ class Regression(NamedTuple):
     terms: Terms
     coefficients: Values  # (FOLDS, features): row k was fitted without fold k
     stack: Values  # the weight of each candidate
-    candidate_deviations: (
-        Values  # (candidates, features): each candidate's coefficients less the stack's
-    )
+    bias: Values  # (features,): the stack's coefficients less the largest candidate's
     unit: Values  # the size of an h whose effect on the label is as large as the noise
 
     def alpha(self) -> Values:
@@ -113,9 +111,9 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     fits = unit * fit_candidates(held, terms.kernel)
     stack = stack_candidates(held, ratio(fits, unit), problem.weight.sum(), local(freedom))
     coefficients = dot(stack, fits)
-    candidate_deviations = (fits - coefficients[:, None]).mean(axis=0)
+    bias = (coefficients - fits[:, -1]).mean(axis=0)
     level = level + effort.robust * debias_winsorized(even, winsorized.excess / winsorized.noise)
-    regression = shifted(Regression(terms, coefficients, stack, candidate_deviations, unit), level)
+    regression = shifted(Regression(terms, coefficients, stack, bias, unit), level)
     return Fit(regression, out_of_fold(regression, columns.z, raw.fold), winsorized.noise)
 
 
@@ -160,7 +158,7 @@ def shifted(
     added = is_intercept * level / regression.terms.kernel.intercept
     return regression._replace(
         coefficients=gain * regression.coefficients + added,
-        candidate_deviations=gain * regression.candidate_deviations,
+        bias=gain * regression.bias,
     )
 
 

@@ -2,7 +2,7 @@
 
 from jaxuplift.arrays.linalg import dot, ratio
 from jaxuplift.arrays.values import Values, is_needed, xp
-from jaxuplift.learner.candidates import weight_of_rules
+from jaxuplift.learner.candidates import weight_of
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
@@ -15,7 +15,7 @@ _HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is
 
 def fit_baseline(columns: Columns, label: Values, weight: Values, fold: Values) -> Values:
     first = regress(columns, label, 1.0, weight, fold, _FIRST)
-    has_steps = weight_of_rules(first.regression.stack) > _HAS_STEPS
+    has_steps = weight_of(first.regression.stack, "rules") > _HAS_STEPS
     if not is_needed(has_steps):
         return first.held_out
     change = regress(columns, label, 1.0, weight, fold, _SECOND).held_out - first.held_out

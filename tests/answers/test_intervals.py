@@ -6,7 +6,7 @@ from scipy import stats
 
 import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS, constant
-from tests.helpers import build, campaign, labels, rmse, variant, warns
+from tests.helpers import build, campaign, labels, relative, rmse, textbook_error, variant, warns
 
 
 def test_pointwise_intervals_cover_and_grow_with_the_level(draw, data, model):
@@ -29,22 +29,63 @@ def test_with_nothing_to_vary_the_interval_is_that_of_a_difference_in_means(key)
     assert (upper - lower)[0] / 2 == pytest.approx(1.96 * 2 / 4000**0.5, rel=0.1)
 
 
-def test_candidates_that_disagree_about_the_shape_widen_the_interval(key, draw, fitted):
-    """One candidate's slope in x0 is said to be 1 off, which adds its variance."""
+def variance_with(key, fitted, x, **changes):
+    """The intervals' variance, if the pilot's regression had these parts."""
     pilot = fitted.fitted.pilot
+    pilot = pilot._replace(regressions=pilot.regressions._replace(**changes))
+    model = ju.fit(key, dataclasses.replace(fitted, fitted=fitted.fitted._replace(pilot=pilot)))
+    return (np.ptp(ju.predict_interval(model, x, 0.6827), axis=0) / 2) ** 2
 
-    def variance(candidate_deviations):
-        regressions = pilot.regressions._replace(
-            candidate_deviations=candidate_deviations, stack=np.full((1, 5), 0.2)
+
+def test_the_distance_to_the_largest_candidate_counts_as_a_bias(key, draw, fitted):
+    regression, x = fitted.fitted.pilot.regressions, draw.x_test
+    bias = np.zeros_like(regression.bias)
+    before = variance_with(key, fitted, x, bias=bias)
+    bias[0, 1] = 1 / regression.terms.kernel.slopes[0, 0]  # a slope of 1 in x0
+    assert relative(variance_with(key, fitted, x, bias=bias) - before, x[:, 0] ** 2) < 0.15
+
+
+def test_folds_that_disagree_add_their_jackknife_variance(key, draw, fitted):
+    regression, slopes = fitted.fitted.pilot.regressions, np.array([0.3, -0.3, 0.1, -0.1])
+    coefficients = np.repeat(regression.coefficients.mean(axis=1, keepdims=True), 4, axis=1)
+    before = variance_with(key, fitted, draw.x_test, coefficients=coefficients)
+    coefficients[0, :, 1] += slopes / regression.terms.kernel.slopes[0, 0]
+    added = variance_with(key, fitted, draw.x_test, coefficients=coefficients) - before
+    np.testing.assert_allclose(added, 3 / 4 * np.sum(slopes**2), rtol=0.1)
+
+
+def test_the_shape_is_in_doubt_unless_the_stack_has_ruled_out_a_constant(key, draw, fitted):
+    constant_only, process, rules = (
+        variance_with(key, fitted, draw.x_test, stack=np.eye(5)[[i]]) for i in (0, 2, 3)
+    )
+    # Five slopes alone have five times the variance of the level.
+    assert np.mean(process - rules) > 3 * textbook_error(fitted) ** 2
+    assert relative(constant_only - rules, 5 * (process - rules)) < 1e-3
+
+
+def test_the_first_stages_error_counts_in_proportion_to_the_uplift(key):
+    sales, ads = campaign(uplift=lambda d: 4)
+    data = build(sales, ads[:400], features=[])
+    error = ju.average_uplift(key, data).std_error
+    half = np.ptp(ju.predict_interval(ju.fit(key, data), sales[:1], 0.6827)) / 2
+    assert half == pytest.approx(error, rel=0.05)
+
+
+def test_own_effects_widen_the_slope_of_a_column_that_describes_populations(key):
+    def width(spread):
+        own, size = np.random.default_rng(0).normal(size=(2, 40))
+        sales, ads = campaign(
+            count=40, rates=lambda d: 0.9 * (d.k % 2), change=lambda d, rng: d.assign(a=size[d.k])
         )
-        changed = fitted.fitted._replace(pilot=pilot._replace(regressions=regressions))
-        model = ju.fit(key, dataclasses.replace(fitted, fitted=changed))
-        return (np.ptp(ju.predict_interval(model, draw.x_test, 0.6827), axis=0) / 2) ** 2
+        data = ju.cross_fit(
+            key, build(sales.assign(y=sales.y + spread * own[sales.k]), ads, features=["a"])
+        )
+        middle, end = variance_with(
+            key, data, np.array([[size.mean()], [size.max()]]), stack=np.eye(5)[[3]]
+        )
+        return end - middle
 
-    candidate_deviations = np.zeros_like(pilot.regressions.candidate_deviations)
-    before = variance(candidate_deviations)
-    candidate_deviations[0, 0, 1] = 1 / pilot.regressions.terms.kernel.slopes[0, 0]
-    assert np.mean(variance(candidate_deviations) - before) == pytest.approx(0.2, rel=0.1)
+    assert width(0.5) > 5 * width(0.0)
 
 
 def test_few_clusters_get_students_quantile(key):
