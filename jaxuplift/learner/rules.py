@@ -12,6 +12,7 @@ from jax import Array, lax
 from jaxuplift.arrays.blocks import map_live_blocks, sum_live_blocks
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import gram, ratio
+from jaxuplift.arrays.values import Tree
 from jaxuplift.learner.factors import FOLD_AXIS, KEPT, Residuals, Rule, blank, update
 from jaxuplift.learner.problem import FOLDS, Sample
 from jaxuplift.learner.shapes import BINS, LINE, WARP, dictionary
@@ -59,6 +60,11 @@ class _Found(NamedTuple):
     alone: Array  # each column's evidence as a main effect
 
 
+def _per_fold(tree: Tree) -> Tree:
+    """A loop's start, marked as differing by fold. Or else `vmap` traces the loop's body twice."""
+    return jax.tree.map(lambda part: jnp.where(lax.axis_index(FOLD_AXIS) < 0, part, part), tree)
+
+
 def _seed(z: Array, left: Residuals) -> Rule:
     """Start from the best product of two lines, which neither column shows alone."""
     pairs = sum_live_blocks(lambda b: gram(b[0].T, b[1], b[0].T), (z, left.score), left.live)
@@ -102,7 +108,7 @@ def _best_rule(current: Rule, fresh: Array, z: Array, left: Residuals) -> Rule:
         planned = jnp.where(fresh, jnp.where(hopeful, len(_FRESH), len(_EXPLORE)), len(_REVISIT))
         return found.attempts < planned
 
-    start = _Found(jnp.int32(0), blank(), blank(), current, jnp.zeros(len(z)))
+    start = _Found(jnp.int32(0), *_per_fold((blank(), blank(), current, jnp.zeros(len(z)))))
     *_, main, product, alone = lax.while_loop(unfinished, attempt, start)
     # Unchecked, a greedy product would pass for the sum of two main effects.
     used = jnp.zeros(len(z), bool).at[product.columns[:, 0]].max(product.active)
@@ -155,7 +161,7 @@ def fit_rules(sample: Sample, most: int) -> Rules:
 
         empty = jax.tree.map(lambda part: jnp.broadcast_to(part, (RULES, *part.shape)), blank())
         _, (rules, score) = lax.while_loop(
-            promising, grow, (jnp.int32(0), (empty, kept * sample.label))
+            promising, grow, (jnp.int32(0), (_per_fold(empty), kept * sample.label))
         )
         return ratio(score.sum(), count), rules
 
