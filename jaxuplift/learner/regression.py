@@ -137,14 +137,14 @@ def _centers(problem: Problem, count: int) -> Values:
 
 
 def _fold_grams(terms: Terms, problem: Problem) -> Values:
-    """For each fold, the Gram matrix of the multiplied features and the label."""
     rows = problem.z, problem.multiplier, problem.label
-    total = functools.partial(_gram, jax.device_put(terms))
+    total = functools.partial(feature_gram, jax.device_put(terms))
     return by_group(total, rows, problem.weight, problem.fold, FOLDS)
 
 
 @row_sums()
-def _gram(terms: Terms, rows: tuple[Values, ...], weight: Values) -> Values:
+def feature_gram(terms: Terms, rows: tuple[Values, ...], weight: Values) -> Values:
+    """Of the multiplied features and the label, from rows of (z, multiplier, label)."""
     z, multiplier, label = rows
     columns = jnp.column_stack([terms(z) * multiplier[:, None], label])
     return gram(columns, weight, columns)

@@ -13,13 +13,15 @@ from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
 from jaxuplift.arrays.values import Values, each, is_needed, needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates
+from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler, Terms
 from jaxuplift.rates.deviations import Deviations, fit_deviations
 from jaxuplift.rates.saved import Curves, Design, Function, Mix, row_rates
 
-_COMMON_EFFORT = Effort(kernel_steps=3, max_rules=3)
+# The common curve cancels in the lever, so a short search is enough for it.
+_COMMON_EFFORT = Effort(kernel_steps=3, max_rules=3, search_rows=CAPACITY)
 _OWN_EFFORT = Effort(kernel_steps=4, max_rules=4)
 # A population gets a fit of its own if it is among so many largest, and has both this part of the
 # table and this many rows. Below that, borrowing from the others does better.

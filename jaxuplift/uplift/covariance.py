@@ -6,21 +6,21 @@ The bias is the distance to the largest candidate, which smooths least. The last
 of the first stage.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, ratio
+from jaxuplift.arrays.linalg import add_ridge, dot, mean, ratio
 from jaxuplift.arrays.matrices import apply, inverse
 from jaxuplift.arrays.passes import row_sums
-from jaxuplift.arrays.values import Values, each, local, pick, xp
+from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.candidates import CANDIDATES, weight_of
 from jaxuplift.learner.noise import clipped
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.regression import Regression, evaluate, out_of_fold
+from jaxuplift.learner.regression import Regression, evaluate, feature_gram, out_of_fold
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Kernel
 from jaxuplift.uplift.crossfit import CrossFit
@@ -36,15 +36,6 @@ class _Level(NamedTuple):
     variance: Values
     freedom: Values
     is_clustered: Values  # whether the clusters, and not the rows and own effects, gave it
-
-
-class _Sums(NamedTuple):
-    """Over the rows, for the kernel's features times the lever over the noise."""
-
-    information: Values
-    scatter: Values  # of the rows' scores
-    by_population: Values  # the weights on the outcomes, with a random sign for each population
-    by_cluster: Values | None  # the scores
 
 
 def pointwise_covariance(
@@ -104,42 +95,42 @@ def _sandwich(
     rows, pilot, table = fitted.rows, fitted.pilot, local(data.outcome_table())
     residual = clipped(pilot.residual / pilot.noise, rows.weight)
     size = xp.sqrt(mean(residual**2, rows.weight))
-    sign = np.random.default_rng(0).choice([-1, 1], len(rows.fixed.basis))
-    by_row = (
-        ratio(regression.unit * lever, size * pilot.noise),
-        ratio(residual, size),
-        ratio(
-            xp.sqrt(fitted.effects.spread) * xp.asarray(sign)[table.population], size * pilot.noise
-        ),
-    )
-    sums = _sums(
-        regression.terms.kernel, (z, *by_row, table.population, table.cluster), rows.weight
-    )
+    lever = ratio(regression.unit * lever, size * pilot.noise)
+    scores, kernel = rows.weight * lever * ratio(residual, size), regression.terms.kernel
 
-    scatter = sums.scatter
-    if sums.by_cluster is not None:
-        scatter = xp.where(is_clustered, dot(sums.by_cluster.T, sums.by_cluster), scatter)
+    def gram_of(multiplier: Values, weight: Values) -> Values:
+        whole = feature_gram(regression.terms, (z, multiplier, 0 * multiplier), weight)
+        return whole[: -FOLDS - 1, : -FOLDS - 1]
+
+    information, meat = gram_of(lever, rows.weight), gram_of(scores, xp.ones(len(z)))
+    if table.cluster is not None:
+        meat = xp.where(is_clustered, _clustered_gram(kernel, z, scores, table.cluster), meat)
     doubt = weight_of(regression.stack, "process") + len(CANDIDATES) * regression.stack[0]
-    meat = doubt * add_ridge(scatter, 1) + dot(sums.by_population.T, sums.by_population)
-    bread = inverse(add_ridge(sums.information, 1 + 1e-5 * xp.diag(sums.information)))
+    meat = doubt * add_ridge(meat, 1)
+    if is_needed(fitted.effects.spread > 0):
+        # With a random sign, an effect is a cluster's score, and populations may share a bucket.
+        sign = xp.asarray(np.random.default_rng(0).choice([-1, 1], len(rows.fixed.basis)))
+        effect = ratio(xp.sqrt(fitted.effects.spread) * sign[table.population], size * pilot.noise)
+        meat = meat + _clustered_gram(kernel, z, rows.weight * lever * effect, table.population)
+
+    bread = inverse(add_ridge(information, 1 + 1e-5 * xp.diag(information)))
     # The intercept gives way so that the level, which has its own term, stays as it is.
-    on_level = ratio(sums.information[0], sums.information[0, 0])
+    on_level = ratio(information[0], information[0, 0])
     shape = bread - xp.outer(np.arange(len(bread)) == 0, dot(on_level, bread))
     covariance = regression.unit**2 * dot(dot(shape, meat), shape.T)
     return xp.pad(covariance, (0, FOLDS))
 
 
+def _clustered_gram(kernel: Kernel, z: Values, scores: Values, cluster: Values) -> Values:
+    """The Gram matrix of each cluster's sum of the kernel's features times the scores."""
+    totals = _bucket_sums(kernel, (z, cluster % _BUCKETS), scores)
+    return dot(totals.T, totals)
+
+
 @row_sums()
-def _sums(kernel: Kernel, rows: tuple[Any, ...], weight: Values) -> _Sums:
-    z, lever, residual, effect, population, cluster = rows
-    design = kernel(z) * lever[:, None]
-    scores = design * (weight * residual)[:, None]
-    return _Sums(
-        gram(design, weight, design),
-        gram(scores, xp.ones(len(z)), scores),
-        group_sums(design * (weight * effect)[:, None], population % _BUCKETS, _BUCKETS),
-        None if cluster is None else group_sums(scores, cluster % _BUCKETS, _BUCKETS),
-    )
+def _bucket_sums(kernel: Kernel, rows: tuple[Values, Values], weight: Values) -> Values:
+    z, bucket = rows
+    return group_sums(kernel(z) * weight[:, None], bucket, _BUCKETS)
 
 
 def _jackknife_variance(regression: Regression, z: Values, fold: Values) -> Values:
