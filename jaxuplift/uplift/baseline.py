@@ -3,13 +3,15 @@
 from jaxuplift.arrays.linalg import dot, ratio
 from jaxuplift.arrays.values import Values, is_needed, xp
 from jaxuplift.learner.candidates import weight_of
+from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
 
 # The first fit suits many linear terms and wild rows. The second suits many steps and steep tails.
-_FIRST = Effort(kernel_steps=5, max_rules=5, after_line=True, robust=True)
-_SECOND = Effort(kernel_steps=4, max_rules=RULES)
+# What a longer search would add is a small part of the outcome's noise.
+_FIRST = Effort(kernel_steps=5, max_rules=5, search_rows=CAPACITY, after_line=True, robust=True)
+_SECOND = Effort(kernel_steps=4, max_rules=RULES, search_rows=CAPACITY)
 _HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is worth its time
 
 
