@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
 from jaxuplift.arrays.blocks import sum_live_blocks
 from jaxuplift.arrays.compiling import compiled
@@ -74,10 +75,14 @@ def fit_kernel(sample: Sample, centers: Values, steps: int) -> tuple[Kernel, Arr
     rows = sample.z, weight * multiplier**2, weight * multiplier * label
     total, count = dot(weight, label**2) + 1e-6, weight.sum()
 
-    def build(scores: _Scores) -> Kernel:
-        return scores.kernel(centers, sample.varying, sample.nonlinear)
+    # As one vector, the scores take fewer operations to update, which XLA compiles one by one.
+    columns = jnp.ones(len(sample.z))
+    pace, unravel = ravel_pytree(_Scores(columns, jnp.array(0.5), columns, jnp.array(0.5)))
 
-    def gradient(scores: _Scores) -> _Scores:
+    def build(scores: Array) -> Kernel:
+        return unravel(scores).kernel(centers, sample.varying, sample.nonlinear)
+
+    def gradient(scores: Array) -> Array:
         """Of the negative log posterior, with the noise variance profiled out."""
         kernel, pull_back = jax.vjp(build, scores)
 
@@ -98,20 +103,17 @@ def fit_kernel(sample: Sample, centers: Values, steps: int) -> tuple[Kernel, Arr
             return pull_back(change - precision * jnp.outer(block[2], fitted))[0]
 
         (slope,) = pull_back(sum_live_blocks(pulled, rows, sample.live))
-        return optax.tree.add(jax.tree.map(jnp.nan_to_num, slope), scores)
+        return jnp.nan_to_num(slope) + scores
 
     def rate(step: Array) -> Array:
         return _FIRST_RATE + (_LAST_RATE - _FIRST_RATE) * step / steps
 
     optimiser = optax.adam(rate, b1=_MOMENTUM, eps=_STILLNESS)
 
-    def step(_: Array, carry: tuple[_Scores, optax.OptState]) -> tuple[_Scores, optax.OptState]:
+    def step(_: Array, carry: tuple[Array, optax.OptState]) -> tuple[Array, optax.OptState]:
         scores, state = carry
         updates, state = optimiser.update(gradient(scores), state)
-        updates = updates._replace(line=updates.line / 2, amplitude=updates.amplitude / 2)
-        return optax.apply_updates(scores, updates), state
+        return scores + pace * updates, state
 
-    columns = jnp.zeros(len(sample.z))
-    start = _Scores(columns, jnp.zeros(()), columns, jnp.zeros(()))
-    scores, _ = lax.fori_loop(0, steps, step, (start, optimiser.init(start)))
-    return build(scores), optax.tree.norm(scores, squared=True)
+    scores, _ = lax.fori_loop(0, steps, step, (0 * pace, optimiser.init(pace)))
+    return build(scores), dot(scores, scores)
