@@ -12,6 +12,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.timing import compilations
+from jaxuplift.arrays import compiling
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import finish, labels, relative, rmse, start_python, tables
 
@@ -141,3 +142,38 @@ def test_a_progress_bar_shows_only_where_somebody_watches(monkeypatch):
     monkeypatch.setitem(sys.modules, "ipykernel", sys)
     with progress_bar(True, "fit") as bar:
         assert not bar.disable
+
+
+def test_a_traced_fit_is_the_plain_one(key):
+    """Small populations, a column that describes them, and clusters: every fork is taken."""
+    rng = np.random.default_rng(0)
+    size, rate = rng.lognormal(size=30), rng.random(30)
+
+    def table(rows):
+        k, x = rng.integers(30, size=rows), rng.normal(size=rows)
+        t = rng.binomial(1, rate[k])
+        y = x + size[k] + np.sin(k) / 4 + t * (2 + (x > 0)) + rng.normal(size=rows) / 2
+        return np.column_stack([x, size[k]]), y, t, k, rng.integers(40, size=rows)
+
+    (x, y, _, k, stores), (x_t, _, t, k_t, stores_t) = table(900), table(600)
+    data = ju.separate_labels((x, y, k), (x_t, t, k_t), clusters=[stores, stores_t])
+    plain, traced = ju.fit(key, data), jax.jit(ju.fit)(key, data)
+    assert relative(ju.predict_interval(traced, x), np.array(ju.predict_interval(plain, x))) < 0.01
+    np.testing.assert_allclose(traced.report.gap_z, plain.report.gap_z, rtol=0.01)
+
+
+@pytest.mark.slow
+def test_a_long_fit_brings_little_back_from_the_device(key, monkeypatch):
+    data, program, returned = labels(SCENARIOS["linear"].draw(0, 20)), compiling._program, []
+
+    def counted(*signature):
+        def call(*args, **kwargs):
+            returned.extend(jax.tree.leaves(result := program(*signature)(*args, **kwargs)))
+            return result
+
+        return call
+
+    monkeypatch.setattr(compiling, "_program", counted)
+    ju.fit(key, data)
+    given = sum(array.nbytes for array in jax.tree.leaves(data))
+    assert given < sum(array.nbytes for array in returned) < 6 * given

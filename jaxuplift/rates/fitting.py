@@ -91,11 +91,15 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     if data.has_cells:
         return _from_cells(rows, data), None
     rows, known = counted_by_population(rows, count), local(data.annex("treatments").known)
-    table = local(data.tables()["treatments"])
+    table = data.tables()["treatments"]
     scaler, columns, _ = scaled_columns(rows, anonymous_scaler(rows), count)
     model: Curves | KnownRates
     if known is None:
-        guide = rows.label if table.mean is None or table.residualized else as_columns(table.mean)
+        guide = (
+            rows.label
+            if table.mean is None or table.residualized
+            else as_columns(local(table.mean))
+        )
         fold = folds(seed, data, "treatments", FOLDS)
         model, fitted = fit_curves(scaler, columns, rows, guide, fold, count)
     else:
@@ -108,7 +112,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
         rows, fitted, count, data.clusters * (not data.nested)
     )
     scatter = (rows.label - mix_of(rows, count).overall[rows.population]) ** 2
-    sizes = group_sums(table.weight > 0, rows.population, count)
+    sizes = group_sums(local(table.weight) > 0, rows.population, count)
     summary = _summary(rows, fitted, clustering * scatter, sizes)
     support = fit_support(rows, count) if known is None else None
     return Rates(model, errors, support, summary, data.encoding), influence

@@ -35,8 +35,8 @@ def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
     """Estimate the uplift, choosing everything from the data.
 
     It turns the treatment side into rates, and those into a lever on the outcome rows. It then
-    stacks several models of the uplift by their held-out loss, and ends with a minimax step that
-    undoes an error in the lever's size. It warns where the uplift is not identified.
+    stacks several models of the uplift by their held-out loss, and rescales the result by
+    instrumental variables. It warns where the uplift is not identified.
 
     It is pure, so it runs under `jit` and `vmap`. There nothing is printed or raised: read
     `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified.
@@ -131,8 +131,8 @@ def _scope(
 
 def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLabels) -> Report:
     rows, size = fitted.rows, len(data.encoding.names)
-    table = local(data.outcome_table())
-    sample = columns.z[sample_rows(table.mass, _REPORT_ROWS)]
+    table = data.outcome_table()
+    sample = columns.z[sample_rows(local(table.mass), _REPORT_ROWS)]
     shuffled = sample[np.random.default_rng(0).permutation(_REPORT_ROWS)]
     # The first of these shuffles no column.
     shuffles = np.arange(-1, size + -(size + 1) % _SHUFFLED_AT_ONCE).reshape(-1, _SHUFFLED_AT_ONCE)
@@ -149,7 +149,7 @@ def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLab
 
     importance, average, spread = each(described, (fitted.pilot.regressions.terms, alpha))
     return Report(
-        rows=xp.stack([xp.sum(table.weight > 0), rows.rates.first_stage.rows.sum()]),
+        rows=xp.stack([xp.sum(local(table.weight) > 0), rows.rates.first_stage.rows.sum()]),
         importance=importance * (_variation(fitted) > _VARIES)[:, None],
         average=average,
         spread=spread,

@@ -92,7 +92,7 @@ def _sandwich(
     It counts as far as the stack uses the process, or cannot rule out a constant: then the data
     have not shown the shape, and the prior's range is all that is known of it.
     """
-    rows, pilot, table = fitted.rows, fitted.pilot, local(data.outcome_table())
+    rows, pilot, cluster = fitted.rows, fitted.pilot, local(data.outcome_table().cluster)
     residual = clipped(pilot.residual / pilot.noise, rows.weight)
     size = xp.sqrt(mean(residual**2, rows.weight))
     lever = ratio(regression.unit * lever, size * pilot.noise)
@@ -103,15 +103,16 @@ def _sandwich(
         return whole[: -FOLDS - 1, : -FOLDS - 1]
 
     information, meat = gram_of(lever, rows.weight), gram_of(scores, xp.ones(len(z)))
-    if table.cluster is not None:
-        meat = xp.where(is_clustered, _clustered_gram(kernel, z, scores, table.cluster), meat)
+    if cluster is not None:
+        meat = xp.where(is_clustered, _clustered_gram(kernel, z, scores, cluster), meat)
     doubt = weight_of(regression.stack, "process") + len(CANDIDATES) * regression.stack[0]
     meat = doubt * add_ridge(meat, 1)
     if is_needed(fitted.effects.spread > 0):
         # With a random sign, an effect is a cluster's score, and populations may share a bucket.
+        population = rows.fixed.population
         sign = xp.asarray(np.random.default_rng(0).choice([-1, 1], len(rows.fixed.basis)))
-        effect = ratio(xp.sqrt(fitted.effects.spread) * sign[table.population], size * pilot.noise)
-        meat = meat + _clustered_gram(kernel, z, rows.weight * lever * effect, table.population)
+        effect = ratio(xp.sqrt(fitted.effects.spread) * sign[population], size * pilot.noise)
+        meat = meat + _clustered_gram(kernel, z, rows.weight * lever * effect, population)
 
     bread = inverse(add_ridge(information, 1 + 1e-5 * xp.diag(information)))
     # The intercept gives way so that the level, which has its own term, stays as it is.
