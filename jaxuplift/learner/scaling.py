@@ -32,10 +32,6 @@ class Columns(NamedTuple):
         kept = widened(kept, self.z.shape[1])
         return Columns(self.z * kept[None], self.nonlinear & kept)
 
-    def linear_in(self, columns: Values) -> "Columns":
-        """The table in which these columns enter only linearly."""
-        return Columns(self.z, self.nonlinear & ~widened(columns, self.z.shape[1]))
-
 
 def round_width(columns: int) -> int:
     """8, 16, 24, 32, 48, 64, 96 and so on, so that similar tables share compiled code."""
@@ -52,7 +48,9 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     """Standardise each column, moving to normal scores as its tails grow heavy.
 
     Each knot is the mean of at least `group_size` neighbouring rows, so it need be nobody's value.
+    Weights are then ignored, since by them one row could fill a group.
     """
+    weight = weight if group_size == 1 else 1.0 * (weight > 0)
     ordered = xp.sort(xp.asarray(x[sample_rows(weight, SAMPLE)], float), axis=0)
     knots = _knots(ordered, weight, group_size)
     # Measured from the median in units of the range, a time stamp cannot overflow its powers.
@@ -68,10 +66,17 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     return Scaler(*(widened(part, width).astype(dtype) for part in (knots, values)))
 
 
-def with_linear_columns(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
-    """The scaler that only standardises the chosen columns, over their whole range."""
-    if not is_needed(chosen):
-        return scaler
+def fit_columns(
+    x: Values, weight: Values, linear: Values, group_size: int = 1
+) -> tuple[Scaler, Columns]:
+    """The scaler and the scaled table. `linear` columns enter raw, and not as normal scores."""
+    scaler = fit_scaler(x, weight, group_size)
+    scaler = _only_standardising(scaler, linear, x, weight) if is_needed(linear) else scaler
+    z, varies = scaled(scaler, x)
+    return scaler, Columns(z, varies & ~widened(linear, z.shape[1]))
+
+
+def _only_standardising(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
     x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
     low, span = xp.asarray(x.min(axis=0), float), xp.ptp(x, axis=0)
     place = ratio(x - low[None], span[None])

@@ -24,7 +24,7 @@ from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
 from jaxuplift.models.learned import Features, Scaler
 from jaxuplift.models.model import Model, check_model, predict_rows
 from jaxuplift.paper.loss import LossRows
-from jaxuplift.rates.fitting import anonymous_scaler
+from jaxuplift.rates.fitting import MIN_GROUP
 from jaxuplift.uplift.baseline import fit_baseline
 from jaxuplift.uplift.leaks import leak_warning, leaks
 from jaxuplift.uplift.rows import FEWEST_ROWS
@@ -43,7 +43,7 @@ class _Prepared(NamedTuple):
 
 def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
     table, rows = local(data.tables()[name]), inputs(data, name)
-    scaler = fit_scaler(rows.x, rows.weight) if name == "outcomes" else anonymous_scaler(rows)
+    scaler = fit_scaler(rows.x, rows.weight, 1 if name == "outcomes" else MIN_GROUP)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
     first, is_supplied = (
         1.0 * (rows.population == 0),

@@ -12,26 +12,18 @@ from jaxuplift.arrays.matrices import diagonals
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs, counted_by_population, inputs
+from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.data.printing import aligned
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import fit_scaler
+from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.cells import fit_cell_rates
-from jaxuplift.rates.columns import scaled_columns
 from jaxuplift.rates.curves import Fitted, fit_curves, fit_design, mix_of
 from jaxuplift.rates.errors import Influence, cell_covariances, cell_errors, row_errors
-from jaxuplift.rates.saved import (
-    CellRates,
-    Curves,
-    Design,
-    FirstStage,
-    RateErrors,
-    Support,
-)
+from jaxuplift.rates.saved import CellRates, Curves, Design, FirstStage, RateErrors, Support
 from jaxuplift.rates.support import fit_support
 
 MIN_GROUP = 20  # rows: the rates hold no value that fewer stand behind
@@ -80,37 +72,24 @@ class Rates:
         return "\n".join([*lines, aligned(self.table(), PRINTED_POPULATIONS)])
 
 
-def anonymous_scaler(rows: Inputs) -> Scaler:
-    """A scaler that may be sent. It ignores weights, by which one row could decide a knot."""
-    return fit_scaler(rows.x, 1.0 * (rows.weight > 0), MIN_GROUP)
-
-
 def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | None]:
     """The rates of the data's treatment table, whether it holds rows or cells."""
     rows, count = inputs(data, "treatments"), len(data.encoding.populations)
     if data.has_cells:
         return _from_cells(rows, data), None
     rows, known = counted_by_population(rows, count), local(data.annex("treatments").known)
-    table = data.tables()["treatments"]
-    scaler, columns, _ = scaled_columns(rows, anonymous_scaler(rows), count)
+    table, clusters = data.tables()["treatments"], data.clusters * (not data.nested)
+    scaler, columns = fit_columns(rows.x, rows.weight, population_columns(rows, count), MIN_GROUP)
     model: Curves | KnownRates
     if known is None:
-        guide = (
-            rows.label
-            if table.mean is None or table.residualized
-            else as_columns(local(table.mean))
-        )
+        guide = rows.label if table.mean is None or table.residualized else local(table.mean)
         fold = folds(seed, data, "treatments", FOLDS)
-        model, fitted = fit_curves(scaler, columns, rows, guide, fold, count)
+        model, fitted = fit_curves(scaler, columns, rows, as_columns(guide), fold, count)
     else:
-        model, none = (
-            KnownRates(scaler, fit_design(columns, rows, known.centre, count)),
-            0 * known.own,
-        )
-        fitted = Fitted(known, model.design(columns.z, known.centre), none, none[0])
-    errors, clustering, influence = row_errors(
-        rows, fitted, count, data.clusters * (not data.nested)
-    )
+        model = KnownRates(scaler, fit_design(columns, rows, known.centre, count))
+        design = model.design(columns.z, known.centre)
+        fitted = Fitted(known, design, leverage=0 * known.own, freedom=0 * known.own[0])
+    errors, clustering, influence = row_errors(rows, fitted, count, clusters)
     scatter = (rows.label - mix_of(rows, count).overall[rows.population]) ** 2
     sizes = group_sums(local(table.weight) > 0, rows.population, count)
     summary = _summary(rows, fitted, clustering * scatter, sizes)
@@ -121,7 +100,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
 def _from_cells(cells: Inputs, data: SeparateLabels) -> Rates:
     people, count = local(data.tables()["treatments"].weight), len(data.encoding.populations)
     variance = as_columns(xp.asarray(data.annex("treatments").noise, float))
-    _, columns, _ = scaled_columns(cells, fit_scaler(cells.x, cells.weight), count)
+    _, columns = fit_columns(cells.x, cells.weight, population_columns(cells, count))
     model, fitted = fit_cell_rates(columns, cells, variance, count)
     covariance = cell_covariances(cells.label, variance, people, data.encoding.kind == "arms")
     errors = cell_errors(cells, fitted, covariance, count)

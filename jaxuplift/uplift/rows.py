@@ -9,18 +9,23 @@ from jax import Array
 from jaxuplift.arrays.linalg import mean, ratio
 from jaxuplift.arrays.matrices import diagonals
 from jaxuplift.arrays.values import Values, local, xp
-from jaxuplift.data.inputs import inputs, separating_columns
+from jaxuplift.data.inputs import inputs, population_columns, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import Columns, fit_scaler, narrowed, round_width, widened
+from jaxuplift.learner.scaling import (
+    Columns,
+    fit_columns,
+    narrowed,
+    round_width,
+    widened,
+)
 from jaxuplift.lever.centring import Lever, fit_lever
 from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
 from jaxuplift.lever.strength import strength
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.at_rows import rates_at_outcomes
-from jaxuplift.rates.columns import scaled_columns
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, learn_rates
 from jaxuplift.uplift.baseline import fit_baseline
@@ -71,7 +76,8 @@ def residualized_rows(
     weight = rows.weight * found.covered
     tick()
 
-    scaler, columns, described = scaled_columns(rows, fit_scaler(rows.x, rows.weight), count)
+    described = population_columns(rows, count)
+    scaler, columns = fit_columns(rows.x, rows.weight, described)
     fixed = fixed_effects(columns.z, described, rows.population, weight, count)
     fold = folds(_LEVER_SEED, data, "outcomes", FOLDS)
     lever = fit_lever(found.rates, columns, fixed, weight, fold)
