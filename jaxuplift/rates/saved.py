@@ -141,7 +141,7 @@ def row_rates(
     population: Values,
     mix: Mix,
 ) -> tuple[RowRates, Values]:
-    """The rates, and ψ: φ, and then what the population's own fit adds, if any has one."""
+    """The rates, and ψ: φ, and then what any own fits add to the lever among equal populations."""
     coefficients = curves.shared, curves.deviations, curves.leaders, curves.blend
     rates, change = _row_rates((coefficients, mix), (phi, common, own, population))
     if change is None:
@@ -176,7 +176,8 @@ def _row_rates(shared: tuple[Any, Mix], rows: tuple[Any, ...]) -> tuple[RowRates
         variance = variance + sign * dot((share * side).swapaxes(1, 2), side)
     variance = variance - shift[:, :, None] * shift[:, None]
     with_overall = with_overall + dot(mix.deviations()[leaders].T[None], changes)
-    return RowRates(rate + change, centre + shift, variance, with_overall), change
+    rates = RowRates(rate + change, centre + shift, variance, with_overall)
+    return rates, change - changes.sum(axis=1) / count
 
 
 def segment_means(values: Values, weight: Values, segment: Values) -> Values:
