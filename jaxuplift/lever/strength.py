@@ -17,11 +17,12 @@ _MIXED, _MIXED_AT_MOST = 0.002, 0.3
 def strength(rows: FirstStageRows, weight: Values, rates: Rates) -> Values:
     """By how many standard errors each treatment's own part of the first stage stands from 0.
 
-    Only the rates' noise counts, and not which rows there are. Several treatments are tested along
-    the eigenvectors of mean(R), as by Cragg and Donald (1993).
+    It takes off the whole of B, as the jackknife's F statistic does (Mikusheva and Sun, 2022). Only
+    the rates' noise counts, and not which rows there are. Several treatments are tested along the
+    eigenvectors of mean(R), as by Cragg and Donald (1993).
     """
     errors, summary = rates.errors, rates.first_stage
-    rows, weight, count = rows.corrected(errors.instruments), normalised(weight), len(summary.rows)
+    weight, count = normalised(weight), len(summary.rows)
     scatter = mean(summary.rows[:, None] * summary.std_error**2, summary.rows)
     unit = ratio(1.0, xp.sqrt(scatter + dot(weight, rows.lever**2)))
     products = xp.sum(weight[:, None, None] * rows.response(), axis=0)

@@ -6,7 +6,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
-from tests.helpers import reference_table
+from tests.helpers import reference_table, variant
 
 
 def small_populations(people, spread=0.0, seed=0, rows=20):
@@ -80,14 +80,30 @@ def test_a_mean_of_many_noisy_wald_ratios_is_not_too_large(key):
     assert abs(found.value - 1) < 3 * found.std_error < 0.02
 
 
-def test_the_strength_of_two_populations_is_the_t_statistic_of_their_gap(key):
+def test_the_strength_of_two_populations_is_their_squared_gap_less_its_noise(key):
     sales, ads = small_populations([300, 500], rows=200)
     means = ads.groupby("k").t.agg(["mean", "sem"])
-    wanted = abs(np.diff(means["mean"])[0]) / np.hypot(*means["sem"])
-    assert wanted > 3
+    square, noise = np.diff(means["mean"])[0] ** 2, means["sem"] ** 2
+    wanted = (square - noise.sum()) / np.sqrt(square * noise.sum() + np.sum(noise**2))
+    assert 3 < wanted < 0.98 * np.sqrt(square / noise.sum())
     data = data_of(sales, ads, "rows")
-    assert ju.diagnose(key, data).gap_z == pytest.approx(wanted, rel=0.01)
-    assert ju.fit_rates(key, data).first_stage.strength == pytest.approx(wanted, rel=0.01)
+    assert ju.diagnose(key, data).gap_z == pytest.approx(wanted, rel=0.005)
+    assert ju.fit_rates(key, data).first_stage.strength[0] == pytest.approx(wanted, rel=0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*not identified")
+def test_a_rule_that_both_populations_follow_is_no_lever(key):
+    """One population's own fit may learn it better than the common curve does."""
+
+    def rule(x):
+        return 0.5 + 0.4 * np.sin(2 * x[:, 0]) * np.tanh(x[:, 1] + x[:, 2])
+
+    problem = variant("weak", policies=(rule, rule), sizes=(1000,) * 4)
+    tables = [ju.separate_labels(treatments=problem.draw(seed).treatments) for seed in range(80)]
+    found = [ju.fit_rates(key, table) for table in tables]
+    assert np.mean([rates.model.own is not None for rates in found]) > 0.3
+    assert sum(rates.first_stage.strength[0] >= 3 for rates in found) <= 3
 
 
 def test_the_gap_weighted_target_is_the_wald_ratio_where_the_policies_cross(key):
