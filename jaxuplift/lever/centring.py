@@ -53,14 +53,13 @@ def fit_lever(
     spread = xp.sqrt(xp.maximum(diagonals(variance), 0))
     typical = mean(spread**2, weight)[None]
     score = ratio(within, xp.maximum(spread, _RIDGE * xp.sqrt(typical)))
-    # Where the rates nearly agree, their standard scores are noise.
-    reliable = weight[:, None] * ratio(spread**2, spread**2 + SMALL_LEVER**2 * typical)
+    counted = weight[:, None] * (spread > _RIDGE * xp.sqrt(typical))  # or else there is no score
 
     def given_x(columns: Columns, values: Values, effort: Effort) -> Values:
         def one(column: tuple[Values, Values]) -> Values:
             return regress(columns, column[0], 1.0, column[1], fold, effort).held_out
 
-        return each(one, (values.T, reliable.T)).T
+        return each(one, (values.T, counted.T)).T
 
     centre = given_x(columns.only(columns.nonlinear), score, _CENTRING)
     overlap: Values
@@ -70,7 +69,7 @@ def fit_lever(
         centre = xp.clip(centre, xp.minimum(score, other), xp.maximum(score, other))
     else:
         overlap = given_x(_with_flags(columns), (score - centre) ** 2, _OVERLAP)
-    overlap = each(_calibrated, (overlap.T, (score - centre).T ** 2, reliable.T)).T
+    overlap = each(_calibrated, (overlap.T, (score - centre).T ** 2, counted.T)).T
     value = fixed.residuals(spread * (score - centre))
     value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
 

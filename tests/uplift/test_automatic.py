@@ -96,6 +96,8 @@ def test_identical_policies_warn_and_give_unbounded_intervals(key):
     with pytest.warns(ju.UpliftWarning, match="not identified"):
         model = ju.fit(key, labels(draw))
     assert np.isinf(ju.predict_interval(model, draw.x_test)).all()
+    # Dividing by a lever that is noise would give huge numbers.
+    assert np.abs(ju.predict(model, draw.x_test)).max() < 1
 
 
 @pytest.mark.parametrize(
