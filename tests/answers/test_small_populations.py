@@ -35,7 +35,9 @@ def test_the_uplift_of_1_is_found(key, route, column):
         data = ju.from_frames(
             sales, ju.cells(report, "sum", "size"), "y", population="k", **options
         )
+    data = ju.cross_fit(key, data)
     found = ju.average_uplift(key, data)
+    assert ju.fit(key, data).report.average == pytest.approx(found.value, abs=found.std_error / 4)
     assert found.std_error < 0.1
     assert abs(found.value - 1) < 3 * found.std_error
     assert np.linalg.lstsq(plugged_in, sales.y)[0][-1] < 0.6

@@ -29,3 +29,17 @@ def test_one_heavy_region_of_outcomes_gives_the_reference_until_it_is_all_the_we
     assert found.std_error == pytest.approx(error, rel=0.05)
     with warns("Population 1 holds over 99.9% of the outcomes' weight"):
         ju.average_uplift(key, build(sales.assign(w=sales.w**3), ads, features=[], weight="w"))
+
+
+def test_a_file_from_clustered_rows_has_the_design_effect(key):
+    """Every treatment row is listed four times, which adds nothing."""
+    sales, ads = campaign(uplift=lambda d: 8)
+    ads = ads[:600].assign(person=range(600))
+
+    def error(table, **options):
+        rates = ju.fit_rates(key, build(None, table, features=[], **options))
+        return ju.average_uplift(key, ju.from_frames(sales, rates, "y", population="k")).std_error
+
+    repeated = ads.loc[ads.index.repeat(4)]
+    assert error(repeated, cluster="person") == pytest.approx(error(ads), rel=0.02)
+    assert error(repeated) < 0.8 * error(ads)
