@@ -106,7 +106,7 @@ def with_nuisances(
     outcome_mean: Any = None,
     treatment_mean: Any = None,
 ) -> SeparateLabels:
-    """Attach what you know, so that `fit`, `sweep` and the answers do not estimate it.
+    """Attach what you know, for `fit`, `sweep` and the answers to use.
 
     Args:
         policies: for each population's label, its chance of treatment or its mean dose: a number,
@@ -114,7 +114,8 @@ def with_nuisances(
             rows. For several treatments, each of those has one more axis, or is a dict by name.
         outcome_mean, treatment_mean: your own out-of-fold predictions of E[y | x] and E[t | x],
             from x alone (not the population), one per row of that table. Shuffle the folds: one
-            that knows the population, and would bias the estimate, gets a warning.
+            that knows the population, and would bias the estimate, gets a warning. `fit` uses the
+            first as it is, and fits the rates' common curve to the second.
 
     >>> policies = dict(enumerate(SCENARIOS["linear"].policies))
     >>> model = ju.fit(key, ju.with_nuisances(data, policies=policies))
