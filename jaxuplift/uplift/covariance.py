@@ -1,6 +1,6 @@
 """The covariance of `fit`'s coefficients, from which pointwise intervals follow.
 
-    Var f(x) = level + sandwich(x) + jackknife + bias(x)² + f(x)² / strength²
+    Var f(x) = level + sandwich(x) + jackknife + 2·bias(x)² + f(x)² / strength²
 
 The bias is the distance to the largest candidate, which smooths least. The last term is the error
 of the first stage.
@@ -29,6 +29,9 @@ from jaxuplift.uplift.effects import satterthwaite
 # Populations or clusters past this number share a sum, so that one program serves all tables. That
 # only costs degrees of freedom, since they are independent.
 _BUCKETS = 512
+# The largest candidate is shrunk too, so its squared distance shows only a part of the squared bias.
+# With a factor of 1, wide tables and steep steps are covered under 90% of the time.
+_BIAS_FACTOR = 2.0
 _SAMPLE = 2048  # rows, over which the jackknife is pooled
 
 
@@ -54,7 +57,9 @@ def pointwise_covariance(
         bias = regression.bias - evaluate(regression.terms, regression.bias, z).mean() * constant
         jackknife = _jackknife_variance(regression, z, fold)
         size = regression.alpha() / xp.maximum(strength, 1)
-        directions = xp.stack([xp.sqrt(level.variance + jackknife) * constant, bias, size])
+        directions = xp.stack(
+            [xp.sqrt(level.variance + jackknife) * constant, _BIAS_FACTOR**0.5 * bias, size]
+        )
         return sandwich + dot(directions.T, directions), level.freedom
 
     return each(one, (fitted.pilot.regressions, own_levers.T, rows.strength))

@@ -42,7 +42,7 @@ def test_the_distance_to_the_largest_candidate_counts_as_a_bias(key, draw, fitte
     bias = np.zeros_like(regression.bias)
     before = variance_with(key, fitted, x, bias=bias)
     bias[0, 1] = 1 / regression.terms.kernel.slopes[0, 0]  # a slope of 1 in x0
-    assert relative(variance_with(key, fitted, x, bias=bias) - before, x[:, 0] ** 2) < 0.15
+    assert relative(variance_with(key, fitted, x, bias=bias) - before, 2 * x[:, 0] ** 2) < 0.15
 
 
 def test_folds_that_disagree_add_their_jackknife_variance(key, draw, fitted):
