@@ -50,6 +50,20 @@ def test_equal_populations_give_the_jackknife_estimate_and_bekkers_error(key, ro
     assert closed.alpha[0] == pytest.approx(value, abs=0.15 * error)
 
 
+def test_two_treatments_with_noisy_rates_do_not_take_up_each_others_effect(key):
+    """Each treatment's rates are shrunk alone, so the levers are less correlated than the rates."""
+    rng, count = np.random.default_rng(0), 3000
+    rates = rng.uniform(0, 0.5, (count, 1)) + rng.uniform(0, 0.5, (count, 2))
+    k = np.repeat(range(count), 8)
+    y, t = rates[k] @ [1.0, 0] + 0.1 * rng.normal(size=len(k)), rng.binomial(1, rates[k])
+    data = ju.cross_fit(key, ju.separate_labels((0 * k, y, k), (0 * k, t, k)))
+    found = ju.average_uplift(key, data).values()
+    for estimate, fitted, truth in zip(
+        found, ju.fit(key, data).report.average, (1, 0), strict=True
+    ):
+        assert max(abs(estimate.value - truth), abs(fitted - truth)) < 3 * estimate.std_error < 0.15
+
+
 def test_groups_of_small_and_of_large_populations_each_get_their_own_correction(key):
     sales, ads = small_populations(np.repeat([15, 300], [1500, 100]))
     groups = ju.average_uplift(key, data_of(sales, ads, "counts"), by=sales.k < 1500)
