@@ -11,8 +11,8 @@ from jaxuplift.answers.errors import count_clusters
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
 from jaxuplift.answers.groups import Groups, groups_of
 from jaxuplift.answers.scores import Mean, Measured, Scores, moment, response, row_scores
-from jaxuplift.arrays.linalg import or_one, ratio
-from jaxuplift.arrays.matrices import as_diagonals, inverse
+from jaxuplift.arrays.linalg import as_diagonals, or_one, ratio
+from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.status import IDENTIFIED, is_identified, warn

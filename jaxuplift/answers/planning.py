@@ -9,8 +9,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxuplift.arrays.linalg import dot, normalised, or_one, ratio
-from jaxuplift.arrays.matrices import as_diagonals, diagonals
+from jaxuplift.arrays.linalg import as_diagonals, diagonals, dot, normalised, or_one, ratio
 from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks

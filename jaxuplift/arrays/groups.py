@@ -10,8 +10,7 @@ from jax import lax
 from scipy import sparse
 
 from jaxuplift.arrays.blocks import map_rows
-from jaxuplift.arrays.linalg import gram, or_one
-from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.linalg import apply, gram, or_one
 from jaxuplift.arrays.passes import row_sums, row_values
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Same, Tree, Values, each, needed, pick, put, xp

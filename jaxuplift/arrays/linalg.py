@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxuplift.arrays.values import Same, Values
+from jaxuplift.arrays.values import Same, Values, xp
 
 _STRIP = 256  # features: a thinner strip runs well below the full rate of a product
 
@@ -88,3 +88,17 @@ def effective_size(weight: Same) -> Same:
 def as_counts(weight: Same) -> Same:
     """Weights that sum to their effective size, so that each counts as so many rows."""
     return cast(Same, normalised(weight) * effective_size(weight))
+
+
+def diagonals(matrices: Same) -> Same:
+    return cast(Same, xp.diagonal(matrices, axis1=-2, axis2=-1))
+
+
+def as_diagonals(vectors: Values) -> Values:
+    eye = np.eye(vectors.shape[-1]).reshape((1,) * (vectors.ndim - 1) + vectors.shape[-1:] * 2)
+    return vectors[..., None] * eye
+
+
+def apply(matrices: Values, vectors: Same) -> Same:
+    """Each matrix times its own vector."""
+    return cast(Same, xp.sum(matrices * vectors[..., None, :], axis=-1))

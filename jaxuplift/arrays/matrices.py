@@ -1,15 +1,13 @@
 """Small matrices and stacks of them: inverses, eigenvectors and least squares."""
 
-from typing import cast
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, normalised, or_one, ratio
+from jaxuplift.arrays.linalg import add_ridge, diagonals, dot, gram, mean, normalised, or_one, ratio
 from jaxuplift.arrays.solvers import cholesky, principal_directions, whiten
 from jaxuplift.arrays.tracing import is_eager
-from jaxuplift.arrays.values import Same, Values, xp
+from jaxuplift.arrays.values import Values, xp
 
 # A direction whose spread is below this part of the columns' is their float32 rounding.
 _ROUNDING = 3e-5
@@ -36,20 +34,6 @@ def inverse(matrices: Values) -> Values:
 def eigenpairs(matrix: Values) -> tuple[Values, Values]:
     """A symmetric matrix's eigenvalues, rising, and its eigenvectors as columns."""
     return np.linalg.eigh(matrix) if is_eager() else principal_directions(matrix)
-
-
-def diagonals(matrices: Same) -> Same:
-    return cast(Same, xp.diagonal(matrices, axis1=-2, axis2=-1))
-
-
-def as_diagonals(vectors: Values) -> Values:
-    eye = np.eye(vectors.shape[-1]).reshape((1,) * (vectors.ndim - 1) + vectors.shape[-1:] * 2)
-    return vectors[..., None] * eye
-
-
-def apply(matrices: Values, vectors: Same) -> Same:
-    """Each matrix times its own vector."""
-    return cast(Same, xp.sum(matrices * vectors[..., None, :], axis=-1))
 
 
 def orthonormal(columns: Values, weight: Values) -> Values:

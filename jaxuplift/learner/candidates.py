@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import dot, ratio
-from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
+from jaxuplift.arrays.linalg import apply, as_diagonals, diagonals, dot, ratio
+from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.values import Values, xp
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.sparsity import sparse_ridges

@@ -4,15 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import (
-    add_ridge,
-    dot,
-    gram,
-    mean,
-    normalised,
-    or_one,
-    ratio,
-)
+from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, normalised, or_one, ratio
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.passes import row_values
 from jaxuplift.arrays.values import Values, iterate, pick, xp

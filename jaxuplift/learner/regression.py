@@ -157,8 +157,7 @@ def shifted(
     is_intercept = np.arange(regression.coefficients.shape[1])[None] == 0
     added = is_intercept * level / regression.terms.kernel.intercept
     return regression._replace(
-        coefficients=gain * regression.coefficients + added,
-        bias=gain * regression.bias,
+        coefficients=gain * regression.coefficients + added, bias=gain * regression.bias
     )
 
 

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
+from jaxuplift.arrays.linalg import apply, as_diagonals, diagonals
+from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.values import Values, iterate, xp
 
 # The prior is a mean over every pair of these: the part of the columns that matter, and the

@@ -9,8 +9,8 @@ the rates barely differ, and also where one population has the place to itself.
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.arrays.matrices import as_diagonals, diagonals, inverse
+from jaxuplift.arrays.linalg import as_diagonals, diagonals, mean, or_one, ratio
+from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.tables import RowRates

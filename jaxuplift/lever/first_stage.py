@@ -11,8 +11,7 @@ That is bias-corrected two-stage least squares (Nagar, 1959; Donald and Newey, 2
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import dot
-from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.linalg import apply, dot
 from jaxuplift.arrays.values import Values, xp
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.rates.at_rows import RatesAtRows

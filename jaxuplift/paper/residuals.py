@@ -4,13 +4,7 @@ import dataclasses
 
 from jax import Array
 
-from jaxuplift.arrays.linalg import (
-    dot,
-    gram,
-    mean,
-    normalised,
-    ratio,
-)
+from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.arrays.matrices import eigenpairs
 from jaxuplift.arrays.tracing import is_transformed
 from jaxuplift.arrays.values import local, xp

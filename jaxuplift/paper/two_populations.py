@@ -4,7 +4,6 @@ Unlike the lever, these need only one table at a time, which `summarize` and str
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -26,7 +25,7 @@ from jaxuplift.models.model import Model, check_model, predict_rows
 from jaxuplift.paper.loss import LossRows
 from jaxuplift.rates.fitting import MIN_GROUP
 from jaxuplift.uplift.baseline import fit_baseline
-from jaxuplift.uplift.leaks import leak_warning, leaks
+from jaxuplift.uplift.leaks import leak_doubts
 from jaxuplift.uplift.rows import FEWEST_ROWS
 
 _SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
@@ -34,35 +33,25 @@ _GAP_EFFORT = Effort(kernel_steps=6, max_rules=6)
 _LEAST_SHARE = 0.1  # of a population's overall share: keeps v(x) away from zero
 
 
-class _Prepared(NamedTuple):
-    table: Table  # with its mean and its share
-    scaler: Scaler
-    columns: Columns
-    fold: Values
-
-
-def _with_residuals(key: Array, data: SeparateLabels, name: str) -> _Prepared:
+def _with_residuals(
+    key: Array, data: SeparateLabels, name: str
+) -> tuple[Table, Scaler, Columns, Values]:
+    """The table with its mean and its share, and the scaler, columns and folds that gave them."""
     table, rows = local(data.tables()[name]), inputs(data, name)
     scaler = fit_scaler(rows.x, rows.weight, 1 if name == "outcomes" else MIN_GROUP)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
-    first, is_supplied = (
-        1.0 * (rows.population == 0),
-        table.mean is not None and table.share is None,
-    )
-    if table.share is None:
+    first, share, given = 1.0 * (rows.population == 0), table.share, table.mean
+    if share is None:
         share = regress(columns, first, 1.0, rows.weight, fold, _SHARE_EFFORT).held_out
         overall = mean(first, rows.weight)
-        table = table._replace(
-            share=xp.clip(share, _LEAST_SHARE * overall, 1 - _LEAST_SHARE * (1 - overall))
-        )
-    if table.mean is None:
-        table = table._replace(mean=fit_baseline(columns, table.label, rows.weight, fold))
-    if is_supplied and not is_transformed((key, data)):
-        assert table.share is not None
-        supplied, lever = np.asarray(table.mean, float), (first - table.share)[:, None]
-        if leaks(supplied, table.label - supplied, lever, columns, rows.weight, fold):
-            warn(leak_warning(f"{name.removesuffix('s')}_mean"))
-    return _Prepared(table, scaler, columns, fold)
+        share = xp.clip(share, _LEAST_SHARE * overall, 1 - _LEAST_SHARE * (1 - overall))
+    if given is None:
+        given = fit_baseline(columns, table.label, rows.weight, fold)
+    elif table.share is None and not is_transformed((key, data)):
+        supplied = f"{name.removesuffix('s')}_mean", np.asarray(given, float), table.label - given
+        for doubt in leak_doubts(*supplied, (first - share)[:, None], (columns, rows.weight, fold)):
+            warn(doubt)
+    return table._replace(mean=given, share=share), scaler, columns, fold
 
 
 def with_residual_labels(key: Array, data: SeparateLabels) -> SeparateLabels:
@@ -71,7 +60,7 @@ def with_residual_labels(key: Array, data: SeparateLabels) -> SeparateLabels:
     def complete(name: str, table: Table) -> Table:
         if table.residualized:
             return table
-        done = _with_residuals(key, data, name).table
+        done = _with_residuals(key, data, name)[0]
         return table._replace(mean=checks.on_device(done.mean), share=checks.on_device(done.share))
 
     return dataclasses.replace(data.map(complete), fitted=data.fitted)

@@ -5,8 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.groups import group_lines, group_sums
-from jaxuplift.arrays.linalg import normalised, unit_columns
-from jaxuplift.arrays.matrices import diagonals
+from jaxuplift.arrays.linalg import diagonals, normalised, unit_columns
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels

@@ -25,17 +25,16 @@ def fit_cell_rates(
     weight = (cells.weight > 0)[:, None] / (typical + least)
     design = fit_design(columns, cells, common, count)
     phi = design(columns.z, common)
-    found, fitted = fit_all_deviations(
+    found, fitted, leverage = fit_all_deviations(
         design, phi, columns.nonlinear, cells, cells.label - common, weight, count, True
     )
 
-    residual, leverage = cells.label - common - fitted, xp.clip(found.leverage.T, 0, 1)
+    residual, leverage = cells.label - common - fitted, xp.clip(leverage, 0, 1)
     excess = xp.sum(weight * (residual**2 - (1 - leverage) * noise), axis=0) / weight.sum(axis=0)
     departure = xp.maximum(excess, 0)[None] + least
     reliability = departure / (departure + typical)
-    table = CellRates(
-        cells.x, cells.population, segment, cells.label - (1 - reliability) * residual
-    )
+    shrunk = cells.label - (1 - reliability) * residual
+    table = CellRates(cells.x, cells.population, segment, shrunk)
     leverage = leverage + reliability * (1 - leverage)
     rates = cell_rates_at(table, xp.arange(len(segment)), mix_of(cells, count))
     freedom = xp.maximum(found.freedom, xp.sum(leverage**2, axis=0))

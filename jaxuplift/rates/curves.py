@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_lines, group_sums
+from jaxuplift.arrays.groups import group_forms, group_lines, group_products, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
 from jaxuplift.arrays.values import Values, each, is_needed, needed, pick, xp
 from jaxuplift.data.inputs import Inputs
@@ -60,11 +60,9 @@ def fit_design(columns: Columns, rows: Inputs, common: Values, count: int) -> De
     chosen = xp.arange(width)
     if kept < width:
         residual = ratio(rows.label - common, total[None]) * rows.weight[:, None]
-        slopes = each(
-            lambda e: group_sums(columns.z * e[:, None], rows.population, count), residual.T
-        )
+        slopes = group_products(residual, columns.z, rows.population, count)
         sizes = group_sums(rows.weight, rows.population, count)
-        differences = xp.sum(ratio(slopes**2, sizes[None, :, None]), axis=(0, 1))
+        differences = xp.sum(ratio(slopes**2, sizes[:, None, None]), axis=(0, 1))
         chosen = xp.argsort(-differences[:width])[:kept]
     sharpness = ratio(_STEP_SHARPNESS, xp.maximum(spread, _FLAT * total))
     sharpness = sharpness * (spread > _ROUNDING * xp.hypot(centre, total))
@@ -81,8 +79,8 @@ def fit_all_deviations(
     weight: Values,
     count: int,
     known_noise: bool,
-) -> tuple[Deviations, Values]:
-    """Each treatment's random coefficients, and their fit at each row."""
+) -> tuple[Deviations, Values, Values]:
+    """Each treatment's random coefficients, and their fit and leverage at each row."""
     # Features of one family share a prior. The constant and each curve stand alone.
     alone, columns = 1 + len(design.size), len(design.columns)
     family = np.repeat(np.arange(alone + 2), [1] * alone + [design.steps.size, columns])
@@ -93,7 +91,8 @@ def fit_all_deviations(
 
     found = each(one, (label.T, weight.T))
     coefficients = (found.shared[:, None] + found.own).swapaxes(0, 1)
-    return found, group_lines(coefficients, (phi, rows.population))
+    leverage = weight * each(lambda one: group_forms(one, (phi, rows.population)), found.solver).T
+    return found, group_lines(coefficients, (phi, rows.population)), leverage
 
 
 def fit_curves(
@@ -101,7 +100,7 @@ def fit_curves(
 ) -> tuple[Curves, Fitted]:
     """`guide` is what the common curve is fitted to: t, or the user's own prediction of it.
 
-    Columns that are not nonlinear describe whole populations, and enter only through μ.
+    Columns that describe whole populations enter only through μ.
     """
     personal = columns.only(columns.nonlinear)
 
@@ -114,14 +113,14 @@ def fit_curves(
     common, whole = held_out.T, function(personal.z)
     design = fit_design(columns, rows, whole, count)
     phi, weight = design(columns.z, whole), rows.weight[:, None] + 0 * common
-    found, departure = fit_all_deviations(
+    found, departure, leverage = fit_all_deviations(
         design, phi, columns.nonlinear, rows, rows.label - common, weight, count, False
     )
     curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1))
-    left_out = rows.label - (rows.label - common - departure) / one_less(found.leverage.T)
+    left_out = rows.label - (rows.label - common - departure) / one_less(leverage)
     curves, own = _with_own_fits(curves, personal, rows, fold, left_out)
     rates, psi = row_rates(curves, phi, common, own, rows.population, mix_of(rows, count))
-    return curves, Fitted(rates, psi, found.leverage.T, found.freedom, found)
+    return curves, Fitted(rates, psi, leverage, found.freedom, found)
 
 
 def _with_own_fits(
@@ -147,9 +146,8 @@ def _with_own_fits(
         fit = regress(columns._replace(z=z), label, 1.0, weight, own_fold, _OWN_EFFORT)
         change = fit.held_out - rival
         gains = weight * change * (label - rival)
-        return _compact(fit.regression), xp.stack(
-            [gains.sum(), dot(gains, gains), dot(weight, change**2)]
-        )
+        sums = xp.stack([gains.sum(), dot(gains, gains), dot(weight, change**2)])
+        return _compact(fit.regression), sums
 
     jobs = xp.repeat(leaders, treatments), xp.tile(xp.arange(treatments), len(leaders))
     regressions, sums = each(fitted, jobs)

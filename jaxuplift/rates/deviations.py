@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_forms, group_grams
-from jaxuplift.arrays.linalg import add_ridge, dot, or_one, ratio
-from jaxuplift.arrays.matrices import apply, as_diagonals, diagonals, inverse
+from jaxuplift.arrays.groups import group_grams
+from jaxuplift.arrays.linalg import add_ridge, apply, as_diagonals, diagonals, dot, or_one, ratio
+from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.values import Values, iterate, xp
 
 # MacKay's update raises λ quickly and lowers it slowly. So it starts low: at this part of the noise
@@ -26,20 +26,12 @@ _ROUNDING = 1e-5  # of the diagonal: keeps a matrix definite in float32
 
 
 class Deviations(NamedTuple):
+    prior: Values  # (features,): λ
+    noise: Values  # the variance of a row of weight 1
     shared: Values  # (features,): μ
     own: Values  # (populations, features): b_k
-    prior: Values  # (features,): λ
     solver: Values  # (populations, features, features): S_k, from Σ φ·label to b_k
-    leverage: Values  # (rows,): how far a row's fit follows its own label
     freedom: Values  # the sum of squares of the hat matrix
-
-
-class _State(NamedTuple):
-    prior: Values  # λ
-    noise: Values
-    shared: Values
-    own: Values
-    solver: Values  # the posterior covariance over the noise
 
 
 def fit_deviations(
@@ -67,7 +59,7 @@ def fit_deviations(
     # μ takes up one population's worth of each feature.
     contrasts = ratio(present - 1.0, 1.0 * present)
 
-    def solve(prior: Values, noise: Values) -> _State:
+    def solve(prior: Values, noise: Values) -> Deviations:
         ridge = (noise / prior)[None] + _ROUNDING * diagonals(matrix)
         solver = inverse(matrix + as_diagonals(ridge))
         # Each population informs μ by what its own coefficients do not take up.
@@ -76,9 +68,10 @@ def fit_deviations(
         information = (information + information.T) / 2
         ridged = add_ridge(information, _SHARED_RIDGE * (xp.diag(information) + noise / variance))
         shared = dot(inverse(ridged), apply(left, vector).sum(axis=0))
-        return _State(prior, noise, shared, apply(solver, vector - dot(matrix, shared)), solver)
+        own = apply(solver, vector - dot(matrix, shared))
+        return Deviations(prior, noise, shared, own, solver, freedom=0 * noise)
 
-    def update(state: _State) -> _State:
+    def update(state: Deviations) -> Deviations:
         used = xp.sum(state.solver * matrix, axis=(0, 2)) * contrasts
         square = xp.sum(state.own**2, axis=0)
         prior = free * ratio(square + dot(pooled, square), used + dot(pooled, used)) + least
@@ -86,19 +79,11 @@ def fit_deviations(
             return solve(prior, state.noise)
         fitted = state.shared[None] + state.own
         misfit = total - xp.sum(fitted * (2 * vector - apply(matrix, fitted)))
-        return solve(
-            prior, xp.maximum(misfit, 0) / xp.maximum(weight.sum() - used.sum(), 1) + least
-        )
+        noise = xp.maximum(misfit, 0) / xp.maximum(weight.sum() - used.sum(), 1)
+        return solve(prior, noise + least)
 
     noise = xp.ones(()) if known_noise else variance
     prior = free * _FIRST_PRIOR * ratio(noise * present, diagonals(matrix).sum(axis=0)) + least
-    state = iterate(update, solve(prior, noise), _ROUNDS)
-    hat = dot(state.solver, matrix)
-    return Deviations(
-        state.shared,
-        state.own,
-        state.prior,
-        state.solver,
-        weight * group_forms(state.solver, (design, population)),
-        xp.sum(hat * hat.swapaxes(1, 2)),
-    )
+    found = iterate(update, solve(prior, noise), _ROUNDS)
+    hat = dot(found.solver, matrix)
+    return found._replace(freedom=xp.sum(hat * hat.swapaxes(1, 2)))

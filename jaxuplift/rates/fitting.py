@@ -7,8 +7,7 @@ import jax
 import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.matrices import diagonals
+from jaxuplift.arrays.linalg import diagonals, ratio
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding

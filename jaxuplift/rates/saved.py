@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import dot, gram, ratio
-from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.linalg import apply, dot, gram, ratio
 from jaxuplift.arrays.passes import row_values
 from jaxuplift.arrays.values import Values, each, pick, sigmoid, xp
 from jaxuplift.data.tables import RowRates
@@ -134,12 +133,7 @@ def curves_at(curves: Curves, x: Values, population: Values, mix: Mix) -> tuple[
 
 
 def row_rates(
-    curves: Curves,
-    phi: Values,
-    common: Values,
-    own: Values | None,
-    population: Values,
-    mix: Mix,
+    curves: Curves, phi: Values, common: Values, own: Values | None, population: Values, mix: Mix
 ) -> tuple[RowRates, Values]:
     """The rates, and ψ: φ, and then what any own fits add to the lever among equal populations."""
     coefficients = curves.shared, curves.deviations, curves.leaders, curves.blend

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import add_ridge, dot, mean, ratio
-from jaxuplift.arrays.matrices import apply, inverse
+from jaxuplift.arrays.linalg import add_ridge, apply, dot, mean, ratio
+from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.passes import row_sums
 from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
 from jaxuplift.data.sampling import sample_rows
@@ -29,7 +29,7 @@ from jaxuplift.uplift.effects import satterthwaite
 # Populations or clusters past this number share a sum, so that one program serves all tables. That
 # only costs degrees of freedom, since they are independent.
 _BUCKETS = 512
-# The largest candidate is shrunk too, so its squared distance shows only a part of the squared bias.
+# The largest candidate is shrunk too, so its squared distance shows only part of the squared bias.
 # With a factor of 1, wide tables and steep steps are covered under 90% of the time.
 _BIAS_FACTOR = 2.0
 _SAMPLE = 2048  # rows, over which the jackknife is pooled

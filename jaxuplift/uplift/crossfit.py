@@ -7,8 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.matrices import apply
+from jaxuplift.arrays.linalg import apply, ratio
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.rates.saved import CellRates

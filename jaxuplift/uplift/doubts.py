@@ -17,7 +17,7 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import LEAST_OVERLAP
 from jaxuplift.rates.saved import Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
-from jaxuplift.uplift.leaks import leak_warning, leaks
+from jaxuplift.uplift.leaks import leak_doubts
 from jaxuplift.uplift.rows import ResidualizedRows
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
@@ -207,6 +207,5 @@ def _leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]
     if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
         return
     supplied = rows.fixed.residuals(np.asarray(table.mean, float))
-    personal = rows.columns.only(rows.columns.nonlinear)
-    if leaks(supplied, rows.label, rows.lever.value, personal, rows.weight, rows.fold):
-        yield leak_warning("outcome_mean")
+    within = rows.columns.only(rows.columns.nonlinear), rows.weight, rows.fold
+    yield from leak_doubts("outcome_mean", supplied, rows.label, rows.lever.value, within)

@@ -1,5 +1,7 @@
 """A mean that the user supplies must follow from x alone, and not from the population."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from jaxuplift.arrays.linalg import ratio
@@ -12,26 +14,22 @@ _CLEAR = 3.5  # standard errors, which chance exceeds once in 2,000
 _HARMFUL = 0.5  # of the estimate's standard error: a smaller bias leaves 92% coverage
 
 
-def leaks(
+def leak_doubts(
+    argument: str,
     supplied: Values,
     residual: Values,
     lever: Values,
-    columns: Columns,
-    weight: Values,
-    fold: Values,
-) -> bool:
+    rows: tuple[Columns, Values, Values],
+) -> Iterator[str]:
     """Whether the part of a mean that x does not explain follows any column of the lever."""
+    columns, weight, fold = rows
     beyond = supplied - regress(columns, supplied, 1.0, weight, fold, _EFFORT).held_out
-    pulls = weight[:, None] * lever
-    clear, harmful = (
-        ratio(np.abs(beyond @ pulls), np.sqrt(part**2 @ pulls**2)) for part in (beyond, residual)
-    )
-    return bool(np.any((clear > _CLEAR) & (harmful > _HARMFUL)))
-
-
-def leak_warning(argument: str) -> str:
-    return (
-        f"{argument} differs between the populations at the same x, which biases the estimate. "
-        "Predict from x alone, and shuffle the folds: on rows sorted by population, unshuffled "
-        f"folds give the population away. Or leave out {argument}."
-    )
+    weights = weight[:, None] * lever
+    bias = np.abs(beyond @ weights)
+    clear, harmful = (ratio(bias, np.sqrt(part**2 @ weights**2)) for part in (beyond, residual))
+    if np.any((clear > _CLEAR) & (harmful > _HARMFUL)):
+        yield (
+            f"{argument} differs between the populations at the same x, which biases the estimate. "
+            "Predict from x alone, and shuffle the folds: on rows sorted by population, unshuffled "
+            f"folds give the population away. Or leave out {argument}."
+        )

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import dot, ratio
-from jaxuplift.arrays.matrices import apply, diagonals, gram_inverse
+from jaxuplift.arrays.linalg import apply, diagonals, dot, ratio
+from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.values import Values, each, pick, stack, xp
 from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.learner.problem import CAPACITY

@@ -6,20 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.matrices import diagonals
+from jaxuplift.arrays.linalg import diagonals, mean, ratio
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import inputs, population_columns, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import (
-    Columns,
-    fit_columns,
-    narrowed,
-    round_width,
-    widened,
-)
+from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
 from jaxuplift.lever.centring import Lever, fit_lever
 from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
