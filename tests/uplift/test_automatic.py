@@ -57,6 +57,13 @@ def test_noise_is_not_taken_for_heterogeneity(key):
     assert np.std(ju.predict(ju.fit(key, labels(draw)), draw.x_test)) < 0.08
 
 
+def test_policies_that_cross_get_fits_of_their_own(key):
+    scenario = SCENARIOS["crossing"]
+    draw, (first, second) = scenario.draw(200), scenario.policies
+    gap = first(draw.outcomes.x) - second(draw.outcomes.x)
+    assert np.std(ju.diagnose(key, labels(draw)).gap - gap) < 0.1 * gap.std()
+
+
 def test_thresholds_are_found(key):
     draw = variant("segments", covariates=normal(5)).draw(0)
     assert rmse(ju.fit(key, labels(draw)), draw) < 0.283
