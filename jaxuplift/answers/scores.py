@@ -75,8 +75,8 @@ class Scores(NamedTuple):
 
     def gamma(self, treatment: int) -> Score:
         rows, uplift = self.fitted.rows, self.fitted.pilot.uplift
-        stage = rows.first_stage.corrected(rows.fixed.contrasts(), pointwise=True)
-        stage = stage.along(rows.lever.precision)
+        # This is a ratio at each x, where the instruments are the contrasts among populations.
+        stage = rows.first_stage.corrected(rows.fixed.contrasts()).along(rows.lever.precision)
         # V is only an estimate, so the weights are normalised to make V⁻¹R average 1.
         counted = rows.weight * rows.identified[:, treatment]
         scale = gain(1.0, mean(response(stage, treatment, treatment).value, counted))

@@ -27,14 +27,9 @@ class FirstStageRows(NamedTuple):
     group: Values
     population: Values
 
-    def corrected(self, instruments: Values, *, pointwise: bool = False) -> "FirstStageRows":
-        """With B times the factor in R.
-
-        With under J + 1 instruments a single ratio has an unbiased median, and is left alone. A
-        mean of `pointwise` ratios needs each one's mean right, so there the factor is negative.
-        """
-        treatments = self.lever.shape[1]
-        factor = 1 - (treatments + 1) / xp.maximum(instruments, treatments + (not pointwise))
+    def corrected(self, instruments: Values) -> "FirstStageRows":
+        """With B times the factor in R. With J instruments, the median is unbiased as it is."""
+        factor = 1 - (self.lever.shape[1] + 1) / xp.maximum(instruments, self.lever.shape[1] + 1)
         return self._replace(own_bias=xp.reshape(factor, (1, -1, 1)) * self.own_bias)
 
     def along(self, matrix: Values) -> "FirstStageRows":

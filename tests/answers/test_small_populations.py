@@ -39,6 +39,8 @@ def test_the_uplift_of_1_is_found(key, route, column):
     found = ju.average_uplift(key, data)
     assert ju.fit(key, data).report.average == pytest.approx(found.value, abs=found.std_error / 4)
     assert found.std_error < 0.1
+    weighted = ju.average_uplift(key, data, target="gap-weighted")  # with no x, the same ratio
+    assert found[:2] == pytest.approx(weighted[:2], rel=0.02)
     assert abs(found.value - 1) < 3 * found.std_error
     assert np.linalg.lstsq(plugged_in, sales.y)[0][-1] < 0.6
 

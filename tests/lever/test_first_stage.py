@@ -82,16 +82,13 @@ def test_the_rates_noise_hides_no_effects_of_the_populations_own(key):
     assert found == pytest.approx(0.15, rel=0.15)
 
 
-def test_a_mean_of_many_noisy_wald_ratios_is_not_too_large(key):
-    """Each band's own ratio is too large on average, since 1/gap is convex."""
-    rng, bands, people = np.random.default_rng(0), 3000, 30
-    report = pd.MultiIndex.from_product([[0, 1], range(bands)], names=["k", "b"]).to_frame(False)
-    rate = 0.8 - 0.6 * report.k + rng.uniform(-0.15, 0.15, len(report))
-    sales = report.assign(y=rate).loc[np.tile(report.index, 8)]
-    report = report.assign(people=people, reached=rng.binomial(people, rate))
-    data = ju.from_frames(sales, ju.cells(report, "reached", "people"), "y", population="k")
-    found = ju.average_uplift(key, data)
-    assert abs(found.value - 1) < 3 * found.std_error < 0.02
+def test_two_populations_get_no_correction_and_give_the_wald_ratio(key):
+    sales, ads = small_populations([300, 500], rows=200)
+    wald = np.diff(sales.groupby("k").y.mean())[0] / np.diff(ads.groupby("k").t.mean())[0]
+    data = ju.cross_fit(key, data_of(sales, ads, "rows"))
+    assert ju.diagnose(key, data).gap_z < 7  # so the whole of B would add 2%
+    for target in ("all rows", "gap-weighted", "squared-gap-weighted"):
+        assert ju.average_uplift(key, data, target=target).value == pytest.approx(wald, rel=0.002)
 
 
 def test_the_strength_of_two_populations_is_their_squared_gap_less_its_noise(key):
