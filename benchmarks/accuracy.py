@@ -61,7 +61,7 @@ def simulated(problems, seeds, scale, methods, rivals):
     rows = []
     for name, problem in tqdm(problems.items(), disable=None):
         errors, extras = defaultdict(list), defaultdict(list)
-        for seed in range(seeds):
+        for seed in seeds:
             draw = problem.draw(seed, scale)
             found, more = predictions(problem, draw, seed, methods, rivals)
             found["a constant"] = draw.uplift_test.mean(axis=0)
@@ -83,13 +83,13 @@ def real(folder, seeds, methods, rivals):
     rows = []
     for load in (trials.hillstrom, trials.welfare, trials.jobs):
         trial, gains = load(folder), defaultdict(list)
-        for seed in range(seeds):
+        for seed in seeds:
             outcomes, treatments, test = trials.split(trial, seed)
             hidden_t = trials.split(trial._replace(y=trial.t), seed)[0].label
             draw = Draw(outcomes, treatments, hidden_t, test.x, None)
             for method, values in predictions(None, draw, seed, methods, rivals)[0].items():
                 gains[method].append(float(ju.auuc_gain(values, test.y, test.t)))
-        error = np.mean([np.std(g, ddof=1) for g in gains.values()]) / seeds**0.5
+        error = np.mean([np.std(g, ddof=1) for g in gains.values()]) / len(seeds) ** 0.5
         means = {method: np.mean(g) for method, g in gains.items()}
         rows.append({"trial": load.__name__} | means | {"standard error": error})
     return rows
@@ -101,12 +101,14 @@ def main():
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=MAIN_METHODS)
     parser.add_argument("--rivals", action="store_true", help='needs the extra "rivals"')
     parser.add_argument("--seeds", type=int, help="in place of each set's own number")
+    parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the simulated sizes")
     given, tables, rivals = parser.parse_args(), {}, {}
     if given.rivals:
         from benchmarks.rivals import RIVALS as rivals
     for name in given.sets:
-        seeds, compared = given.seeds or SEEDS[name], (given.methods, rivals)
+        seeds = range(given.first_seed, given.first_seed + (given.seeds or SEEDS[name]))
+        compared = given.methods, rivals
         if name == "studies":
             compared = [method for method in given.methods if method in MAIN_METHODS], {}
         if name in SUITES:
