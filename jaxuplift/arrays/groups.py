@@ -15,7 +15,9 @@ from jaxuplift.arrays.passes import row_sums, row_values
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Same, Tree, Values, each, needed, pick, put, xp
 
-_FEW_GROUPS = 8  # up to here, a product for each is faster than scattering every row's
+# Up to so many groups, a product for each is faster than scattering every row's outer product. Past
+# so many features, a block of those would not fit in memory.
+_FEW_GROUPS, _MANY_FEATURES = 8, 128
 
 
 def group_sums(values: Same, group: Values, groups: int) -> Same:
@@ -49,7 +51,7 @@ def _group_grams(_: None, rows: tuple[Values, Values], weight: Values, groups: i
         order, ends = _by_group(group, groups)
         scaled = features[order] * np.sqrt(weight[order, None]).astype(features.dtype)
         return np.stack([rows.T @ rows for rows in np.split(scaled, ends)]).astype(float)
-    if groups <= _FEW_GROUPS:
+    if groups <= _FEW_GROUPS or features.shape[1] > _MANY_FEATURES:
         return lax.map(
             lambda k: gram(features, weight * (group == k), features), jnp.arange(groups)
         )

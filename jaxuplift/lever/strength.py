@@ -27,9 +27,8 @@ def strength(rows: FirstStageRows, weight: Values, rates: Rates) -> Values:
     unit = ratio(1.0, xp.sqrt(scatter + dot(weight, rows.lever**2)))
     products = xp.sum(weight[:, None, None] * rows.response(), axis=0)
     values, vectors = eigenpairs((products + products.T) / 2 * xp.outer(unit, unit))
-    exposure = group_products(
-        weight[:, None] * rows.lever, rows.design, rows.group, len(errors.step)
-    )
+    weighted = weight[:, None] * rows.lever
+    exposure = group_products(weighted, rows.design, rows.group, len(errors.step))
     biases = group_sums(weight[:, None, None] * rows.own_bias, rows.population, count)
 
     def variance_along(v: Values) -> Values:

@@ -46,9 +46,8 @@ def _own_effects(rows: ResidualizedRows, pilot: Pilot) -> Effects:
     part = ratio(rows.weight, group_sums(rows.weight, stage.population, count)[stage.population])
     uplift = part[:, None] * pilot.uplift
     exposure = group_products(uplift, stage.design, stage.group, len(errors.step))
-    owner = (
-        rows.rates.model.population if isinstance(rows.rates.model, CellRates) else xp.arange(count)
-    )
+    model = rows.rates.model
+    owner = model.population if isinstance(model, CellRates) else xp.arange(count)
     means = PopulationMeans(
         lever=group_sums(part[:, None] * stage.lever, stage.population, count),
         columns=rows.fixed.basis,

@@ -4,9 +4,11 @@ import jax
 import numpy as np
 import pytest
 
+import jaxuplift as ju
+from jaxuplift.arrays import passes
 from jaxuplift.arrays.groups import by_group, group_forms, group_grams, group_lines, group_products
 from jaxuplift.arrays.linalg import dot
-from tests.helpers import relative
+from tests.helpers import relative, study
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["plain", "traced"])
@@ -16,7 +18,7 @@ def test_each_pass_is_its_definition(wrap, rows, groups):
     x, weight, group = rng.normal(size=(rows, 4)), rng.random(rows), rng.integers(groups, size=rows)
     matrices, member = rng.normal(size=(groups, 4, 4)), np.eye(groups)[group]
 
-    def passes(x, weight, group, matrices):
+    def results(x, weight, group, matrices):
         return (
             group_grams(x, weight, group, groups),
             group_products(x[:, :2], x, group, groups),
@@ -32,10 +34,27 @@ def test_each_pass_is_its_definition(wrap, rows, groups):
         np.einsum("ri,rij,rj->r", x, matrices[group], x),
         (member.T * weight) @ x,
     )
-    for found, right in zip(wrap(passes)(x, weight, group, matrices), wanted, strict=True):
+    for found, right in zip(wrap(results)(x, weight, group, matrices), wanted, strict=True):
         assert relative(found, right) < 1e-5
 
 
 def test_a_long_sum_may_be_smaller_than_float32_can_hold():
     ones, group = np.ones((70_000, 1)), np.zeros(70_000, int)
     assert group_products(1e-60 * ones, ones, group, 1) / 1e-60 == pytest.approx(70_000)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_the_kernels_of_a_long_table_give_a_short_ones_answers(key, monkeypatch, unit):
+    draw = study("arms", populations=10, rows=(3000, 6000)).draw(0)
+    (x, y, k), (x_t, t, k_t) = draw[:2]
+    data = ju.separate_labels((x, y / unit, k), (x_t, t * unit, k_t), dose=True)
+
+    def answers():
+        fitted = ju.cross_fit(key, data)
+        assert fitted.fitted.rows.rates.model.own is not None
+        return np.array([e[:2] for e in ju.average_uplift(key, fitted).values()])
+
+    short = answers()
+    monkeypatch.setattr(passes, "_is_short", lambda rows: False)
+    assert np.abs((answers() - short) / short[:, 1:]).max() < 0.03
