@@ -58,8 +58,15 @@ def test_declared_noise_removes_the_bias_of_noised_counts(key):
     average, k = ju.average_uplift(key, noised), draw.outcomes.population
     counted_rates = np.bincount(noised.treatments.population, noised.treatments.label)
     plugged_in = np.polyfit(counted_rates[k], draw.outcomes.label, 1)[0]
-    rows = ju.separate_labels(draw.outcomes, (np.zeros((30_000, 6)), *draw.treatments[1:]))
-    error = textbook_error(rows) * draw.average / plugged_in  # undoing the bias costs that
+    # Bekker's variance, for 75 rows of each table to a population and outcomes of unit noise.
+    signal, noise = (
+        np.var(np.bincount(k, draw.hidden_rates) / np.bincount(k)),
+        17**2 / 75**2 + 0.2 / 75,
+    )
+    from_rates = noise * draw.average**2
+    error = (
+        np.sqrt(((signal + noise) * (from_rates + 1.2 / 75) + noise * from_rates) / 400) / signal
+    )
     assert within(average, draw.average, error)
     assert not within(average, plugged_in, error)
 
