@@ -29,9 +29,8 @@ def imbalance(data: SeparateLabels) -> dict[str, float]:
         return {}
     # The second term keeps the ratio finite for a column that is constant within each sample.
     spread = np.sqrt(np.maximum(variances.mean(axis=0), 0) + 1e-6 * means.var(axis=0))
-    described = population_columns(outcomes, count) & (
-        count > 2
-    )  # such columns differ by their nature
+    # Columns of whole populations differ by their nature.
+    described = population_columns(outcomes, count) & (count > 2)
     widest = zip(shared, ratio(np.ptp(means, axis=0), spread).tolist(), strict=True)
     return {names[i]: difference for i, difference in widest if not described[i]}
 

@@ -28,10 +28,8 @@ def rates_at(
     rates: Rates, rows: Inputs, cell: Values | None = None, known: RowRates | None = None
 ) -> RatesAtRows:
     """`rows` have the treatment side's columns. A `cell` of -1 marks one with no treatment data."""
-    covered, overall = (
-        xp.ones(len(rows.x), bool) if cell is None else cell >= 0,
-        rates.first_stage.shrunk,
-    )
+    covered = xp.ones(len(rows.x), bool) if cell is None else cell >= 0
+    overall = rates.first_stage.shrunk
     mix = Mix(normalised(group_sums(rows.weight * covered, rows.population, len(overall))), overall)
     model, group = rates.model, rows.population
     design: Values

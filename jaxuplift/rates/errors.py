@@ -110,7 +110,7 @@ def _design_effects(
     rows: Inputs, cluster: Values, clusters: int, fitted: Fitted, noise: Values
 ) -> tuple[Values, Values]:
     """Kish's factors by which clusters raise the variance of Σ d·t, and of a population's rate."""
-    scores = unit_columns((fitted.rates.own - fitted.rates.centre) * noise, rows.weight).sum(axis=1)
+    scores = unit_columns(fitted.rates.apart() * noise, rows.weight).sum(axis=1)
     # The lever has seen each row's own noise, so the scores have a mean that is no cluster's doing.
     scores = rows.weight * (scores - mean(scores, rows.weight))
     pairs = row_codes(xp.column_stack([cluster, rows.population]))
