@@ -75,8 +75,8 @@ from jaxuplift.paper.saddle import Saddle, objective, solve
 from jaxuplift.paper.two_populations import fit_gap
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.arrays import separate_labels
-from jaxuplift.reading.cells import cells
 from jaxuplift.reading.frames import from_frames
+from jaxuplift.reading.reports.cells import cells
 from jaxuplift.reading.trials import split_trial
 from jaxuplift.uplift.automatic import fit
 from jaxuplift.uplift.crossfit import cross_fit

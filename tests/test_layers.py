@@ -24,7 +24,7 @@ def imports(path):
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
     allowed = LAYERS[: LAYERS.index(layer) + 1] + ["scenarios"] * (layer == "edges")
-    for path in (PACKAGE / layer).glob("*.py"):
+    for path in (PACKAGE / layer).rglob("*.py"):
         for parts in imports(path):
             assert parts[0] != "jaxuplift" or parts[1] in allowed, (path, parts)
             assert parts[0] not in EDGE_ONLY or layer in ("reading", "edges"), (path, parts)

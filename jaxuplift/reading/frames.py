@@ -1,6 +1,5 @@
 """pandas, Polars and Arrow tables as data, through narwhals."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,16 +8,17 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
-from jaxuplift.data.labels import Label, distinct, fold, name_key, positions, unique
+from jaxuplift.data.labels import Label, fold, name_key
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import TABLES, SeparateLabels
-from jaxuplift.data.treatments import check_same_treatments, declared
+from jaxuplift.data.treatments import declared
 from jaxuplift.rates.fitting import MIN_GROUP, Rates
 from jaxuplift.reading.building import RawTable, build
-from jaxuplift.reading.cells import Cells, refuse_totals, summed
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
 from jaxuplift.reading.populations import Given
+from jaxuplift.reading.reports.cells import Cells, refuse_totals
+from jaxuplift.reading.reports.treatment_side import with_cells
 from jaxuplift.reading.roles import Roles, check_roles, extend_encoding, learn_encoding, listed
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
 
@@ -115,7 +115,7 @@ def from_frames(
         for name, frame in frames.items()
     }
     if report:
-        return _with_cells(raw, frames.get("outcomes"), report, layout, population)
+        return with_cells(raw, frames.get("outcomes"), report, layout, population)
     data = matched(build(raw, layout, rates))
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
@@ -154,50 +154,6 @@ def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _
         given(read_numbers, names.weight, " (the weight)"),
         given(read_labels, names.cluster, " (the cluster)") if names.cluster else None,
         encode_on_device(controls, frame, name) if controls else None,
-    )
-
-
-def _with_cells(
-    raw: dict[str, RawTable],
-    outcomes: nw.DataFrame | None,
-    report: Cells,
-    encoding: FrameEncoding,
-    population: str,
-) -> SeparateLabels:
-    kind = "doses" if report.noise is None else encoding.kind
-    described = dataclasses.replace(encoding, treatments=report.treatments, kind=kind)
-    if encoding.populations:
-        check_same_treatments(encoding, described)
-    table = _raw_table("treatments", report.keys, described, _Names([], population, None, None))
-    labels, codes = distinct(*table.population)
-    spelled = positions(labels, labels if len(labels) == 2 else unique(labels))
-    parts = [np.asarray(part) for part in (table.x.values, table.controls) if part is not None]
-    finer = [
-        np.unique(read(report.keys.get_column(column)).values, return_inverse=True)[1]
-        for column in report.keys.columns
-        if outcomes is not None
-        and column in outcomes.columns
-        and column not in {population, *described.sources()}
-    ]
-    used = np.column_stack([*parts, spelled[codes]])
-    rows, rate, variance, people = summed(
-        report, used, np.reshape(finer, (-1, len(used))).T, kind == "doses"
-    )
-    if not encoding.populations and not np.ptp(rate, axis=0).any():
-        raise ValueError(
-            f"The uplift is not identified: every cell has the rate {rate[0].tolist()}."
-        )
-    table = RawTable(
-        Given(parts[0][rows], "the report"),
-        {name: Given(column, name) for name, column in zip(report.treatments, rate.T, strict=True)},
-        table.population._replace(values=table.population.values[rows]),
-        Given(people, "the report's people"),
-        controls=checks.on_device(parts[1][rows]) if len(parts) > 1 else None,
-    )
-    data = build(raw | {"treatments": table}, described, counted=True)
-    noise = checks.on_device(variance)
-    return matched(
-        data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
     )
 
 
