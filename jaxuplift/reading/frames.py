@@ -19,7 +19,14 @@ from jaxuplift.reading.matching import matched
 from jaxuplift.reading.populations import Given
 from jaxuplift.reading.reports.cells import Cells, refuse_totals
 from jaxuplift.reading.reports.treatment_side import with_cells
-from jaxuplift.reading.roles import Roles, check_roles, extend_encoding, learn_encoding, listed
+from jaxuplift.reading.roles import (
+    Roles,
+    check_roles,
+    extend_encoding,
+    learn_encoding,
+    listed,
+    refuse_lists,
+)
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
 
 # A level that the rates do not list was not merely rare there, if it should have had so many rows.
@@ -82,12 +89,19 @@ def from_frames(
     report = treatments if isinstance(treatments, Cells) else None
     given = zip(TABLES, (outcomes, None if rates or report else treatments), strict=True)
     frames = {name: required_frame(table, name) for name, table in given if table is not None}
-    labels = {"outcomes": _listed_label(outcome), "treatments": _listed_label(treatment)}
+    labels = {"outcomes": listed(outcome), "treatments": listed(treatment)}
+    if len(labels["outcomes"]) > 1:
+        raise ValueError(
+            f"outcome= takes one column, not {checks.show(labels['outcomes'])}. "
+            "Call from_frames once for each outcome."
+        )
+    refuse_lists(population=population, weight=weight, cluster=cluster)
+    cluster = None if cluster is False or cluster == "" else cluster
     if not (frames or report) or population is None or not all(labels[name] for name in frames):
         raise ValueError("Give each table with the name of its label's column, and population=.")
     for name, frame in frames.items():
         require_columns(
-            [*labels[name], population] + [cluster] * bool(cluster), frame.columns, name
+            [*labels[name], population] + [cluster] * (cluster is not None), frame.columns, name
         )
     _check_weight(weight, frames)
     if report:
@@ -122,10 +136,6 @@ def from_frames(
     return data
 
 
-def _listed_label(names: Any) -> list[str]:
-    return listed(names) if names is None or isinstance(names, list | tuple) else [names]
-
-
 def _check_weight(weight: str | None, frames: dict[str, nw.DataFrame]) -> None:
     """A table may lack the weights, but not because it spells their name differently."""
     if weight is None:
@@ -152,7 +162,7 @@ def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _
         labels,
         given(read_labels, names.population, " (the population)"),
         given(read_numbers, names.weight, " (the weight)"),
-        given(read_labels, names.cluster, " (the cluster)") if names.cluster else None,
+        None if names.cluster is None else given(read_labels, names.cluster, " (the cluster)"),
         encode_on_device(controls, frame, name) if controls else None,
     )
 

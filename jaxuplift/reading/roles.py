@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -22,10 +22,17 @@ class Roles(NamedTuple):
     reserved: set[Any]  # the labels, the weight and the cluster
 
 
-def listed(names: str | Sequence[str] | None) -> list[str]:
-    return (
-        [names] if isinstance(names, str) else list(dict.fromkeys(() if names is None else names))
-    )
+def listed(names: Any) -> list[Any]:
+    """One name or several, as a list. A spreadsheet may name a column by a number."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        return [] if names is None else [names]
+    return list(dict.fromkeys(names))
+
+
+def refuse_lists(**arguments: Any) -> None:
+    for argument, name in arguments.items():
+        if not isinstance(name, Hashable):
+            raise ValueError(f"{argument}= takes the name of one column, not {checks.show(name)}.")
 
 
 def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:
@@ -57,7 +64,10 @@ def _check(names: list[str], roles: Roles) -> None:
     if twice := [name for name in names if name in roles.controls]:
         raise ValueError(f"{checks.show(twice)} cannot be both a feature and a control.")
     if unnamed := [name for name in names + roles.controls if not isinstance(name, str)]:
-        raise ValueError(f"Column names must be text, unlike {checks.show(unnamed)}.")
+        raise ValueError(
+            f"The names of features and controls must be text, unlike {checks.show(unnamed)}. "
+            "In pandas, rename(columns=str) makes them so."
+        )
     checks.refuse_past(checks.MAX_COLUMNS, len(names + roles.controls), "columns")
 
 

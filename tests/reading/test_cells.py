@@ -114,3 +114,11 @@ def test_the_uplift_may_vary_with_the_shops_own_columns(key):
     assert rmse(ju.fit(key, data), draw) < 0.25 * draw.uplift_test.std()
     train, holdout = ju.split(key, data)
     assert ju.evaluate(key, ju.fit(key, train), holdout).auuc_gain.lower > 0
+
+
+def test_a_reports_columns_may_be_named_by_numbers():
+    report = REPORT.rename(columns={"reached": 8, "people": 0})
+    found = ju.from_frames(SALES, ju.cells(report, 8, 0), "y", population="k")
+    np.testing.assert_array_equal(found.treatments.label, counted().treatments.label)
+    with pytest.raises(ValueError, match="noise=8 may be"):
+        ju.cells(report, 8, 0, noise=8)

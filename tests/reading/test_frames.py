@@ -1,6 +1,7 @@
 import datetime
 import io
 
+import jax
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -8,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import real_file
+from tests.helpers import campaign, real_file
 
 ROWS = 200
 NAMES = {"outcome": "spend", "treatment": "mailed", "population": "wave"}
@@ -195,3 +196,25 @@ def test_real_files_fit_alike_from_pandas_and_polars(key, file, outcome, treatme
         predictions.append(ju.predict(ju.fit(key, data), frame))
     assert np.isfinite(predictions).all()
     np.testing.assert_allclose(*predictions, rtol=1e-6)
+
+
+def test_a_list_where_one_column_is_needed_is_refused_by_name():
+    sales, ads = campaign()
+    with pytest.raises(ValueError, match=r"outcome= takes one column.*once for each"):
+        ju.from_frames(sales, ads, ["y", "a"], "t", "k")
+    for argument in ("weight", "cluster"):
+        with pytest.raises(ValueError, match=f"{argument}= takes the name of one column"):
+            ju.from_frames(sales, ads, "y", "t", "k", **{argument: ["a"]})
+    np.testing.assert_allclose(ju.from_frames(sales, ads, ["y"], "t", "k").outcomes.label, sales.y)
+
+
+def test_labels_may_be_in_columns_that_are_named_by_numbers():
+    sales, ads = (table.assign(w=2 + table.index % 3, s=table.index % 9) for table in campaign())
+    wanted = ju.from_frames(sales, ads, "y", "t", "k", weight="w", cluster="s")
+    numbers = {"s": 0, "k": 1, "w": 2, "y": 2024, "t": 2025}
+    sales, ads = sales.rename(columns=numbers), ads.rename(columns=numbers)
+    found = ju.from_frames(sales, ads, 2024, 2025, 1, weight=2, cluster=0)
+    for name, table in wanted.tables().items():
+        jax.tree.map(np.testing.assert_array_equal, found.tables()[name], table)
+    with pytest.raises(ValueError, match=r"must be text, unlike \[2\]"):
+        ju.from_frames(sales, ads, 2024, 2025, 1, features=2)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import require_columns
 from jaxuplift.data.labels import fold, label_of
+from jaxuplift.reading.roles import listed, refuse_lists
 from jaxuplift.reading.series import read, read_numbers, required_frame
 
 _TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "all", "overall"}
@@ -63,11 +64,17 @@ def cells(
     frame, given = required_frame(report, "report"), count if rate is None else rate
     if (count is None) == (rate is None) or (count is not None and out_of is None):
         raise ValueError("Give count= with out_of=, or else rate=.")
-    if rate is not None and noise != 0:
+    if rate is not None and np.any(noise != 0):
         raise ValueError("noise= is for counts. A rate is taken to be exact.")
-    names = (given,) if isinstance(given, str) else tuple(given or ())
+    refuse_lists(out_of=out_of)
+    if not isinstance(noise, str) and np.ndim(noise) == 0 and noise and noise in frame.columns:
+        raise ValueError(
+            f"noise={noise!r} may be a standard deviation or the name of a column. Give that "
+            "column a name that is text."
+        )
+    names = tuple(listed(given))
     checks.within(len(names), 1, checks.MAX_TREATMENTS, "The number of treatments", closed=True)
-    measures = [*names, *(column for column in (out_of, noise) if isinstance(column, str))]
+    measures = [*names, *listed(out_of), *[noise] * isinstance(noise, str)]
     require_columns(measures, frame.columns, "The report")
 
     def numbers(column: str) -> np.ndarray:
