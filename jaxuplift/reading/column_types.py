@@ -52,6 +52,7 @@ def learn(name: str, tables: Mapping[str, Contents], chosen: bool, cells: bool =
         raise ValueError(
             f"Column {name!r} is {listed}. Read both alike: a decimal comma, a word such as NA, "
             "a band such as 18-24 or an unparsed date turns a column into text."
+            + "".join(contents.how_to_read() for contents in tables.values())
         )
     values = np.concatenate([contents.values for contents in tables.values()])
     present = values[~np.isnan(values)] if kinds else np.zeros(1)
@@ -82,7 +83,8 @@ def _category(name: str, tables: list[Contents], declared: bool, cells: bool) ->
     for text in sorted({text for contents in tables for text in contents.texts}):
         spelling.setdefault(fold(text), text)
     levels = tuple(spelling[key] for key in sorted(spelling))
-    examples = Contents("text", np.zeros(0), levels).examples()
+    contents = Contents("text", np.zeros(0), levels)
+    examples = contents.examples()
 
     def mostly(pattern: re.Pattern) -> bool:
         alike = sum(pattern.fullmatch(level) is not None for level in levels)
@@ -92,7 +94,7 @@ def _category(name: str, tables: list[Contents], declared: bool, cells: bool) ->
     if mostly(NUMERAL) and not whole and not mostly(_DATE):
         raise ValueError(
             f"Column {name!r} is text that looks like numbers: {examples}. "
-            "Read it as numbers (mind decimal commas and words such as NA), or make it categorical."
+            f"Read it as numbers, or make it categorical.{contents.how_to_read()}"
         )
     unrepeated = not cells and all(
         len(c.texts) > max(_FEWEST_KEYS, len(c.values) / 2) for c in tables

@@ -53,7 +53,7 @@ class Column:
         if contents.kind not in (self.kind, "empty"):
             raise ValueError(
                 f"Column {self.name!r} should hold {self.kind}s, but in {table} it is "
-                f"{contents.kind}: {contents.examples()}."
+                f"{contents.kind}: {contents.examples()}.{contents.how_to_read()}"
             )
         empty = np.isnan(contents.values)
         if empty.any() and not self.flagged:

@@ -14,6 +14,12 @@ from jaxuplift.data import checks
 from jaxuplift.data.labels import fold, iso_moment, label_of
 
 NUMERAL = re.compile(r"[-+]?[$€£]? ?(\d[\d., ]*|[.,]\d+)([eE][-+]?\d+)? ?[%€]?")
+_NOTATIONS = {
+    "": r"\d*\.?\d*([eE][-+]?\d+)?",
+    'thousands=","': r"\d+(,\d{3})*(\.\d*)?",
+    'thousands=".", decimal=","': r"\d+(\.\d{3})*(,\d*)?",
+    'thousands=" "': r"\d+( \d{3})*(\.\d*)?",
+}
 _DAY = 86_400e6  # microseconds
 _BINARY = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
@@ -72,6 +78,24 @@ class Contents(NamedTuple):
         return checks.show(
             sorted(filter(None, self.texts), key=lambda t: bool(NUMERAL.fullmatch(t)))
         )
+
+    def how_to_read(self) -> str:
+        """For a message: the arguments with which pandas would have read this text as numbers."""
+        words = [text for text in self.texts if text and not NUMERAL.fullmatch(text)]
+        numerals = [text for text in self.texts if NUMERAL.fullmatch(text)]
+        if not numerals:
+            return ""
+        ways = [
+            arguments
+            for arguments, form in _NOTATIONS.items()
+            if all(re.fullmatch(rf"[-+]?{form}", text) for text in numerals)
+        ]
+        if not ways:  # a sign such as $ or %, or several notations
+            return " In pandas.read_csv, converters= can strip the signs."
+        ways = [""] if "" in ways else ways
+        blanks = f"na_values={checks.show(words)}" * bool(words)
+        options = " or ".join(", ".join(filter(None, (blanks, way))) for way in ways)
+        return f" In pandas.read_csv, pass {options}." if options else ""
 
     def as_text(self) -> "Contents":
         return self if self.texts else _text("text", self.values.tolist())
@@ -151,6 +175,7 @@ def read_numbers(frame: nw.DataFrame, column: Any, name: str, *, gaps: bool = Fa
     elif contents.kind not in ("number", "empty"):
         raise ValueError(
             f"{name} must hold numbers, but is {contents.kind}: {contents.examples()}."
+            + contents.how_to_read()
         )
     checks.refuse_rows(np.isnan(values) & (not gaps), name, "an empty cell")
     return values

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -122,3 +124,21 @@ def test_a_reports_columns_may_be_named_by_numbers():
     np.testing.assert_array_equal(found.treatments.label, counted().treatments.label)
     with pytest.raises(ValueError, match="noise=8 may be"):
         ju.cells(report, 8, 0, noise=8)
+
+
+@pytest.mark.parametrize(
+    ("typed", "arguments"),
+    [
+        (["<10", "--", "1234"], {"na_values": ["<10", "--"]}),
+        (["1,234", "1,234,567", "5.5"], {"thousands": ","}),
+        (["*", "1.234.567", "0,5"], {"na_values": ["*"], "thousands": ".", "decimal": ","}),
+        (["1 234", "12", "0"], {"thousands": " "}),
+    ],
+)
+def test_the_refusal_of_text_gives_the_arguments_that_read_it(typed, arguments):
+    saved = pd.DataFrame({"k": [0, 1, 2], "rate": typed}).to_csv(index=False)
+    with pytest.raises(ValueError, match="must hold numbers") as caught:
+        ju.cells(pd.read_csv(io.StringIO(saved)), rate="rate")
+    offered = str(caught.value).split("pandas.read_csv, pass ")[1].removesuffix(".")
+    assert eval(f"dict({offered})") == arguments
+    assert pd.read_csv(io.StringIO(saved), **arguments).rate.dtype.kind in "if"
