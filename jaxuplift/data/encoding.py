@@ -72,6 +72,12 @@ class Encoding:
             return list(range(len(self.names + self.control_names)))
         return [position[name] for name in self.shared_names]
 
+    def argument_of(self, position: int) -> str:
+        """The argument of `from_frames` that lists an encoded feature or control, for a message."""
+        if position >= len(self.names):
+            return "controls="
+        return "features=" if position in self.shared_columns() else "extra_features="
+
     def columns_of(self, feature: Any) -> list[int]:
         """The encoded features of a column, which is given by its name or by its position."""
         if isinstance(feature, int | np.integer) and 0 <= feature < len(self.names):

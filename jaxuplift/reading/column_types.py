@@ -29,21 +29,22 @@ _SWAMPING_OFFSET = 1e3
 _FEWEST_KEYS = 20  # values: in a shorter column, anything may fail to repeat
 
 
-def learn(name: str, tables: Mapping[str, Contents], chosen: bool, cells: bool = False) -> Column:
-    """The encoding of a column. `chosen` if the user named it, `cells` if a table is a report."""
+def learn(
+    name: str, tables: Mapping[str, Contents], listed_in: str | None, cells: bool = False
+) -> Column:
+    """The encoding of a column, with the argument that lists it. `cells` if a table is a report."""
+    leave_out = f"Leave it out of {listed_in or 'features='}"
     dated = {table: c.as_dates() if c.kind == "text" else c for table, c in tables.items()}
     if {contents.kind for contents in dated.values()} <= {"date", "empty"}:
         tables = dated
     kinds = {contents.kind for contents in tables.values()} - {"empty"}
     bare = [table for table, contents in tables.items() if contents.kind == "empty"]
     if kinds and bare:
-        raise ValueError(
-            f"Column {name!r} is wholly empty in {bare[0]}. Leave it out of features=."
-        )
+        raise ValueError(f"Column {name!r} is wholly empty in {bare[0]}. {leave_out}.")
     numerals = all(is_plain_number(text) for contents in tables.values() for text in contents.texts)
     if kinds and (kinds <= {"text", "category"} or (kinds == {"number", "category"} and numerals)):
         texts = {table: contents.as_text() for table, contents in tables.items()}
-        column = _category(name, list(texts.values()), "category" in kinds, cells)
+        column = _category(name, list(texts.values()), "category" in kinds, cells, leave_out)
         if not cells:  # matching rows to cells says more
             _warn_of_missed_levels(column, texts)
         return column
@@ -56,7 +57,7 @@ def learn(name: str, tables: Mapping[str, Contents], chosen: bool, cells: bool =
         )
     values = np.concatenate([contents.values for contents in tables.values()])
     present = values[~np.isnan(values)] if kinds else np.zeros(1)
-    may_be_key = kinds == {"number"} and not (chosen or cells)
+    may_be_key = kinds == {"number"} and not (listed_in or cells)
     if may_be_key and _counts_rows(name, list(tables.values()), present):
         raise ValueError(
             f"Column {name!r} looks like an identifier: {checks.show(present[:7].tolist())}. Drop "
@@ -78,7 +79,9 @@ def _counts_rows(name: str, tables: list[Contents], present: np.ndarray) -> bool
     return dense or (distinct > 0.5 and _IDENTIFIER.search(name) is not None)
 
 
-def _category(name: str, tables: list[Contents], declared: bool, cells: bool) -> Column:
+def _category(
+    name: str, tables: list[Contents], declared: bool, cells: bool, leave_out: str
+) -> Column:
     spelling: dict[str, str] = {}
     for text in sorted({text for contents in tables for text in contents.texts}):
         spelling.setdefault(fold(text), text)
@@ -103,7 +106,7 @@ def _category(name: str, tables: list[Contents], declared: bool, cells: bool) ->
         raise ValueError(
             f"Column {name!r} looks like an identifier, free text or an unparsed date: it has "
             f"{len(levels):,} different values (the limit is {MAX_LEVELS:,}, or half the rows), "
-            f"such as {checks.show(levels)}. Leave it out of features=, or convert it."
+            f"such as {checks.show(levels)}. {leave_out}, or convert it."
         )
     if mostly(_DATE) or mostly(NUMERAL):
         kind = "whole numbers" if whole else "dates"

@@ -39,9 +39,9 @@ def matched(data: SeparateLabels) -> SeparateLabels:
     sources = np.array(data.encoding.sources(), object)[shared]
     for source in dict.fromkeys(sources):
         own = sources == source
-        _check_bands(
-            source, np.asarray(rows.x)[np.ix_(listed, np.array(shared)[own])], cell_x[:, own]
-        )
+        columns = np.array(shared)[own]
+        argument = data.encoding.argument_of(columns[0])
+        _check_bands(source, argument, np.asarray(rows.x)[np.ix_(listed, columns)], cell_x[:, own])
 
     ours, theirs = row_keys(
         np.column_stack([rows.x[:, shared], rows.population]),
@@ -77,7 +77,7 @@ def _check_rates_agree(data: SeparateLabels) -> None:
         raise ValueError("The encoding differs from that of the rates. Leave out encoding=.")
 
 
-def _check_bands(name: str, rows: np.ndarray, cells: np.ndarray) -> None:
+def _check_bands(name: str, argument: str, rows: np.ndarray, cells: np.ndarray) -> None:
     ours, theirs = row_keys(rows, cells)
     unmatched = ~np.isin(ours, theirs)
     between = unmatched & (rows[:, 0] > cells[:, 0].min()) & (rows[:, 0] < cells[:, 0].max())
@@ -87,5 +87,5 @@ def _check_bands(name: str, rows: np.ndarray, cells: np.ndarray) -> None:
         raise ValueError(
             f"Column {name!r} is cut into different bands in the two tables: "
             f"{unmatched.mean():.0%} of the outcome rows have a value that the report lacks. Cut "
-            "the outcomes' column as the report does, or leave it out of features=."
+            f"the outcomes' column as the report does, or leave it out of {argument}."
         )

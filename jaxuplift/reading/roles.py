@@ -21,6 +21,12 @@ class Roles(NamedTuple):
     controls: list[str]
     reserved: set[Any]  # the labels, the weight and the cluster
 
+    def argument_of(self, name: str) -> str | None:
+        """The argument that lists a column, unless it is a feature by default."""
+        lists = {"controls=": self.controls, "extra_features=": self.extra}
+        lists["features="] = self.features or []
+        return next((argument for argument, names in lists.items() if name in names), None)
+
 
 def listed(names: Any) -> list[Any]:
     """One name or several, as a list. A spreadsheet may name a column by a number."""
@@ -60,7 +66,8 @@ def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:
 
 def _check(names: list[str], roles: Roles) -> None:
     if leaking := [name for name in names + roles.controls if name in roles.reserved]:
-        raise ValueError(f"{checks.show(leaking)} cannot be both a feature and a label or weight.")
+        role = "control" if leaking[0] in roles.controls else "feature"
+        raise ValueError(f"{checks.show(leaking)} cannot be both a {role} and a label or weight.")
     if twice := [name for name in names if name in roles.controls]:
         raise ValueError(f"{checks.show(twice)} cannot be both a feature and a control.")
     if unnamed := [name for name in names + roles.controls if not isinstance(name, str)]:
@@ -89,9 +96,7 @@ def learn_encoding(frames: dict[str, nw.DataFrame], roles: Roles, cells: bool) -
 
     def column(name: str) -> Column:
         found = {t: read(f.get_column(name)) for t, f in frames.items() if name in f.columns}
-        return learn(
-            name, found, roles.features is not None or name in own, cells and "treatments" in found
-        )
+        return learn(name, found, roles.argument_of(name), cells and "treatments" in found)
 
     columns, controls = [*map(column, names)], [*map(column, roles.controls)]
     theirs = frames["treatments"].columns if "treatments" in frames else shared + roles.controls
@@ -106,7 +111,7 @@ def extend_encoding(sent: Encoding, outcomes: nw.DataFrame, roles: Roles) -> Fra
         fields = {field.name: getattr(sent, field.name) for field in dataclasses.fields(sent)}
         sent = FrameEncoding(**fields, columns=tuple(Column(name, "number") for name in sent.names))
     theirs = {column.name: column for column in sent.columns + sent.controls}
-    remedy = " The rates depend on them: ask for rates from data whose features= leaves them out."
+    remedy = " The rates depend on them: ask for rates whose features= or controls= omits them."
     require_columns(theirs, outcomes.columns, "outcomes", remedy)
     if roles.features is None:
         names = [column.name for column in sent.columns if column.name not in roles.controls]
@@ -119,7 +124,9 @@ def extend_encoding(sent: Encoding, outcomes: nw.DataFrame, roles: Roles) -> Fra
     require_columns(names + roles.controls, outcomes.columns, "outcomes")
 
     def column(name: str) -> Column:
-        return theirs.get(name) or learn(name, {"outcomes": read(outcomes.get_column(name))}, True)
+        if name in theirs:
+            return theirs[name]
+        return learn(name, {"outcomes": read(outcomes.get_column(name))}, roles.argument_of(name))
 
     # What the rates depend on has to be adjusted for, even if the uplift may not vary with it.
     controls = listed([name for name in theirs if name not in names] + roles.controls)

@@ -88,10 +88,13 @@ def _not_identified(
         described | separating_columns(outcomes, count) | (_explained(outcomes, rate) > _GIVES_AWAY)
     )
     if telling.any():
+        listed_in = " and ".join(
+            dict.fromkeys(map(data.encoding.argument_of, np.flatnonzero(telling).tolist()))
+        )
         return (
             f"The {subject} is not identified: the column(s) {_names(data, telling)} give away the "
             "population, or the rates follow them, so populations do not overlap and nothing is "
-            "left to compare. If they do not move the outcome, leave them out of features=."
+            f"left to compare. If they do not move the outcome, leave them out of {listed_in}."
         )
     if mean(1.0 * rows.covered, outcomes.weight) < 0.5:
         return f"The {subject} is not identified: the two tables do not overlap in x."

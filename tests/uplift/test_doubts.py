@@ -116,3 +116,14 @@ def test_a_real_trial_raises_no_alarm(key, name):
     data = ju.separate_labels(*trials.split(trial, 0)[:2])
     assert ju.average_uplift(key, data).target == "all rows"
     assert ju.diagnose(key, data).warnings == ()
+
+
+@pytest.mark.parametrize("role", ["features", "extra_features", "controls"])
+def test_a_column_is_to_be_left_out_of_the_argument_that_lists_it(key, role):
+    sales, ads = campaign()
+    sales = sales.assign(size=3.0 * sales.k, note=[f"n{i}" for i in sales.index])
+    ads = ads.assign(size=3.0 * ads.k, note=sales.note) if role == "features" else ads
+    with pytest.raises(ValueError, match=f"Leave it out of {role}="):
+        build(sales, ads, **{role: ["note"]})
+    with warns(f"'size'.* leave them out of {role}="):
+        ju.average_uplift(key, build(sales, ads, **{"features": [], role: ["size"]}))
