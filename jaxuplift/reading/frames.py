@@ -17,7 +17,7 @@ from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
 from jaxuplift.reading.populations import Given
-from jaxuplift.reading.reports.cells import Cells, refuse_totals
+from jaxuplift.reading.reports.cells import Cells, refuse_totals, refuse_used_bands
 from jaxuplift.reading.reports.treatment_side import with_cells
 from jaxuplift.reading.roles import (
     Roles,
@@ -111,6 +111,8 @@ def from_frames(
     reserved = {*labels["outcomes"], *labels["treatments"], population, weight, cluster}
     shared = None if features is None else listed(features)
     roles = Roles(shared, listed(extra_features), listed(controls), reserved)
+    if report:
+        refuse_used_bands(report, [population, *(shared or [])])
     if isinstance(encoding, FrameEncoding):
         check_roles(layout := encoding, roles)
     elif encoding is not None:
@@ -119,7 +121,7 @@ def from_frames(
         layout = extend_encoding(rates.encoding, frames["outcomes"], roles)
     else:
         layout = learn_encoding(
-            frames | ({"treatments": report.keys} if report else {}), roles, bool(report)
+            frames | ({"treatments": report.shown_keys()} if report else {}), roles, bool(report)
         )
     if not rates:
         layout = declared(layout, treated, untreated, dose)
@@ -129,7 +131,10 @@ def from_frames(
         for name, frame in frames.items()
     }
     if report:
-        return with_cells(raw, frames.get("outcomes"), report, layout, population)
+        # A report's column of the same name, such as "spend", is a metric and splits no cell.
+        measures: list[Any] = [*labels["outcomes"], weight]
+        rest = frames["outcomes"].drop(measures, strict=False) if frames else None
+        return with_cells(raw, rest, report, layout, population)
     data = matched(build(raw, layout, rates))
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import narwhals as nw
@@ -9,7 +10,8 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import require_columns
-from jaxuplift.data.labels import fold, label_of
+from jaxuplift.data.labels import Label, fold
+from jaxuplift.reading.reports.levels import describe
 from jaxuplift.reading.roles import listed, refuse_lists
 from jaxuplift.reading.series import read, read_numbers, required_frame
 
@@ -18,21 +20,32 @@ _TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "all", "overall"
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Cells:
-    """The result of `cells`, for `from_frames`. Suppressed cells are left out."""
+    """The result of `cells`, for `from_frames`. It has every row, with NaN for a blank."""
 
-    keys: nw.DataFrame  # the columns that say which cell a row is
-    treatments: tuple[str, ...]
-    values: np.ndarray  # (cells, treatments): counts, or rates
-    people: np.ndarray | None
-    noise: np.ndarray | None  # (cells,): the standard deviation added to a count; None for rates
+    keys: nw.DataFrame  # the report's other columns
+    treatments: tuple[Label, ...]
+    values: np.ndarray  # (rows, treatments): counts, or rates
+    people: np.ndarray  # 1, if there is no `out_of`
+    out_of: Label | None
+    noise: np.ndarray | None  # the standard deviation added to each count; None for rates
+    bands: tuple[Any, ...]
+    by: tuple[Label, ...] = ()  # the keys that name a row in a message
 
     def __repr__(self) -> str:
         columns = checks.show(self.keys.columns)
-        return f"Cells({len(self.keys):,} by {columns}, of {list(self.treatments)})"
+        return f"Cells({self.shown.sum():,} by {columns}, of {list(self.treatments)})"
 
-    def describe(self, row: int) -> str:
-        named = self.keys[int(row) : int(row) + 1].rows(named=True)[0]
-        return ", ".join(f"{column}={label_of(value)!r}" for column, value in named.items())
+    @cached_property
+    def shown(self) -> np.ndarray:
+        """Whether a row has people, and a value for every treatment."""
+        return (self.people > 0) & ~np.isnan(self.values).any(axis=1)
+
+    def shown_keys(self) -> nw.DataFrame:
+        """What the encoding is learned from."""
+        return self.keys.drop(list(self.bands))[np.flatnonzero(self.shown).tolist()]
+
+    def first_of(self, rows: np.ndarray) -> str:
+        return describe(self.keys, self.by, rows.argmax())
 
 
 def cells(
@@ -42,6 +55,7 @@ def cells(
     *,
     rate: str | Sequence[str] | None = None,
     noise: float | str = 0.0,
+    bands: str | Sequence[str] | None = None,
 ) -> Cells:
     """The treatment side as a report with a row per cell. Pass it to `from_frames`.
 
@@ -52,6 +66,8 @@ def cells(
             `dose=True` in `from_frames`, the count is of units, such as impressions.
         rate: in their place, the column with an exact rate in any unit, such as spend per head.
         noise: the standard deviation that was added to each count for privacy, or its column.
+        bands: columns that split a cell into different people, such as age or device. Their rows
+            are added up. Days and ads are no bands: they reach the same people again.
 
     `count` and `rate` may be lists, for several treatments. An empty value is a suppressed cell.
 
@@ -74,8 +90,15 @@ def cells(
         )
     names = tuple(listed(given))
     checks.within(len(names), 1, checks.MAX_TREATMENTS, "The number of treatments", closed=True)
-    measures = [*names, *listed(out_of), *[noise] * isinstance(noise, str)]
+    measures: list[Any] = [*names, *listed(out_of), *[noise] * isinstance(noise, str)]
     require_columns(measures, frame.columns, "The report")
+    keys = frame.drop(measures)
+    require_columns(listed(bands), keys.columns, "The report, besides its values,")
+    if listed(bands) and out_of is None:
+        raise ValueError(
+            "bands= needs out_of=, the people by whom each band's rate is weighted. If the values "
+            "are totals, such as a region's spend, add them up with groupby."
+        )
 
     def numbers(column: str) -> np.ndarray:
         return read_numbers(frame, column, f"Column {column!r} of the report", gaps=True)
@@ -88,17 +111,13 @@ def cells(
         if isinstance(noise, str)
         else np.full(len(frame), checks.numbers(noise, "noise"))
     )
-    shown = np.flatnonzero((people > 0) & ~np.isnan(values).any(axis=1))
-    if not len(shown):
-        raise ValueError("Every cell of the report is empty or suppressed.")
-    checks.within(spread[shown], 0, np.inf, "noise", closed=True)
-    return Cells(
-        frame.drop(measures)[shown.tolist()],
-        names,
-        values[shown],
-        None if out_of is None else people[shown],
-        spread[shown] if rate is None else None,
+    found = Cells(
+        keys, names, values, people, out_of, spread if rate is None else None, (*listed(bands),)
     )
+    if not found.shown.any():
+        raise ValueError("Every cell of the report is empty or suppressed.")
+    checks.within(spread[found.shown], 0, np.inf, "noise", closed=True)
+    return found
 
 
 def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
@@ -109,10 +128,19 @@ def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
             return set()
         return {fold(text) for text in read(frame.get_column(column)).texts}
 
-    for column in report.keys.columns:
-        found = texts(report.keys, column)
+    keys = report.keys[np.flatnonzero(report.shown).tolist()]
+    for column in keys.columns:
+        found = texts(keys, column)
         if len(found) > 1 and (totals := (found & _TOTALS) - texts(outcomes, column)):
             raise ValueError(
                 f"The report has a row of totals: column {column!r} holds {checks.show(totals)}, "
                 "which no outcome row does. Remove the Total rows."
             )
+
+
+def refuse_used_bands(report: Cells, used: Sequence[Label]) -> None:
+    if both := [band for band in report.bands if band in used]:
+        raise ValueError(
+            f"{checks.show(both)} cannot be in bands=, which are added up, and also tell the cells "
+            "apart. Leave it out of bands=, or list it in extra_features=."
+        )

@@ -1,67 +1,77 @@
-"""A report's rows, added up to one rate for each cell, with its variance."""
+"""A report's rows, added up over the bands that the encoding does not tell apart."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxuplift.data import checks
 from jaxuplift.reading.matching import row_keys
 from jaxuplift.reading.reports.cells import Cells
-
-# A cell's own rate decides its variance only if it rests on well over this many people. Otherwise
-# a chance rate of 0 would pass for an exact one.
-_PEOPLE_FOR_A_VARIANCE = 30
+from jaxuplift.reading.reports.levels import level_codes, split_by
 
 
-class Summed(NamedTuple):
-    """A report with one row for each cell that the encoding can tell apart."""
+class Cut(NamedTuple):
+    """How the rows of a report fall into cells."""
 
-    rows: np.ndarray  # the first of the report's rows in each
-    rate: np.ndarray  # (cells, treatments)
-    variance: np.ndarray
-    people: np.ndarray
+    cell: np.ndarray  # of each row, or -1
+    cells: int
+    added: list[Any]  # the columns that may split a cell into different people
 
 
-def summed(report: Cells, used: np.ndarray, unused: np.ndarray, doses: bool) -> Summed:
-    """`used` tells the cells apart. `unused` splits them further, by columns that rows have too."""
-    (cell,), (finer,) = row_keys(used), row_keys(np.column_stack([used, unused]))
-    cannot_add = finer if report.people is not None else cell
-    if (repeats := np.bincount(cannot_add)[cannot_add] > 1).any():
-        raise ValueError(
-            f"The report has duplicate cells: {repeats.sum()} rows agree in the columns that it "
-            f"shares with the outcomes, such as {report.describe(repeats.argmax())}. Remove "
-            "repeats, or add up rows that count different people."
-        )
-    size = np.ones(len(cell)) if report.people is None else report.people
-    rows, people = np.unique(cell, return_index=True)[1], np.bincount(cell, size)
+class Totals(NamedTuple):
+    treated: np.ndarray  # (cells, treatments): a count, or a rate times the people
+    people: np.ndarray  # 0 where the rate is not known
+    noise_variance: np.ndarray
 
-    def per_head(totals: np.ndarray) -> np.ndarray:
-        return np.column_stack([np.bincount(cell, column) for column in totals.T]) / people[:, None]
+
+def summed(report: Cells, cut: Cut) -> Totals:
+    counted = report.shown
+    _refuse_duplicates(report, cut, counted)
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(cut.cell[counted], values[counted], cut.cells)
 
     if report.noise is None:
-        rate = per_head(report.values * size[:, None])
-        return Summed(rows, rate, 0 * rate, people)
-    impossible = (report.values < 0) | ((report.values > size[:, None]) & (not doses))
-    if (bad := impossible.any(axis=1) & (report.noise == 0)).any():
-        row = bad.argmax()
-        count = report.values[row, impossible[row].argmax()]
-        raise ValueError(
-            f"The cell {report.describe(row)} has a count of {count:g} out of {size[row]:g} "
-            f"({bad.sum()} such cell(s)). If the counts are noised, declare noise= in cells. "
-            "If they count impressions, pass dose=True to from_frames."
-        )
-    rate, added = per_head(report.values), per_head(report.noise[:, None] ** 2) / people[:, None]
-    return Summed(
-        rows, rate, _sampling_variance(rate, people[:, None], added, doses) + added, people
+        treated, noise = report.values * report.people[:, None], np.zeros(len(counted))
+    else:
+        treated, noise = report.values, report.noise
+    return Totals(np.column_stack([*map(total, treated.T)]), total(report.people), total(noise**2))
+
+
+def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:
+    added = [] if report.out_of is None else cut.added  # or else the rates have no weights
+    (part,) = split_by([cut.cell], [report.keys], added)
+    repeats = counted & (np.bincount(part, counted)[part] > 1)
+    if not repeats.any():
+        return
+    found = (
+        f"The report has duplicate cells: {repeats.sum():,} rows repeat one, such as "
+        f"{report.first_of(repeats)}."
+    )
+    if not (columns := _splitting_columns(report, part, repeats)):
+        raise ValueError(f"{found} No other column tells them apart. Remove the repeats.")
+    weights = ", with their people as out_of=" * (report.out_of is None)
+    raise ValueError(
+        f"{found} They differ in {checks.show(columns)}. If those rows count different people, as "
+        f"age groups do, pass bands={checks.show(columns)} to cells{weights}. If they may count "
+        "the same people again, as days and ads do, export the report without that breakdown. If "
+        "they are several treatments, give each a column."
     )
 
 
-def _sampling_variance(
-    rate: np.ndarray, people: np.ndarray, added: np.ndarray, doses: bool
-) -> np.ndarray:
-    """π(1 - π)/n, or a Poisson count's π/n for a dose."""
-    kept = np.clip(rate, 0, np.inf if doses else 1)
-    own = kept if doses else kept * (1 - kept) * people / np.maximum(people - 1, 1)
-    worth = 1 / (1 / people + 4 * added)  # the people whose exact count would be as precise
-    trust = worth / (worth + _PEOPLE_FOR_A_VARIANCE)
-    pooled = np.sum(worth * own, axis=0) / worth.sum() if people.max() > 1 else kept.var(axis=0)
-    return (trust * own + (1 - trust) * pooled) / people
+def _splitting_columns(report: Cells, part: np.ndarray, repeats: np.ndarray) -> list[Any]:
+    """The few columns that it takes to tell the repeated rows apart.
+
+    Metrics do that too, so numbers are dropped first, and columns of many levels before others.
+    """
+    keys = report.keys[np.flatnonzero(repeats).tolist()]
+    codes = {column: level_codes([keys], column)[1][0] for column in keys.columns}
+
+    def distinct_rows(columns: list[Any]) -> int:
+        return row_keys(np.column_stack([part[repeats], *(codes[c] for c in columns)]))[0].max()
+
+    kept, most = keys.columns, distinct_rows(keys.columns)
+    for column in sorted(kept, key=lambda c: (keys.schema[c].is_numeric(), codes[c].max()))[::-1]:
+        if distinct_rows(others := [c for c in kept if c != column]) == most:
+            kept = others
+    return kept

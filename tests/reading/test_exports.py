@@ -1,0 +1,78 @@
+"""Reports as platforms export them. Each must give the rates of the clean one, or say why not."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuplift as ju
+
+AGES = ["18-34", "35-54", "55+"]
+REGIONS = ["east", "holdout", "north", "south"]
+CLEAN = pd.DataFrame([(k, age) for k in REGIONS for age in AGES], columns=["region", "age"]).assign(
+    reached=[0, 300, 900, 0, 0, 0, 100, 500, 600, 400, 900, 1600],
+    people=[1000, 2000, 3000, 1500, 1500, 2000, 500, 1000, 1500, 2000, 1800, 2200],
+)
+# One customer in a hundred people, so that the shop's shares are the census's.
+SALES = CLEAN.loc[CLEAN.index.repeat(CLEAN.people // 100), ["region", "age"]].assign(y=1.0)
+BY_REGION = CLEAN.groupby("region")[["reached", "people"]].sum()
+REGION_RATES = (BY_REGION.reached / BY_REGION.people)[SALES.region].to_numpy()
+CELL_RATES = (CLEAN.reached / CLEAN.people)[SALES.index].to_numpy()
+
+
+def read(report, sales=SALES, *, bands=None, **options):
+    reach = ju.cells(report, "reached", "people", bands=bands)
+    return ju.from_frames(sales, reach, "y", population="region", **options)
+
+
+def rates(data):
+    """At each outcome row, with NaN where it has no cell."""
+    cell = np.asarray(data.annex("outcomes").cell)
+    return np.where(cell >= 0, np.asarray(data.treatments.label)[cell], np.nan)
+
+
+def assert_rates(data, wanted):
+    np.testing.assert_allclose(rates(data), wanted, rtol=1e-6, atol=1e-9)
+
+
+def test_bands_are_added_up_whether_or_not_the_outcomes_have_them():
+    by_hand = read(BY_REGION.reset_index())
+    for found in read(CLEAN, SALES.drop(columns="age"), bands="age"), read(CLEAN, bands=["age"]):
+        assert_rates(found, REGION_RATES)
+        np.testing.assert_allclose(found.annexes[1].noise, by_hand.annexes[1].noise, rtol=1e-6)
+    assert read(CLEAN, bands="age", extra_features=["age"]).encoding.shared_names == ()
+    assert_rates(read(CLEAN), CELL_RATES)
+
+
+def test_the_rates_of_bands_are_weighted_by_their_people():
+    report = CLEAN.assign(share=CLEAN.reached / CLEAN.people)
+    reach = ju.cells(report, rate="share", out_of="people", bands="age")
+    assert_rates(ju.from_frames(SALES, reach, "y", population="region"), REGION_RATES)
+    with pytest.raises(ValueError, match="bands= needs out_of="):
+        ju.cells(report, rate="share", bands="age")
+
+
+def test_the_noise_of_bands_adds_up():
+    reach = ju.cells(CLEAN, "reached", "people", noise=20, bands="age")
+    by_hand = ju.cells(BY_REGION.reset_index(), "reached", "people", noise=20 * 3**0.5)
+    found, wanted = (
+        ju.from_frames(None, side, population="region", features=[]) for side in (reach, by_hand)
+    )
+    np.testing.assert_allclose(found.annexes[1].noise, wanted.annexes[1].noise, rtol=1e-6)
+
+
+def test_a_band_cannot_also_be_a_feature():
+    with pytest.raises(ValueError, match=r"'age'.*extra_features="):
+        read(CLEAN, bands="age", features=["age"])
+
+
+def test_another_column_that_splits_a_cell_is_refused_by_name():
+    days = pd.concat([CLEAN.assign(day=day, account="ours") for day in ("Mon", "Tue")])
+    days = days.assign(clicks=range(24), y=range(24), status=["on"] * 20 + ["paused"] * 4)
+    with pytest.raises(
+        ValueError, match=r"region='east', age='18-34'\..*bands=\['day'\]"
+    ) as caught:
+        read(days)
+    assert "clicks" not in str(caught.value)
+    assert "account" not in str(caught.value)
+    with pytest.raises(ValueError, match=r"differ in \['day'\]"):
+        read(days, bands="age")
