@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
+from tests.helpers import warns
 
 AGES = ["18-34", "35-54", "55+"]
 REGIONS = ["east", "holdout", "north", "south"]
@@ -76,3 +77,36 @@ def test_another_column_that_splits_a_cell_is_refused_by_name():
     assert "account" not in str(caught.value)
     with pytest.raises(ValueError, match=r"differ in \['day'\]"):
         read(days, bands="age")
+
+
+def with_unknown(label="Unknown", people=np.nan):
+    """The platform could not tell the age of a quarter of those whom it reached."""
+    unknown = (BY_REGION[["reached"]] // 4).reset_index().assign(age=label, people=people)
+    return pd.concat([CLEAN.assign(reached=CLEAN.reached * 3 // 4), unknown], ignore_index=True)
+
+
+@pytest.mark.parametrize(
+    "report", [with_unknown(), with_unknown("AGE_UNDETERMINED"), with_unknown("Unbekannt", 0)]
+)
+def test_people_of_an_unknown_band_count_where_the_bands_are_added_up(report):
+    assert_rates(read(report, features=[]), REGION_RATES)
+    assert_rates(read(report, SALES.drop(columns="age"), bands="age"), REGION_RATES)
+
+
+def test_people_who_cannot_be_counted_are_named_with_their_share():
+    with warns(r"3 of the report's 16 rows, with 25.0% of its 'reached'.*Unknown.*bands=\['age'\]"):
+        assert_rates(read(with_unknown()), 0.75 * CELL_RATES)
+    with warns(r"25.0% of its 'reached'.*'Total: all'.*remove them if they are totals"):
+        assert_rates(read(with_unknown("Total: all"), features=[]), 0.75 * REGION_RATES)
+    nowhere = pd.DataFrame({"region": ["Unknown"], "age": "55+", "reached": 5300})
+    with warns(r"50.0% of its 'reached'.*region='Unknown'"):
+        assert_rates(read(pd.concat([CLEAN, nowhere]), bands="age"), REGION_RATES)
+
+
+def test_a_sum_with_a_suppressed_part_is_not_known():
+    report = CLEAN.assign(reached=CLEAN.reached.mask(CLEAN.index == 0))
+    with warns("22.6% of its 'reached'.*'east', age='18-34'.*unlisted=0"), warns("30.0% of all"):
+        found = read(report, features=[])
+    assert_rates(found, np.where(SALES.region == "east", np.nan, REGION_RATES))
+    with pytest.raises(ValueError, match="blank or suppressed"):
+        read(CLEAN.assign(reached=CLEAN.reached.mask(CLEAN.age == "18-34")), bands="age")

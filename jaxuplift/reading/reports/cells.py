@@ -8,6 +8,7 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
+from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import require_columns
 from jaxuplift.data.labels import Label, fold
@@ -43,6 +44,15 @@ class Cells:
     def shown_keys(self) -> nw.DataFrame:
         """What the encoding is learned from."""
         return self.keys.drop(list(self.bands))[np.flatnonzero(self.shown).tolist()]
+
+    def share_of(self, rows: np.ndarray) -> str:
+        """How much of the report these rows are, for a message."""
+        said = f"{rows.sum():,} of the report's {len(rows):,} rows"
+        if self.noise is None:
+            return f"{said} ({rows.mean():.1%})"
+        counts = np.abs(np.nan_to_num(self.values))
+        shares = ratio(rows @ counts, counts.sum(axis=0))
+        return f"{said}, with {shares.max():.1%} of its {self.treatments[shares.argmax()]!r},"
 
     def first_of(self, rows: np.ndarray) -> str:
         return describe(self.keys, self.by, rows.argmax())

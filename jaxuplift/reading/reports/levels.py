@@ -1,5 +1,6 @@
 """The labels in a report's columns, as codes that mean the same in the outcome table."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ import numpy as np
 
 from jaxuplift.data.labels import label_key, label_of
 from jaxuplift.reading.matching import row_keys
+
+# What platforms call the people whom they could not place, as in AGE_RANGE_UNDETERMINED.
+UNKNOWN = re.compile(r"unknown|undetermined|unspecified|undisclosed|unclassified|not set")
 
 
 def level_codes(frames: Sequence[nw.DataFrame], column: Any) -> tuple[list[str], list[np.ndarray]]:
@@ -29,6 +33,15 @@ def split_by(
     """For each frame, a code per row that is the same where the group and these columns are."""
     levels = [level_codes(frames, column)[1] for column in columns]
     return row_keys(*map(np.column_stack, zip(groups, *levels, strict=True)))
+
+
+def is_unknown(frame: nw.DataFrame, columns: Sequence[Any]) -> np.ndarray:
+    """Whether any of these columns says of a row that its people could not be placed."""
+    found = np.zeros(len(frame), bool)
+    for column in columns:
+        levels, (codes,) = level_codes([frame], column)
+        found |= np.array([bool(UNKNOWN.search(level)) for level in levels])[codes]
+    return found
 
 
 def describe(frame: nw.DataFrame, columns: Sequence[Any], row: Any) -> str:

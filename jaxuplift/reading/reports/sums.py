@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.status import warn
 from jaxuplift.reading.matching import row_keys
 from jaxuplift.reading.reports.cells import Cells
-from jaxuplift.reading.reports.levels import level_codes, split_by
+from jaxuplift.reading.reports.levels import is_unknown, level_codes, split_by
 
 
 class Cut(NamedTuple):
@@ -25,17 +26,74 @@ class Totals(NamedTuple):
 
 
 def summed(report: Cells, cut: Cut) -> Totals:
-    counted = report.shown
+    counted = report.shown | _unplaced(report, cut)
     _refuse_duplicates(report, cut, counted)
+    _warn_of_counts_without_people(report, cut, counted)
 
     def total(values: np.ndarray) -> np.ndarray:
-        return np.bincount(cut.cell[counted], values[counted], cut.cells)
+        return np.bincount(cut.cell[counted], np.nan_to_num(values[counted]), cut.cells)
 
     if report.noise is None:
         treated, noise = report.values * report.people[:, None], np.zeros(len(counted))
     else:
         treated, noise = report.values, report.noise
-    return Totals(np.column_stack([*map(total, treated.T)]), total(report.people), total(noise**2))
+    people = total(report.people) * ~_has_blank_part(report, cut)
+    return Totals(np.column_stack([*map(total, treated.T)]), people, total(noise**2))
+
+
+def _unplaced(report: Cells, cut: Cut) -> np.ndarray:
+    """The rows that count people whom the platform could not place in a band.
+
+    Those people are among the other bands' totals. So where the bands are added up, such a row adds
+    to the count alone.
+    """
+    found = ~report.shown & ~np.isnan(report.values).any(axis=1) & (report.noise is not None)
+    if not (found.any() and cut.added):
+        return np.zeros_like(found)
+    unknown = (report.people == 0) | is_unknown(report.keys, cut.added)
+    return found & unknown & np.isin(cut.cell, cut.cell[report.shown])
+
+
+def without_people(report: Cells) -> np.ndarray:
+    """The rows that treated somebody, but do not say out of how many."""
+    nobody = (report.people == 0) & (report.noise is not None)  # a rate of nobody is no loss
+    return (np.isnan(report.people) | nobody) & np.nan_to_num(report.values).any(axis=1)
+
+
+def _warn_of_counts_without_people(report: Cells, cut: Cut, counted: np.ndarray) -> None:
+    if not (lost := without_people(report) & ~counted).any():
+        return
+    bands = [c for c in report.by[1:] if c not in cut.added]
+    bands = [c for c in bands if is_unknown(report.keys, [c])[lost].any()]
+    remedy = (
+        f"To count them, add up that column with bands={checks.show(bands)}."
+        if bands
+        else f"Give them a 0 in {report.out_of!r}, and they count wherever their band is added up."
+    )
+    warn(
+        f"{report.share_of(lost)} have no people in {report.out_of!r} and are left out, such as "
+        f"{report.first_of(lost)}. Fill it in, or remove them if they are totals. If they are "
+        "people whom the platform could not place, every rate is too low and the uplift too "
+        f"large. {remedy}"
+    )
+
+
+def _has_blank_part(report: Cells, cut: Cut) -> np.ndarray:
+    """For each cell. Small counts are the ones that get suppressed, so the rest would mislead."""
+    blank = (report.people > 0) & ~report.shown & np.isin(cut.cell, cut.cell[report.shown])
+    found = np.isin(np.arange(cut.cells), cut.cell[blank])
+    if not blank.any():
+        return found
+    lost = np.isin(cut.cell, cut.cell[blank])
+    message = (
+        f"{report.share_of(lost)} are added up with a row that is blank or suppressed, such as "
+        f"{report.first_of(blank)}, so the sums are not known and are left out. If a blank is "
+        "next to none, pass unlisted=0 to cells. Or else keep the bands apart, in controls=."
+    )
+    if len(np.unique(cut.cell[report.shown & ~lost])) < 2:
+        raise ValueError(message)
+    warn(message)
+    return found
 
 
 def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:

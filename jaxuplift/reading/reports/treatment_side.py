@@ -1,7 +1,7 @@
 """A report as the treatment table, with a row for each cell that the encoding can tell apart."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -16,6 +16,7 @@ from jaxuplift.reading.columns import FrameEncoding, encode, encoded_names
 from jaxuplift.reading.matching import matched, row_keys
 from jaxuplift.reading.populations import Given
 from jaxuplift.reading.reports.cells import Cells, refuse_used_bands
+from jaxuplift.reading.reports.levels import split_by
 from jaxuplift.reading.reports.sums import Cut, Totals, summed
 from jaxuplift.reading.reports.values import refuse_impossible
 from jaxuplift.reading.reports.variance import rate_variance
@@ -55,11 +56,23 @@ def with_cells(
     labels, codes = distinct(places.population, called)
     spelled = positions(labels, labels if len(labels) == 2 else unique(labels))
     (shown_cell,) = row_keys(np.column_stack([places.x, spelled[codes]]))
-    cell = np.full(len(report.keys), -1)
-    cell[report.shown] = shown_cell
+    cell = _cell_of_every_row(report, shown_cell, used)
     totals = summed(report, Cut(cell, shown_cell.max() + 1, added))
-    places = pick(places, np.unique(shown_cell, return_index=True)[1])
-    return matched(_built(raw, report, places, totals, encoding, called))
+    known = totals.people > 0
+    places = pick(places, np.unique(shown_cell, return_index=True)[1][known])
+    return matched(_built(raw, report, places, pick(totals, known), encoding, called))
+
+
+def _cell_of_every_row(report: Cells, shown_cell: np.ndarray, used: list[Any]) -> np.ndarray:
+    """The encoding has not met the rows that are not shown, so they go by their labels."""
+    if report.shown.all():
+        return shown_cell
+    (labels,) = split_by([np.zeros(len(report.keys))], [report.keys], used)
+    by_label = np.full(len(labels), -1)
+    by_label[labels[report.shown]] = shown_cell
+    cell = by_label[labels]
+    cell[report.shown] = shown_cell
+    return cell
 
 
 def _built(
