@@ -3,7 +3,7 @@
 import datetime
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -105,3 +105,8 @@ def positions(labels: Iterable[Any], known: Iterable[Label]) -> np.ndarray:
     loose = {} if set(labels) <= set(exact) else {label_key(k): i for k, i in exact.items()}
     found = [exact[v] if v in exact else loose.get(label_key(v), -1) for v in labels]
     return np.array(found, np.int32)
+
+
+def beyond(labels: Sequence[Label], known: Iterable[Label]) -> list[Label]:
+    """The labels that are not among the known ones."""
+    return [label for label, i in zip(labels, positions(labels, known), strict=True) if i < 0]

@@ -66,7 +66,7 @@ def separate_labels(
         raise ValueError("This encoding has controls or extra features, so use from_frames.")
     encoding = encoding if rates else declared(encoding, treated, untreated, dose)
     raw = {n: t._replace(x=Given(encoding.matrix(*t.x), t.x.name)) for n, t in raw.items()}
-    return matched(build(raw, encoding, rates))
+    return matched(build(raw, encoding, rates), raw.get("outcomes"))
 
 
 def _new_encoding(x: Any) -> Encoding:

@@ -135,7 +135,7 @@ def from_frames(
         measures: list[Any] = [*labels["outcomes"], weight]
         rest = frames["outcomes"].drop(measures, strict=False) if frames else None
         return with_cells(raw, rest, report, layout, population)
-    data = matched(build(raw, layout, rates))
+    data = matched(build(raw, layout, rates), raw.get("outcomes"))
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
     return data

@@ -1,14 +1,18 @@
 """Outcome rows, matched to the cells of a report."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
-from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.encoding import Encoding, check_agree
 from jaxuplift.data.inputs import inputs
+from jaxuplift.data.labels import Label, beyond, distinct
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.rates.saved import CellRates
+from jaxuplift.reading.building import RawTable
 
 # Bands are cut differently if this part of the rows has a value that the report lacks, while the
 # report has one that no row has. Numbers that fall between the report's need no second sign, but a
@@ -25,7 +29,7 @@ def row_keys(*tables: np.ndarray) -> list[np.ndarray]:
     )
 
 
-def matched(data: SeparateLabels) -> SeparateLabels:
+def matched(data: SeparateLabels, outcomes: RawTable | None) -> SeparateLabels:
     """The data with each outcome row's cell, if their treatment side is a report."""
     if data.rates is not None:
         _check_rates_agree(data)
@@ -36,12 +40,8 @@ def matched(data: SeparateLabels) -> SeparateLabels:
     cells = data.rates.model if from_rates else inputs(data, "treatments")
     rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
     listed, cell_x = np.asarray(data.annex("outcomes").cell) >= 0, np.asarray(cells.x)
-    sources = np.array(data.encoding.sources(), object)[shared]
-    for source in dict.fromkeys(sources):
-        own = sources == source
-        columns = np.array(shared)[own]
-        argument = data.encoding.argument_of(columns[0])
-        _check_bands(source, argument, np.asarray(rows.x)[np.ix_(listed, columns)], cell_x[:, own])
+    if listed.any():
+        check_bands(data.encoding, np.asarray(rows.x)[:, shared][listed], cell_x)
 
     ours, theirs = row_keys(
         np.column_stack([rows.x[:, shared], rows.population]),
@@ -59,10 +59,27 @@ def matched(data: SeparateLabels) -> SeparateLabels:
         warn(
             f"The report suppresses or lacks the cells of {np.sum(cell < 0):,} outcome row(s), "
             f"{lacking:.1%} of all. They have no treatment data, so they leave the target."
+            + unlisted_remedy(outcomes, data.encoding.populations, from_rates)
         )
     found = checks.on_device(cell, np.int32)
     return data.map_annexes(
         lambda name, annex: annex._replace(cell=found) if name == "outcomes" else annex
+    )
+
+
+def unlisted_remedy(
+    outcomes: RawTable | None, listed: Sequence[Label], from_rates: bool = False
+) -> str:
+    """For a message: the outcomes' populations that a report lacks, and what to do about it."""
+    labels: list[Label] = []
+    if outcomes is not None:
+        values, name = outcomes.population
+        labels = distinct(checks.flat(values, name), name)[0]
+    lacking = beyond(labels, listed)
+    remedy = "ask for rates that list it with a 0" if from_rates else "pass unlisted=0 to cells"
+    return (
+        f" The report has no rate for the population(s) {checks.show(lacking, 20)}." * bool(lacking)
+        + f" If a cell that is absent or blank had no delivery, {remedy}."
     )
 
 
@@ -77,7 +94,16 @@ def _check_rates_agree(data: SeparateLabels) -> None:
         raise ValueError("The encoding differs from that of the rates. Leave out encoding=.")
 
 
-def _check_bands(name: str, argument: str, rows: np.ndarray, cells: np.ndarray) -> None:
+def check_bands(encoding: Encoding, rows: np.ndarray, cells: np.ndarray) -> None:
+    """Refuse columns that are cut differently. Both matrices have the treatment side's columns."""
+    shared = np.array(encoding.shared_columns(), int)
+    sources = np.array(encoding.sources(), object)[shared]
+    for source in dict.fromkeys(sources):
+        own = sources == source
+        _check_band(source, encoding.argument_of(shared[own][0]), rows[:, own], cells[:, own])
+
+
+def _check_band(name: str, argument: str, rows: np.ndarray, cells: np.ndarray) -> None:
     ours, theirs = row_keys(rows, cells)
     unmatched = ~np.isin(ours, theirs)
     between = unmatched & (rows[:, 0] > cells[:, 0].min()) & (rows[:, 0] < cells[:, 0].max())

@@ -8,10 +8,10 @@ import numpy as np
 
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, distinct, label_key, positions, unique
+from jaxuplift.data.labels import Label, beyond, distinct, label_key, positions, unique
 from jaxuplift.data.status import warn
 
-_DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
+DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
 
 
 class Given(NamedTuple):
@@ -28,9 +28,6 @@ class _Labelled(NamedTuple):
 
     def among(self, known: Sequence[Label]) -> np.ndarray:
         return positions(self.labels, known)[self.codes]
-
-    def beyond(self, known: Sequence[Label]) -> list[Label]:
-        return [v for v, i in zip(self.labels, positions(self.labels, known), strict=True) if i < 0]
 
 
 def population_codes(
@@ -51,12 +48,10 @@ def population_codes(
     labels = known or _common(tables[-1:] if of_cells else tables)
     codes = [table.among(labels) for table in tables]
     lacking = max(np.mean(rows < 0) for rows in codes)
-    extra = [label for table in tables for label in table.beyond(labels)]
+    extra = [label for table in tables for label in beyond(table.labels, labels)]
     # Where each side has labels that the other lacks, they are more likely spelled differently.
     suppressed = of_cells and len(np.unique(codes[0][codes[0] >= 0])) == len(labels)
-    if len(labels) < 2 or (
-        extra and not suppressed and (len(labels) == 2 or lacking >= _DROPPABLE)
-    ):
+    if len(labels) < 2 or (extra and not suppressed and (len(labels) == 2 or lacking >= DROPPABLE)):
         listed = "; ".join(f"{table.name} has {checks.show(table.labels)}" for table in tables)
         wanted = (
             f"the populations {checks.show(known)}"
@@ -64,7 +59,8 @@ def population_codes(
             else "the same populations, two or more"
         )
         unmatched = f" Without a match: {checks.show(extra, 20)}." if extra else ""
-        raise ValueError(f"Each table needs {wanted}, but {listed}.{unmatched}")
+        remedy = " If a report omits rows with no delivery, pass unlisted=0 to cells." * of_cells
+        raise ValueError(f"Each table needs {wanted}, but {listed}.{unmatched}{remedy}")
     if extra and not of_cells:
         warn(
             f"The population(s) {checks.show(extra, 20)} are on one side only, so their rows are "
@@ -73,9 +69,12 @@ def population_codes(
     return labels, codes
 
 
+def spelled_once(labels: list[Label]) -> list[Label]:
+    return [*labels] if len(labels) == 2 else unique(labels)  # a lone "a" and "A" are to differ
+
+
 def _common(tables: Sequence[_Labelled]) -> tuple[Label, ...]:
-    first = tables[0].labels
-    labels = first if len(first) == 2 else unique(first)  # a lone "a" and "A" are meant to differ
+    labels = spelled_once(tables[0].labels)
     matched = positions(tables[-1].labels, labels)
     return tuple(labels[i] for i in np.unique(matched[matched >= 0]))
 

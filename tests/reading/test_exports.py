@@ -1,7 +1,9 @@
 """Reports as platforms export them. Each must give the rates of the clean one, or say why not."""
 
+import jax
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 
 import jaxuplift as ju
@@ -20,8 +22,8 @@ REGION_RATES = (BY_REGION.reached / BY_REGION.people)[SALES.region].to_numpy()
 CELL_RATES = (CLEAN.reached / CLEAN.people)[SALES.index].to_numpy()
 
 
-def read(report, sales=SALES, *, bands=None, **options):
-    reach = ju.cells(report, "reached", "people", bands=bands)
+def read(report, sales=SALES, *, bands=None, unlisted=None, **options):
+    reach = ju.cells(report, "reached", "people", bands=bands, unlisted=unlisted)
     return ju.from_frames(sales, reach, "y", population="region", **options)
 
 
@@ -110,3 +112,76 @@ def test_a_sum_with_a_suppressed_part_is_not_known():
     assert_rates(found, np.where(SALES.region == "east", np.nan, REGION_RATES))
     with pytest.raises(ValueError, match="blank or suppressed"):
         read(CLEAN.assign(reached=CLEAN.reached.mask(CLEAN.age == "18-34")), bands="age")
+
+
+DELIVERED = CLEAN[CLEAN.reached > 0]
+BLANK = CLEAN.assign(reached=CLEAN.reached.replace(0, np.nan))
+
+
+@pytest.mark.parametrize("report", [DELIVERED, BLANK, BLANK.assign(people=DELIVERED.people)])
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas])
+def test_unlisted_cells_have_the_declared_value(report, library):
+    data = read(library(report), unlisted=0)
+    assert_rates(data, CELL_RATES)
+    assert data.encoding == read(CLEAN).encoding
+    assert_rates(read(library(report), unlisted=0, features=[]), REGION_RATES)
+    held = (SALES.region == "holdout").to_numpy()
+    assert_rates(read(report, SALES[held], unlisted=0, encoding=data.encoding), CELL_RATES[held])
+
+
+def test_an_unlisted_cell_is_a_listed_zero():
+    even = CLEAN.assign(people=3000)
+    found, wanted = read(even[even.reached > 0], unlisted=0), read(even)
+    ours, theirs = (np.asarray(data.annexes[0].cell) for data in (found, wanted))
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a[ours], b[theirs], rtol=1e-6),
+        *((data.treatments, data.annexes[1]) for data in (found, wanted)),
+    )
+
+
+def test_unlisted_may_be_another_count_or_rate():
+    assert_rates(read(BLANK, unlisted=5), (BLANK.reached.fillna(5) / CLEAN.people)[SALES.index])
+    with warns("30.0% of all.*'holdout'"):  # an absent count has nothing to be divided by
+        read(DELIVERED, unlisted=5)
+    spend = ju.cells(DELIVERED.drop(columns="people"), rate="reached", unlisted=7)
+    found = ju.from_frames(SALES, spend, "y", population="region")
+    assert_rates(found, CLEAN.reached.replace(0, 7)[SALES.index])
+
+
+def test_without_unlisted_the_missing_populations_are_named():
+    told = r"no rate for the population\(s\) \['holdout'\].*unlisted=0"
+    for report in DELIVERED, BLANK:
+        with warns(f"30.0% of all.*{told}"):
+            assert_rates(read(report), np.where(CELL_RATES > 0, CELL_RATES, np.nan))
+    with pytest.raises(ValueError, match=told):
+        read(BY_REGION.loc[["east"]].reset_index(), SALES[SALES.region <= "holdout"])
+
+
+def test_a_cell_that_lacks_only_its_people_is_not_unlisted():
+    report = CLEAN.assign(people=CLEAN.people.mask(CLEAN.index == 2))
+    with warns("have no people"), warns("15.0% of all"):
+        assert_rates(read(report, unlisted=0), np.where(SALES.index == 2, np.nan, CELL_RATES))
+
+
+def test_what_is_spelled_differently_is_not_unlisted():
+    with pytest.raises(ValueError, match=r"\['N.'\] have no outcome rows.*'holdout', 'north'"):
+        read(DELIVERED.replace({"north": "N."}), unlisted=0)
+    with pytest.raises(ValueError, match="'age' is cut into different bands"):
+        read(DELIVERED.replace({"55+": "55-64"}), unlisted=0)
+
+
+def test_a_sum_that_lacks_a_band_is_told():
+    report = CLEAN[1:]
+    with warns(r"lacks the rows of 5.0% of the outcomes, such as region='east', age='18-34'"):
+        read(report, features=[])
+    with warns(r"lack a row for some level of \['age'\], such as region='east'"):
+        read(report, SALES.drop(columns="age"), bands="age", unlisted=0)
+    towns = report.assign(age=report.region + report.age).rename(columns={"age": "town"})
+    assert len(read(towns, bands="town").treatments.x) == 4
+
+
+def test_a_column_that_splits_no_cell_does_not_make_rows_unlisted():
+    report = BY_REGION.reset_index().assign(day=7)
+    with warns(r"added up over \['day'\]"):
+        found = read(report, SALES.assign(day=SALES.index % 8), unlisted=0, features=[])
+    assert_rates(found, REGION_RATES)

@@ -25,16 +25,25 @@ class Cells:
 
     keys: nw.DataFrame  # the report's other columns
     treatments: tuple[Label, ...]
-    values: np.ndarray  # (rows, treatments): counts, or rates
+    given: np.ndarray  # (rows, treatments): counts, or rates
     people: np.ndarray  # 1, if there is no `out_of`
     out_of: Label | None
     noise: np.ndarray | None  # the standard deviation added to each count; None for rates
     bands: tuple[Any, ...]
+    unlisted: float | None
     by: tuple[Label, ...] = ()  # the keys that name a row in a message
 
     def __repr__(self) -> str:
         columns = checks.show(self.keys.columns)
         return f"Cells({self.shown.sum():,} by {columns}, of {list(self.treatments)})"
+
+    @cached_property
+    def values(self) -> np.ndarray:
+        """Those given, with `unlisted` for a blank. That many need not be in a tiny cell."""
+        if self.unlisted is None:
+            return self.given
+        most = np.inf if self.noise is None else self.people[:, None]
+        return np.where(np.isnan(self.given), np.fmin(self.unlisted, most), self.given)
 
     @cached_property
     def shown(self) -> np.ndarray:
@@ -66,6 +75,7 @@ def cells(
     rate: str | Sequence[str] | None = None,
     noise: float | str = 0.0,
     bands: str | Sequence[str] | None = None,
+    unlisted: float | None = None,
 ) -> Cells:
     """The treatment side as a report with a row per cell. Pass it to `from_frames`.
 
@@ -78,8 +88,10 @@ def cells(
         noise: the standard deviation that was added to each count for privacy, or its column.
         bands: columns that split a cell into different people, such as age or device. Their rows
             are added up. Days and ads are no bands: they reach the same people again.
+        unlisted: the count or rate of a cell that is blank or absent: 0, if the platform leaves
+            out rows with no delivery. Without it, the outcome rows of such a cell leave the target.
 
-    `count` and `rate` may be lists, for several treatments. An empty value is a suppressed cell.
+    `count` and `rate` may be lists, for several treatments.
 
     >>> import pandas as pd
     >>> report = pd.DataFrame({"region": ["north", "south"], "reached": [900, 0], "people": 1000})
@@ -121,8 +133,21 @@ def cells(
         if isinstance(noise, str)
         else np.full(len(frame), checks.numbers(noise, "noise"))
     )
+    spread = np.where(np.isnan(values).all(axis=1), 0, spread)  # nothing was added to a blank
+    if unlisted is not None:
+        if np.ndim(unlisted):
+            raise ValueError("unlisted= takes one number, such as 0.")
+        checks.within(unlisted, 0 if rate is None else -np.inf, np.inf, "unlisted", closed=True)
+        unlisted = float(unlisted)
     found = Cells(
-        keys, names, values, people, out_of, spread if rate is None else None, (*listed(bands),)
+        keys=keys,
+        treatments=names,
+        given=values,
+        people=people,
+        out_of=out_of,
+        noise=spread if rate is None else None,
+        bands=tuple(listed(bands)),
+        unlisted=unlisted,
     )
     if not found.shown.any():
         raise ValueError("Every cell of the report is empty or suppressed.")

@@ -16,6 +16,7 @@ class Cut(NamedTuple):
 
     cell: np.ndarray  # of each row, or -1
     cells: int
+    used: list[Any]  # the columns that tell the cells apart, beginning with the population
     added: list[Any]  # the columns that may split a cell into different people
 
 
@@ -63,8 +64,7 @@ def without_people(report: Cells) -> np.ndarray:
 def _warn_of_counts_without_people(report: Cells, cut: Cut, counted: np.ndarray) -> None:
     if not (lost := without_people(report) & ~counted).any():
         return
-    bands = [c for c in report.by[1:] if c not in cut.added]
-    bands = [c for c in bands if is_unknown(report.keys, [c])[lost].any()]
+    bands = [c for c in cut.used[1:] if is_unknown(report.keys, [c])[lost].any()]
     remedy = (
         f"To count them, add up that column with bands={checks.show(bands)}."
         if bands
