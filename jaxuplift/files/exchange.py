@@ -76,9 +76,13 @@ def _counts_people(data: SeparateLabels) -> bool:
 
 
 def _without_small_cells(data: SeparateLabels) -> SeparateLabels:
-    small = (np.asarray(data.tables()["treatments"].weight) < MIN_GROUP) & _counts_people(data)
+    people = np.asarray(data.tables()["treatments"].weight)
+    small = (people < MIN_GROUP) & _counts_people(data)
     if small.any():
-        warn(f"{small.sum():,} cell(s) of fewer than {MIN_GROUP} people are left out of the rates.")
+        warn(
+            f"{small.sum():,} cell(s) of fewer than {MIN_GROUP} people are left out of the rates: "
+            f"{np.average(small, weights=people):.1%} of the people. Merge them into larger cells."
+        )
     kept = take(data, {"treatments": ~small})
     check_complete(kept)
     return kept

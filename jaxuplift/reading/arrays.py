@@ -59,14 +59,14 @@ def separate_labels(
         name: _raw_table(name, table, None if clusters is None else clusters[i])
         for i, (name, table) in enumerate(given.items())
     }
-    if encoding is None:
+    if whole := encoding is None:
         encoding = rates.encoding if rates else _new_encoding(next(iter(raw.values())).x.values)
     check_encoding(encoding)
     if encoding.control_names or encoding.shared_names is not None:
         raise ValueError("This encoding has controls or extra features, so use from_frames.")
     encoding = encoding if rates else declared(encoding, treated, untreated, dose)
     raw = {n: t._replace(x=Given(encoding.matrix(*t.x), t.x.name)) for n, t in raw.items()}
-    return matched(build(raw, encoding, rates), raw.get("outcomes"))
+    return matched(build(raw, encoding, rates), raw.get("outcomes"), whole)
 
 
 def _new_encoding(x: Any) -> Encoding:

@@ -46,7 +46,10 @@ def build(
     first = not encoding.populations
     of_cells = counted or (rates is not None and isinstance(rates.model, CellRates))
     labels, populations = population_codes(
-        [table.population for table in raw.values()], encoding.populations, of_cells=of_cells
+        [table.population for table in raw.values()],
+        encoding.populations,
+        of_cells=of_cells,
+        of_report=counted,
     )
     encoding = dataclasses.replace(encoding, populations=labels)
     given = {name: table.cluster for name, table in raw.items() if table.cluster is not None}

@@ -135,7 +135,7 @@ def from_frames(
         measures: list[Any] = [*labels["outcomes"], weight]
         rest = frames["outcomes"].drop(measures, strict=False) if frames else None
         return with_cells(raw, rest, report, layout, population)
-    data = matched(build(raw, layout, rates), raw.get("outcomes"))
+    data = matched(build(raw, layout, rates), raw.get("outcomes"), encoding is None)
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
     return data
@@ -189,8 +189,13 @@ def _without_unknown_levels(
             if fold(text) not in listed_levels
             and (not column.flagged or shares[fold(text)] * rows >= _NOT_RARE)
         ]
-        if lacking and column.flagged:  # or else the encoding has warned
-            warn(f"The rates lack the level(s) {checks.show(lacking)} of column {column.name!r}.")
-        unknown |= np.isin(contents.texts, lacking)[contents.values]
+        own = np.isin(contents.texts, lacking)[contents.values]
+        if lacking:
+            warn(
+                f"The rates lack the level(s) {checks.show(lacking)} of column {column.name!r}, so "
+                f"{own.mean():.1%} of the outcome rows leave the target. Spell them as the rates "
+                f"do, which have {checks.show(column.levels)}, or ask for rates that cover them."
+            )
+        unknown |= own
     cell = checks.on_device(-unknown.astype(int), np.int32)
     return data.map_annexes(lambda _, annex: annex._replace(cell=cell)) if unknown.any() else data

@@ -1,10 +1,12 @@
 """Outcome rows, matched to the cells of a report."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, check_agree
 from jaxuplift.data.inputs import inputs
@@ -29,8 +31,11 @@ def row_keys(*tables: np.ndarray) -> list[np.ndarray]:
     )
 
 
-def matched(data: SeparateLabels, outcomes: RawTable | None) -> SeparateLabels:
-    """The data with each outcome row's cell, if their treatment side is a report."""
+def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> SeparateLabels:
+    """The data with each outcome row's cell, if their treatment side is a report.
+
+    Outcomes that are not `whole`, but a batch or a holdout, need not reach every cell.
+    """
     if data.rates is not None:
         _check_rates_agree(data)
     from_rates = data.rates is not None and isinstance(data.rates.model, CellRates)
@@ -40,11 +45,12 @@ def matched(data: SeparateLabels, outcomes: RawTable | None) -> SeparateLabels:
     cells = data.rates.model if from_rates else inputs(data, "treatments")
     rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
     listed, cell_x = np.asarray(data.annex("outcomes").cell) >= 0, np.asarray(cells.x)
+    x = np.asarray(rows.x)[:, shared]
     if listed.any():
-        check_bands(data.encoding, np.asarray(rows.x)[:, shared][listed], cell_x)
+        check_bands(data.encoding, x[listed], cell_x)
 
     ours, theirs = row_keys(
-        np.column_stack([rows.x[:, shared], rows.population]),
+        np.column_stack([x, rows.population]),
         np.column_stack([cell_x, cells.population]),
     )
     position = np.full(len(ours) + len(theirs), -1)
@@ -61,6 +67,9 @@ def matched(data: SeparateLabels, outcomes: RawTable | None) -> SeparateLabels:
             f"{lacking:.1%} of all. They have no treatment data, so they leave the target."
             + unlisted_remedy(outcomes, data.encoding.populations, from_rates)
         )
+    if whole:
+        people = np.ones(len(cell_x)) if from_rates else np.asarray(data.both()[1].weight, float)
+        _warn_of_unused_cells(data.encoding, pick((x, rows.population), listed), cells, people)
     found = checks.on_device(cell, np.int32)
     return data.map_annexes(
         lambda name, annex: annex._replace(cell=found) if name == "outcomes" else annex
@@ -83,6 +92,37 @@ def unlisted_remedy(
     )
 
 
+def _warn_of_unused_cells(
+    encoding: Encoding, rows: tuple[Values, Values], cells: Any, people: np.ndarray
+) -> None:
+    """Of populations and levels that no outcome row has. A single cell may be empty by chance."""
+    (x, population), cell_x = map(np.asarray, rows), np.asarray(cells.x)
+    names = np.array(encoding.names + encoding.control_names, object)[encoding.shared_columns()]
+    unused = ~np.isin(cells.population, population)
+    labels = [encoding.populations[k] for k in np.unique(np.asarray(cells.population)[unused])]
+    causes = [f"the population(s) {checks.show(labels, 20)}"] * bool(labels)
+    for source, own in _columns(encoding).items():
+        ours, theirs = row_keys(x[:, own], cell_x[:, own])
+        if (new := ~np.isin(theirs, ours) & ~unused).any():
+            flags = names[own & cell_x[new].any(axis=0) & (names != source)]
+            causes.append(checks.show(flags) if len(flags) else f"some values of {source!r}")
+            unused |= new
+    if unused.any():
+        warn(
+            f"No outcome row has {' or '.join(causes)}, so {unused.sum():,} of the report's cells "
+            f"are not used: {np.average(unused, weights=people):.1%} of its "
+            f"{'cells' if np.all(people == 1) else 'people'}. If they are your customers by "
+            "another name, spell both alike. If they are people whom the platform could not place, "
+            "the other rates may be off: add up such a band with bands=. Otherwise remove them."
+        )
+
+
+def _columns(encoding: Encoding) -> dict[str, np.ndarray]:
+    """For each column of the treatment side, which of its encoded columns come from it."""
+    sources = np.array(encoding.sources(), object)[encoding.shared_columns()]
+    return {source: sources == source for source in dict.fromkeys(sources)}
+
+
 def _check_rates_agree(data: SeparateLabels) -> None:
     """An `encoding=` from elsewhere must not give the rates' columns another meaning."""
     ours, theirs = data.encoding, data.rates.encoding
@@ -97,9 +137,7 @@ def _check_rates_agree(data: SeparateLabels) -> None:
 def check_bands(encoding: Encoding, rows: np.ndarray, cells: np.ndarray) -> None:
     """Refuse columns that are cut differently. Both matrices have the treatment side's columns."""
     shared = np.array(encoding.shared_columns(), int)
-    sources = np.array(encoding.sources(), object)[shared]
-    for source in dict.fromkeys(sources):
-        own = sources == source
+    for source, own in _columns(encoding).items():
         _check_band(source, encoding.argument_of(shared[own][0]), rows[:, own], cells[:, own])
 
 

@@ -31,11 +31,12 @@ class _Labelled(NamedTuple):
 
 
 def population_codes(
-    columns: Sequence[Given], known: tuple[Label, ...], *, of_cells: bool = False
+    columns: Sequence[Given], known: tuple[Label, ...], *, of_cells: bool, of_report: bool
 ) -> tuple[tuple[Label, ...], list[Any]]:
     """The populations' labels, and each table's rows as positions among them, or -1 if dropped.
 
-    A report `of_cells` may lack populations, whose rows then simply have no treatment data.
+    A report `of_cells` may lack populations, whose rows then simply have no treatment data. The
+    last column is `of_report` if that is given itself, and not as fitted rates.
     """
     arrays = [checks.flat(*column) for column in columns]
     if is_traced(arrays):
@@ -61,10 +62,14 @@ def population_codes(
         unmatched = f" Without a match: {checks.show(extra, 20)}." if extra else ""
         remedy = " If a report omits rows with no delivery, pass unlisted=0 to cells." * of_cells
         raise ValueError(f"Each table needs {wanted}, but {listed}.{unmatched}{remedy}")
-    if extra and not of_cells:
+    if of_cells:  # the outcome rows that have no cell are told of once they are matched
+        extra = beyond(tables[-1].labels, labels) if of_report else []
+        lacking = np.mean(codes[-1] < 0)
+    if extra:
         warn(
             f"The population(s) {checks.show(extra, 20)} are on one side only, so their rows are "
-            f"dropped: at most {lacking:.1%} of a table."
+            f"dropped: at most {lacking:.1%} of a table. If they are spelled differently on the "
+            "other, spell them alike. Otherwise remove them."
         )
     return labels, codes
 

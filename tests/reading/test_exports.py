@@ -185,3 +185,21 @@ def test_a_column_that_splits_no_cell_does_not_make_rows_unlisted():
     with warns(r"added up over \['day'\]"):
         found = read(report, SALES.assign(day=SALES.index % 8), unlisted=0, features=[])
     assert_rates(found, REGION_RATES)
+
+
+def test_cells_that_no_outcome_row_can_fall_in_are_told(key):
+    report = with_unknown(people=1000)
+    with warns(r"has \['age=Unknown'\], so 4 of.* 16.7% of its people.*bands="):
+        read(report)
+    sales = SALES[SALES.region != "north"]
+    with warns(r"population\(s\) \['north'\], so 3 of.* 15.0% of its people"):
+        read(CLEAN, sales)
+    alone = ju.from_frames(None, ju.cells(CLEAN, "reached", "people"), population="region")
+    with warns(r"\['north'\].* 25.0% of its cells"):
+        ju.from_frames(sales, ju.fit_rates(key, alone), "y", population="region")
+
+
+def test_a_population_that_the_encoding_lacks_takes_no_other_ones_place():
+    later = pd.concat([CLEAN, CLEAN[:3].assign(region="west", reached=7)])
+    with warns(r"\['west'\].*20.0%"):
+        assert_rates(read(later, encoding=read(CLEAN).encoding), CELL_RATES)

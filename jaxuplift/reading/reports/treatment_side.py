@@ -9,6 +9,7 @@ import numpy as np
 from jaxuplift.arrays.values import pick
 from jaxuplift.data import checks
 from jaxuplift.data.labels import beyond, distinct, label_key, positions, unique
+from jaxuplift.data.sampling import take
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
 from jaxuplift.reading.building import RawTable, build
@@ -75,7 +76,7 @@ def with_cells(
     x, position = (np.concatenate(parts)[first[known]] for parts in zip(*sides, strict=True))
     populations = Given(labels[position], f"column {population!r} of the report")
     data = _built(raw, report, x, populations, pick(totals, known), encoding)
-    return matched(data, raw.get("outcomes"))
+    return matched(data, raw.get("outcomes"), whole=not given.populations)
 
 
 def _places(
@@ -157,4 +158,6 @@ def _built(
     data = build(raw | {"treatments": table}, encoding, counted=True)
     variance = 0 * rate if report.noise is None else rate_variance(totals, encoding.kind == "doses")
     noise = checks.on_device(variance)
-    return data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
+    data = data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
+    # A cell of a population that the encoding lacks has no weight, and must match no row.
+    return take(data, {"treatments": np.asarray(data.tables()["treatments"].weight) > 0})
