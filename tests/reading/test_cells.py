@@ -142,3 +142,64 @@ def test_the_refusal_of_text_gives_the_arguments_that_read_it(typed, arguments):
     offered = str(caught.value).split("pandas.read_csv, pass ")[1].removesuffix(".")
     assert eval(f"dict({offered})") == arguments
     assert pd.read_csv(io.StringIO(saved), **arguments).rate.dtype.kind in "if"
+
+
+def coded(column, code):
+    return REPORT.assign(**{column: REPORT[column].mask(REPORT.index == 4, code)})
+
+
+def test_a_count_far_outside_its_noise_is_refused():
+    for code in (-999_999, 999_999):
+        with pytest.raises(ValueError, match=rf"k=1, age='35-54'.*na_values=\[{code}\]"):
+            counted(coded("reached", code), noise=20)
+    assert counted(coded("reached", -150), noise=20).treatments.label.min() < 0
+
+
+@pytest.mark.parametrize("code", [-1, -98, -666_666_666, 999.9, 2**31 - 1])
+def test_a_rate_that_is_a_code_gets_a_warning(code):
+    report = REPORT.assign(rate=(REPORT.reached / REPORT.people).mask(REPORT.index == 4, code))
+    with warns(rf"k=1, age='35-54'.*suppressed.*na_values=\[{code}\]"):
+        ju.from_frames(SALES, ju.cells(report, rate="rate"), "y", population="k")
+
+
+@pytest.mark.parametrize(
+    "rates", [[-1, 0, 1], [-500, -99, 300], [0, 999, 400], [0, 0, 999], [0.001, 5, 0]]
+)
+def test_rates_that_may_well_be_real_get_none(rates):
+    report = pd.DataFrame({"k": range(3), "rate": rates})
+    found = ju.from_frames(None, ju.cells(report, rate="rate"), population="k", features=[])
+    np.testing.assert_allclose(np.sort(found.treatments.label), np.sort(rates), rtol=1e-6)
+
+
+def test_a_size_that_is_a_code_gets_a_warning():
+    with warns("'people' of the report has 99999"):
+        counted(coded("people", 99_999))
+
+
+@pytest.mark.parametrize(
+    ("counts", "unit"),
+    [
+        (REPORT.reached / REPORT.people, "shares: pass them as rate="),
+        (REPORT.reached / 10, "in thousands"),
+        (REPORT.reached * 100.37, "unit of 'people'"),
+    ],
+)
+def test_counts_that_are_not_whole_work_with_a_warning(counts, unit):
+    report = REPORT.assign(reached=counts, people=REPORT.people * 200)
+    with warns(f"not whole.*{unit}"):
+        found = counted(report).treatments.label
+    np.testing.assert_allclose(np.sort(found), np.sort(counts / report.people), rtol=1e-6)
+
+
+def test_arms_cannot_add_up_to_more_than_the_people():
+    def arms(mail, call, names=("mail", "call"), **options):
+        report = pd.DataFrame({"k": range(3), "none": 1, "mail": mail, "call": call, "n": 1001})
+        side = ju.cells(report, names, "n")
+        return ju.from_frames(None, side, population="k", features=[], **options)
+
+    with pytest.raises(ValueError, match=r"k=2, the arms add up to 1700 out of 1001.*untreated="):
+        arms([0, 800, 800], [0, 0, 900], untreated="none")
+    assert arms([0, 800, 800], [0, 0, 900]).encoding.kind == "flags"
+    assert arms([0, 800, 501], [0, 0, 501], untreated="none").encoding.kind == "arms"  # rounded
+    with pytest.raises(ValueError, match="count= lists 'none'"):
+        arms([0, 800, 0], 0, names=("none", "mail"), untreated="None")

@@ -203,3 +203,9 @@ def test_a_population_that_the_encoding_lacks_takes_no_other_ones_place():
     later = pd.concat([CLEAN, CLEAN[:3].assign(region="west", reached=7)])
     with warns(r"\['west'\].*20.0%"):
         assert_rates(read(later, encoding=read(CLEAN).encoding), CELL_RATES)
+
+
+def test_people_of_an_unknown_band_cannot_outnumber_the_cell():
+    report = with_unknown()
+    with pytest.raises(ValueError, match="region='south' has a count of 7175 out of 6000"):
+        read(report.assign(reached=report.reached.mask(report.index == 15, 5000)), bands="age")

@@ -127,7 +127,7 @@ def cells(
 
     values = np.column_stack([*map(numbers, names)])
     people = np.ones(len(frame)) if out_of is None else numbers(out_of)
-    checks.refuse_rows(people < 0, f"Column {out_of!r} of the report", "a negative value")
+    checks.refuse_rows(people < 0, f"Column {out_of!r} of the report", "a negative value or code")
     spread = (
         numbers(noise)
         if isinstance(noise, str)

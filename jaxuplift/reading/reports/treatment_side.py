@@ -23,9 +23,9 @@ from jaxuplift.reading.reports.absent import (
     with_absent_cells,
 )
 from jaxuplift.reading.reports.cells import Cells, refuse_used_bands
-from jaxuplift.reading.reports.levels import UNKNOWN, split_by
+from jaxuplift.reading.reports.levels import UNKNOWN, describe, split_by
 from jaxuplift.reading.reports.sums import Cut, Totals, summed
-from jaxuplift.reading.reports.values import refuse_impossible
+from jaxuplift.reading.reports.values import check_values, refuse_impossible
 from jaxuplift.reading.reports.variance import rate_variance
 from jaxuplift.reading.roles import listed
 from jaxuplift.reading.series import read_labels
@@ -54,8 +54,7 @@ def with_cells(
     in_both = [c for c in report.keys.columns if outcomes is not None and c in outcomes.columns]
     added = [c for c in listed([*report.bands, *in_both]) if c not in used]
     report = dataclasses.replace(report, by=(*used, *added))
-    if report.noise is not None:
-        refuse_impossible(report, kind == "doses")
+    check_values(report, encoding)
 
     # Only to tell which rows the report lacks are the outcomes needed before `matched`.
     fills = absent_rate(report) is not None
@@ -70,8 +69,15 @@ def with_cells(
 
     first = np.unique(np.concatenate(codes), return_index=True)[1]
     cut = Cut(_cell_of_every_row(report, codes[0], rows, used), len(first), used, added)
-    totals = with_absent_bands(summed(report, cut), report, cut, rows)
-    totals = with_absent_cells(totals, report, cut)
+    totals = summed(report, cut)
+    if report.noise is not None and not report.shown.all():  # people of no band may be too many
+        refuse_impossible(
+            totals,
+            kind,
+            lambda bad: describe(report.keys, used, np.argmax(cut.cell == bad.argmax())),
+            report.out_of,
+        )
+    totals = with_absent_cells(with_absent_bands(totals, report, cut, rows), report, cut)
     known = totals.people > 0
     x, position = (np.concatenate(parts)[first[known]] for parts in zip(*sides, strict=True))
     populations = Given(labels[position], f"column {population!r} of the report")
