@@ -203,3 +203,20 @@ def test_arms_cannot_add_up_to_more_than_the_people():
     assert arms([0, 800, 501], [0, 0, 501], untreated="none").encoding.kind == "arms"  # rounded
     with pytest.raises(ValueError, match="count= lists 'none'"):
         arms([0, 800, 0], 0, names=("none", "mail"), untreated="None")
+
+
+def dose_variance(totals, people=1000, **options):
+    report = pd.DataFrame({"k": range(len(totals)), "total": totals, "people": people})
+    side = ju.cells(report, "total", "people", **options)
+    data = ju.from_frames(None, side, population="k", features=[], dose=True)
+    return np.asarray(data.annexes[1].noise)[np.argsort(data.treatments.population), 0]
+
+
+def test_only_a_count_of_events_has_poisson_variance():
+    counts = np.array([1_000_000, 3_000_000, 2_000_001])
+    np.testing.assert_allclose(dose_variance(counts, 1e6), counts / 1e12, rtol=1e-3)
+    for unit in (1e-12, 1e-6, 1e-3):
+        assert not dose_variance(unit * (counts + 500), 1e6).any()
+    with warns("exact amounts, such as spend in thousands.*rate="):
+        assert not dose_variance([0, 4, 12]).any()
+    np.testing.assert_allclose(dose_variance([0, 4, 12], noise=2), 4e-6, rtol=1e-6)

@@ -83,7 +83,7 @@ def cells(
 
     Args:
         count, out_of: the columns with the number treated and the number of people. With
-            `dose=True` in `from_frames`, the count is of units, such as impressions.
+            `dose=True` in `from_frames`, the count is a total, such as impressions or spend.
         rate: in their place, the column with an exact rate in any unit, such as spend per head.
         noise: the standard deviation that was added to each count for privacy, or its column.
         bands: columns that split a cell into different people, such as age or device. Their rows

@@ -162,8 +162,7 @@ def _built(
         controls=checks.on_device(controls) if controls.shape[1] else None,
     )
     data = build(raw | {"treatments": table}, encoding, counted=True)
-    variance = 0 * rate if report.noise is None else rate_variance(totals, encoding.kind == "doses")
-    noise = checks.on_device(variance)
+    noise = checks.on_device(rate_variance(report, totals, encoding.kind == "doses"))
     data = data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
     # A cell of a population that the encoding lacks has no weight, and must match no row.
     return take(data, {"treatments": np.asarray(data.tables()["treatments"].weight) > 0})

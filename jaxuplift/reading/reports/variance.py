@@ -2,17 +2,44 @@
 
 import numpy as np
 
+from jaxuplift.data import checks
+from jaxuplift.data.status import warn
+from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.sums import Totals
+from jaxuplift.reading.reports.values import is_whole
 
 # A cell's own rate decides its variance only if it rests on well over this many people. Otherwise
 # a chance rate of 0 would pass for an exact one.
 _PEOPLE_FOR_A_VARIANCE = 30
+# Per head. Spend in whole thousands stays far below this, and impressions or visits lie above.
+_FEWEST_EVENTS = 0.1
+_MATTERS = 0.02  # of the rates' variance: by that part, the wrong reading would move the uplift
 
 
-def rate_variance(totals: Totals, doses: bool) -> np.ndarray:
+def rate_variance(report: Cells, totals: Totals, doses: bool) -> np.ndarray:
     people = totals.people[:, None]
-    added = totals.noise_variance[:, None] / people**2
-    return _sampling_variance(totals.treated / people, people, added, doses) + added
+    if report.noise is None:
+        return np.zeros_like(totals.treated)
+    rate, added = totals.treated / people, totals.noise_variance[:, None] / people**2
+    sampling = _sampling_variance(rate, people, added, doses)
+    return added + (sampling * _counts_events(report, rate, sampling) if doses else sampling)
+
+
+def _counts_events(report: Cells, rate: np.ndarray, poisson: np.ndarray) -> np.ndarray:
+    """Whether each dose is a count. Poisson's variance would tie any other total to its unit."""
+    assert report.noise is not None
+    given, noised = report.given[report.shown], report.noise[report.shown] > 0
+    whole = (is_whole(given) | noised[:, None]).all(axis=0)
+    frequent = np.nansum(given, axis=0) >= _FEWEST_EVENTS * report.people[report.shown].sum()
+    matters = poisson.mean(axis=0) > _MATTERS * rate.var(axis=0)
+    if (unclear := np.flatnonzero(whole & ~frequent & matters)).size and not noised.any():
+        warn(
+            f"The totals of {checks.show(report.treatments[j] for j in unclear)} are so small for "
+            "their people that they are taken as exact amounts, such as spend in thousands. If "
+            "they are, pass them per head as rate=. If they count rare events in a sample, pass a "
+            "column of their square roots as noise=."
+        )
+    return whole & frequent
 
 
 def _sampling_variance(
