@@ -155,7 +155,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         identified_rows=(rows.identified & identified)[one],
         populations=populations,
     )
-    return dataclasses.replace(found, warnings=(*doubts(rows, data), *_warnings(found)))
+    return dataclasses.replace(found, warnings=(*doubts(rows, data), *_warnings(found, data)))
 
 
 def _clustering(scores: Scores) -> float:
@@ -196,9 +196,12 @@ def _populations(scores: Scores, clustering: float) -> Populations:
     )
 
 
-def _warnings(found: Diagnosis) -> tuple[str, ...]:
-    assert found.populations is not None
-    sizes, many = found.effective_sizes, len(found.populations.labels) > 2
+def _warnings(found: Diagnosis, data: SeparateLabels) -> tuple[str, ...]:
+    sizes, many = found.effective_sizes, len(data.encoding.populations) > 2
+    if (
+        data.has_cells and not np.asarray(data.annex("treatments").noise).any()
+    ):  # exact rates are no sample
+        sizes = {sample: size for sample, size in sizes.items() if sample[0] == "outcomes"}
     fewest = min(sizes.values())
     if many:  # small populations are no fault when there are many
         tables = {table for table, _ in sizes}

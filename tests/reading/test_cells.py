@@ -220,3 +220,14 @@ def test_only_a_count_of_events_has_poisson_variance():
     with warns("exact amounts, such as spend in thousands.*rate="):
         assert not dose_variance([0, 4, 12]).any()
     np.testing.assert_allclose(dose_variance([0, 4, 12], noise=2), 4e-6, rtol=1e-6)
+
+
+def test_exact_rates_are_no_small_sample(key):
+    report = ADS.groupby("k", as_index=False).t.mean().assign(people=8)
+
+    def told(side):
+        found = ju.diagnose(key, ju.from_frames(SALES, side, "y", population="k", controls=["b"]))
+        return "effective rows" in " ".join(found.warnings)
+
+    assert not told(ju.cells(report, rate="t"))
+    assert told(ju.cells(report.assign(t=(8 * report.t).round()), "t", "people"))
