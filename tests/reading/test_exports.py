@@ -209,3 +209,7 @@ def test_people_of_an_unknown_band_cannot_outnumber_the_cell():
     report = with_unknown()
     with pytest.raises(ValueError, match="region='south' has a count of 7175 out of 6000"):
         read(report.assign(reached=report.reached.mask(report.index == 15, 5000)), bands="age")
+
+
+def test_metrics_that_are_not_used_do_not_matter():
+    assert_rates(read(CLEAN.assign(cost_per_head=5 / CLEAN.reached)), CELL_RATES)

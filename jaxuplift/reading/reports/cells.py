@@ -159,7 +159,7 @@ def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
     """A row of totals would count its people twice, or pass for a population."""
 
     def texts(frame: nw.DataFrame | None, column: str) -> set[str]:
-        if frame is None or column not in frame.columns:
+        if frame is None or column not in frame.columns or frame.schema[column].is_numeric():
             return set()
         return {fold(text) for text in read(frame.get_column(column)).texts}
 
