@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import fold, iso_moment, label_of
+from jaxuplift.data.status import warn
 
 NUMERAL = re.compile(r"[-+]?[$€£]? ?(\d[\d., ]*|[.,]\d+)([eE][-+]?\d+)? ?[%€]?")
 _NOTATIONS = {
@@ -20,6 +21,7 @@ _NOTATIONS = {
     'thousands=".", decimal=","': r"\d+(\.\d{3})*(,\d*)?",
     'thousands=" "': r"\d+( \d{3})*(\.\d*)?",
 }
+_UNDOTTED = 10  # times the dotted values' median: real whole values are like the others
 _DAY = 86_400e6  # microseconds
 _BINARY = {"yes": 1.0, "true": 1.0, "no": 0.0, "false": 0.0}
 
@@ -178,4 +180,25 @@ def read_numbers(frame: nw.DataFrame, column: Any, name: str, *, gaps: bool = Fa
             + contents.how_to_read()
         )
     checks.refuse_rows(np.isnan(values) & (not gaps), name, "an empty cell")
+    _warn_of_thousands(values, name)
     return values
+
+
+def _warn_of_thousands(values: np.ndarray, name: str) -> None:
+    """Whole numbers with a dot for thousands are read as 950 and 3.636, and nothing fails.
+
+    The sign is that the values with three decimals are the small ones, yet never below 1.
+    """
+    sizes = np.abs(values[np.abs(values) > 0])
+    if not len(sizes) or not 1 <= sizes.min() <= sizes.max() < 1000:
+        return
+    units = np.round(1000 * sizes)
+    dotted = units % 1000 > 0
+    if not np.allclose(units, 1000 * sizes, 1e-7) or dotted.all() or not np.any(units % 10):
+        return
+    if sizes[~dotted].mean() > _UNDOTTED * np.median(sizes[dotted]):
+        example = sizes[units % 10 > 0][0]
+        warn(
+            f"{name} has small values with three decimals, such as {example:.3f}, beside large "
+            'whole ones. If the dot marks thousands, pass thousands="." to pandas.read_csv.'
+        )

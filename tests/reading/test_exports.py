@@ -213,3 +213,17 @@ def test_people_of_an_unknown_band_cannot_outnumber_the_cell():
 
 def test_metrics_that_are_not_used_do_not_matter():
     assert_rates(read(CLEAN.assign(cost_per_head=5 / CLEAN.reached)), CELL_RATES)
+
+
+def test_a_dot_for_thousands_is_told_in_a_dose_and_in_an_outcome():
+    def misread(numbers):
+        return [float(f"{n:,}".replace(",", ".")) for n in numbers]
+
+    impressions = CLEAN.assign(reached=misread(3 * CLEAN.reached + 1))
+    with warns(r"'reached' of the report.*2.701.*thousands=\"\.\""):
+        read(impressions, dose=True)
+    spend = np.random.default_rng(0).lognormal(6.5, 1, len(SALES))
+    with warns("'y' of the outcomes.*thousands="):
+        read(CLEAN, SALES.assign(y=misread(spend.astype(int))))
+    kilograms = np.where(spend < 400, 2, 1 + spend / 1000).round(3)
+    assert_rates(read(CLEAN, SALES.assign(y=kilograms)), CELL_RATES)
