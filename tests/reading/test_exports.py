@@ -227,3 +227,22 @@ def test_a_dot_for_thousands_is_told_in_a_dose_and_in_an_outcome():
         read(CLEAN, SALES.assign(y=misread(spend.astype(int))))
     kilograms = np.where(spend < 400, 2, 1 + spend / 1000).round(3)
     assert_rates(read(CLEAN, SALES.assign(y=kilograms)), CELL_RATES)
+
+
+def test_a_stray_outcome_row_does_not_pass_for_a_holdout():
+    def with_row(region):
+        return pd.concat([SALES, SALES[-1:].assign(region=region)])
+
+    with pytest.raises(ValueError, match=r"outcomes have a row of totals, \['Total'\]"):
+        read(DELIVERED, with_row("Total"), unlisted=0)
+    with warns(r"\['suoth'\] count as unlisted, but have only 1"):
+        read(DELIVERED, with_row("suoth"), unlisted=0)
+
+
+@pytest.mark.parametrize("label", ["unknown", None])
+def test_customers_whom_the_shop_cannot_place_are_not_unlisted(label):
+    sales = pd.concat([SALES, SALES[-4:].assign(age=label)])
+    with warns("lacks the cells of 4 outcome row"):
+        assert_rates(read(DELIVERED, sales, unlisted=0), [*CELL_RATES, *[np.nan] * 4])
+    found = read(DELIVERED, sales, unlisted=0, features=[])
+    assert_rates(found, [*REGION_RATES, *REGION_RATES[-4:]])

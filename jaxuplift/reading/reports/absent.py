@@ -27,12 +27,16 @@ def absent_rate(report: Cells) -> float | None:
     return report.unlisted if report.noise is None or report.unlisted == 0 else None
 
 
-def with_absent_cells(totals: Totals, report: Cells, cut: Cut) -> Totals:
+def with_absent_cells(totals: Totals, report: Cells, cut: Cut, outcomes: Outcomes | None) -> Totals:
     """Give each cell that only the outcomes have the unlisted rate, and the median size."""
-    if (rate := absent_rate(report)) is None:
+    if (rate := absent_rate(report)) is None or outcomes is None:
         return totals
-    treated_somebody = np.isin(np.arange(cut.cells), cut.cell[without_people(report)])
-    absent = (totals.people == 0) & ~treated_somebody
+    treated_somebody = cut.cell[without_people(report)]
+    # Customers whom the shop could not place are in some listed cell, and not in an untreated one.
+    unplaced = outcomes.cell[is_unknown(outcomes.frame, cut.used, empty=True)]
+    absent = (totals.people == 0) & ~np.isin(
+        np.arange(cut.cells), np.append(treated_somebody, unplaced)
+    )
     people = np.where(absent, np.median(totals.people[totals.people > 0]), totals.people)
     treated = np.where(absent[:, None], rate * people[:, None], totals.treated)
     return totals._replace(treated=treated, people=people)
@@ -49,16 +53,18 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut, outcomes: Outcome
     if outcomes is None or not alike:
         return totals
 
+    weight = outcomes.weight * ~is_unknown(outcomes.frame, alike, empty=True)
+
     def absent_rows(columns: list[Any]) -> np.ndarray:
         ours, theirs = split_by([cut.cell, outcomes.cell], [report.keys, outcomes.frame], columns)
         is_listed = ~np.isnan(report.people) | without_people(report)
-        return ~np.isin(theirs, ours[is_listed]) & (totals.people[outcomes.cell] > 0)
+        return ~np.isin(theirs, ours[is_listed]) & (totals.people[outcomes.cell] > 0) & (weight > 0)
 
     absent = absent_rows(alike)
     if (rate := absent_rate(report)) is not None:
         # A column that splits no cell may mean something else in the report, such as its last day.
         filled = absent_rows([c for c in alike if c in splitting])
-        weights = (outcomes.weight * rows for rows in (filled, 1))
+        weights = (weight * rows for rows in (filled, 1))
         share = ratio(*(np.bincount(outcomes.cell, w, cut.cells) for w in weights))
         treated = (1 - share)[:, None] * totals.treated + (share * rate * totals.people)[:, None]
         totals = Totals(treated, totals.people, (1 - share) ** 2 * totals.noise_variance)

@@ -12,11 +12,9 @@ from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import require_columns
 from jaxuplift.data.labels import Label, fold
-from jaxuplift.reading.reports.levels import describe
+from jaxuplift.reading.reports.levels import TOTALS, describe
 from jaxuplift.reading.roles import listed, refuse_lists
 from jaxuplift.reading.series import read, read_numbers, required_frame
-
-_TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "all", "overall"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -166,7 +164,7 @@ def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
     keys = report.keys[np.flatnonzero(report.shown).tolist()]
     for column in keys.columns:
         found = texts(keys, column)
-        if len(found) > 1 and (totals := (found & _TOTALS) - texts(outcomes, column)):
+        if len(found) > 1 and (totals := (found & TOTALS) - texts(outcomes, column)):
             raise ValueError(
                 f"The report has a row of totals: column {column!r} holds {checks.show(totals)}, "
                 "which no outcome row does. Remove the Total rows."

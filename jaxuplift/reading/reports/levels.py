@@ -12,6 +12,7 @@ from jaxuplift.reading.matching import row_keys
 
 # What platforms call the people whom they could not place, as in AGE_RANGE_UNDETERMINED.
 UNKNOWN = re.compile(r"unknown|undetermined|unspecified|undisclosed|unclassified|not set")
+TOTALS = {"total", "totals", "grand total", "subtotal", "sum", "all", "overall"}
 
 
 def level_codes(frames: Sequence[nw.DataFrame], column: Any) -> tuple[list[str], list[np.ndarray]]:
@@ -35,12 +36,15 @@ def split_by(
     return row_keys(*map(np.column_stack, zip(groups, *levels, strict=True)))
 
 
-def is_unknown(frame: nw.DataFrame, columns: Sequence[Any]) -> np.ndarray:
-    """Whether any of these columns says of a row that its people could not be placed."""
+def is_unknown(frame: nw.DataFrame, columns: Sequence[Any], *, empty: bool = False) -> np.ndarray:
+    """Whether any of these columns says of a row that its people could not be placed.
+
+    In a report, an `empty` label does not: it may mark a row of totals.
+    """
     found = np.zeros(len(frame), bool)
     for column in columns:
         levels, (codes,) = level_codes([frame], column)
-        found |= np.array([bool(UNKNOWN.search(level)) for level in levels])[codes]
+        found |= np.array([bool(UNKNOWN.search(v)) if v else empty for v in levels])[codes]
     return found
 
 

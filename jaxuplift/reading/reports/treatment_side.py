@@ -10,6 +10,7 @@ from jaxuplift.arrays.values import pick
 from jaxuplift.data import checks
 from jaxuplift.data.labels import beyond, distinct, label_key, positions, unique
 from jaxuplift.data.sampling import take
+from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
 from jaxuplift.reading.building import RawTable, build
@@ -23,12 +24,14 @@ from jaxuplift.reading.reports.absent import (
     with_absent_cells,
 )
 from jaxuplift.reading.reports.cells import Cells, refuse_used_bands
-from jaxuplift.reading.reports.levels import UNKNOWN, describe, split_by
+from jaxuplift.reading.reports.levels import TOTALS, UNKNOWN, describe, split_by
 from jaxuplift.reading.reports.sums import Cut, Totals, summed
 from jaxuplift.reading.reports.values import check_values, refuse_impossible
 from jaxuplift.reading.reports.variance import rate_variance
 from jaxuplift.reading.roles import listed
 from jaxuplift.reading.series import read_labels
+
+_STRAY = 0.1  # of the smallest listed population's rows: a holdout is seldom so much smaller
 
 
 class _Places(NamedTuple):
@@ -65,7 +68,7 @@ def with_cells(
         weight = checks.weights(table.weight.values, len(outcomes), table.weight.name)
         rows = Outcomes(outcomes, codes[1], np.asarray(weight))
         if fills:
-            _refuse_mismatch(labels, sides[0], sides[1], encoding)
+            _check_unlisted(labels, sides[0], sides[1], encoding)
 
     first = np.unique(np.concatenate(codes), return_index=True)[1]
     cut = Cut(_cell_of_every_row(report, codes[0], rows, used), len(first), used, added)
@@ -77,7 +80,7 @@ def with_cells(
             lambda bad: describe(report.keys, used, np.argmax(cut.cell == bad.argmax())),
             report.out_of,
         )
-    totals = with_absent_cells(with_absent_bands(totals, report, cut, rows), report, cut)
+    totals = with_absent_cells(with_absent_bands(totals, report, cut, rows), report, cut, rows)
     known = totals.people > 0
     x, position = (np.concatenate(parts)[first[known]] for parts in zip(*sides, strict=True))
     populations = Given(labels[position], f"column {population!r} of the report")
@@ -102,7 +105,7 @@ def _places(
     return np.array(known, object), sides
 
 
-def _refuse_mismatch(
+def _check_unlisted(
     labels: np.ndarray, report: _Places, outcomes: _Places, encoding: FrameEncoding
 ) -> None:
     """Labels and bands that the two tables write differently must not pass for unlisted ones."""
@@ -120,6 +123,16 @@ def _refuse_mismatch(
         )
     if is_listed.any():
         check_bands(encoding, outcomes.x[is_listed], report.x)
+    rows, new = np.bincount(outcomes.population), np.unique(outcomes.population[~is_listed])
+    if totals := [label for label in labels[new] if label_key(label) in TOTALS]:
+        raise ValueError(f"The outcomes have a row of totals, {checks.show(totals)}. Remove it.")
+    fewest = rows[outcomes.population[is_listed]].min(initial=len(is_listed))
+    stray = new[(rows[new] < _STRAY * fewest) & placed[new]]
+    if len(stray) and not encoding.populations:
+        warn(
+            f"The population(s) {checks.show(labels[stray], 20)} count as unlisted, but have only "
+            f"{rows[stray].sum():,} outcome row(s). If they are mistyped or totals, mend them."
+        )
 
 
 def _cell_of_every_row(
