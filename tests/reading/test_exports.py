@@ -237,6 +237,10 @@ def test_a_stray_outcome_row_does_not_pass_for_a_holdout():
         read(DELIVERED, with_row("Total"), unlisted=0)
     with warns(r"\['suoth'\] count as unlisted, but have only 1"):
         read(DELIVERED, with_row("suoth"), unlisted=0)
+    many = pd.concat(
+        [SALES[SALES.region != "holdout"]] * 10 + [SALES[SALES.region == "holdout"][::8]]
+    )
+    assert np.sum(rates(read(DELIVERED, many, unlisted=0, features=[])) == 0) == 7
 
 
 @pytest.mark.parametrize("label", ["unknown", None])

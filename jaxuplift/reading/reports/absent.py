@@ -1,6 +1,6 @@
 """The rows that a report lacks. Platforms leave out those with no delivery."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -11,25 +11,13 @@ from jaxuplift.data.status import warn
 from jaxuplift.reading.column_types import MAX_LEVELS
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import describe, is_unknown, level_codes, split_by
-from jaxuplift.reading.reports.sums import Cut, Totals, without_people
+from jaxuplift.reading.reports.places import Cut
+from jaxuplift.reading.reports.sums import Totals, without_people
 
 
-class Outcomes(NamedTuple):
-    """The outcome rows, which show where there are people."""
-
-    frame: nw.DataFrame
-    cell: np.ndarray
-    weight: np.ndarray
-
-
-def absent_rate(report: Cells) -> float | None:
-    """An absent row has no people either, so the only count that gives its rate is 0."""
-    return report.unlisted if report.noise is None or report.unlisted == 0 else None
-
-
-def with_absent_cells(totals: Totals, report: Cells, cut: Cut, outcomes: Outcomes | None) -> Totals:
+def with_absent_cells(totals: Totals, report: Cells, cut: Cut) -> Totals:
     """Give each cell that only the outcomes have the unlisted rate, and the median size."""
-    if (rate := absent_rate(report)) is None or outcomes is None:
+    if (rate := report.absent_rate) is None or (outcomes := cut.outcomes) is None:
         return totals
     treated_somebody = cut.cell[without_people(report)]
     # Customers whom the shop could not place are in some listed cell, and not in an untreated one.
@@ -42,11 +30,12 @@ def with_absent_cells(totals: Totals, report: Cells, cut: Cut, outcomes: Outcome
     return totals._replace(treated=treated, people=people)
 
 
-def with_absent_bands(totals: Totals, report: Cells, cut: Cut, outcomes: Outcomes | None) -> Totals:
+def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
     """A sum that lacks a band lacks its people too, so its rate is that of the other bands.
 
     Where the outcomes have the band, their rows tell its share of the cell.
     """
+    outcomes = cut.outcomes
     alike = [c for c in cut.added if outcomes and _is_cut_alike(report, outcomes.frame, c)]
     splitting = [c for c in cut.added if c in report.bands or _splits(report, cut, c)]
     _warn_of_gaps(totals, report, cut, [c for c in splitting if c not in alike])
@@ -61,7 +50,7 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut, outcomes: Outcome
         return ~np.isin(theirs, ours[is_listed]) & (totals.people[outcomes.cell] > 0) & (weight > 0)
 
     absent = absent_rows(alike)
-    if (rate := absent_rate(report)) is not None:
+    if (rate := report.absent_rate) is not None:
         # A column that splits no cell may mean something else in the report, such as its last day.
         filled = absent_rows([c for c in alike if c in splitting])
         weights = (weight * rows for rows in (filled, 1))
@@ -99,7 +88,7 @@ def _warn_of_gaps(totals: Totals, report: Cells, cut: Cut, bands: list[Any]) -> 
     (level,) = split_by([0 * cut.cell], [report.keys], bands)
     pairs = np.unique(np.column_stack([cut.cell, level])[rows], axis=0)
     lacks = np.bincount(pairs[:, 0], minlength=cut.cells) < len(np.unique(pairs[:, 1]))
-    matters = totals.treated.any(axis=1) | (absent_rate(report) != 0)
+    matters = totals.treated.any(axis=1) | (report.absent_rate != 0)
     if (short := report.shown & (lacks & matters & (totals.people > 0))[cut.cell]).any():
         warn(
             f"{report.share_of(short)} are in cells that lack a row for some level of "

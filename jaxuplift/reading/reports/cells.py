@@ -48,6 +48,11 @@ class Cells:
         """Whether a row has people, and a value for every treatment."""
         return (self.people > 0) & ~np.isnan(self.values).any(axis=1)
 
+    @property
+    def absent_rate(self) -> float | None:
+        """An absent row has no people either, so the only count that gives its rate is 0."""
+        return self.unlisted if self.noise is None or self.unlisted == 0 else None
+
     def shown_keys(self) -> nw.DataFrame:
         """What the encoding is learned from."""
         return self.keys.drop(list(self.bands))[np.flatnonzero(self.shown).tolist()]

@@ -9,15 +9,7 @@ from jaxuplift.data.status import warn
 from jaxuplift.reading.matching import row_keys
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import is_unknown, level_codes, split_by
-
-
-class Cut(NamedTuple):
-    """How the rows of a report fall into cells."""
-
-    cell: np.ndarray  # of each row, or -1
-    cells: int
-    used: list[Any]  # the columns that tell the cells apart, beginning with the population
-    added: list[Any]  # the columns that may split a cell into different people
+from jaxuplift.reading.reports.places import Cut
 
 
 class Totals(NamedTuple):

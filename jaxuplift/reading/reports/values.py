@@ -10,6 +10,8 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import label_key
 from jaxuplift.data.status import warn
 from jaxuplift.reading.reports.cells import Cells
+from jaxuplift.reading.reports.levels import describe
+from jaxuplift.reading.reports.places import Cut
 from jaxuplift.reading.reports.sums import Totals
 
 # The chance that Laplace noise, whose tails are heavier than Gaussian, gets a sound report refused.
@@ -21,8 +23,34 @@ _CODE = re.compile(r"-(\d)\1*(\.\1+)?|99+(\.9+)?")
 _FAR, _VERY_FAR = 10, 1000
 
 
-def refuse_impossible(
-    totals: Totals, kind: str, describe: Callable[[np.ndarray], str], out_of: Any
+def check_values(report: Cells, encoding: Encoding) -> None:
+    """Refuse the rows that are impossible, and warn of those that are only unlikely."""
+    if report.noise is not None:
+        rows = Totals(report.given, report.people, report.noise**2)
+        _refuse_impossible(rows, encoding.kind, report.first_of, report.out_of)
+    if encoding.kind == "arms" and label_key(encoding.untreated) in map(
+        label_key, report.treatments
+    ):
+        raise ValueError(f"count= lists {encoding.untreated!r}, which is no arm. Leave it out.")
+    for name, values in zip(report.treatments, report.given.T, strict=True):
+        _warn_of_codes(report, name, values, signed=report.noise is None)
+        if report.noise is not None and encoding.kind != "doses":
+            _warn_of_fractions(report, name, np.where(report.noise == 0, values, np.nan))
+    _warn_of_codes(report, report.out_of, report.people, signed=False)
+
+
+def check_sums(totals: Totals, report: Cells, cut: Cut, kind: str) -> None:
+    """The people of an unknown band may be too many for their cell."""
+
+    def first_of(cells: np.ndarray) -> str:
+        return describe(report.keys, cut.used, np.argmax(cut.cell == cells.argmax()))
+
+    if report.noise is not None and not report.shown.all():
+        _refuse_impossible(totals, kind, first_of, report.out_of)
+
+
+def _refuse_impossible(
+    totals: Totals, kind: str, first_of: Callable[[np.ndarray], str], out_of: Any
 ) -> None:
     """Counts below 0 or above their people, by more than their noise allows. NaN passes."""
     counts, people = totals.treated, np.where(totals.people > 0, totals.people, np.inf)[:, None]
@@ -40,7 +68,7 @@ def refuse_impossible(
             f"{out_of!r}, and that it includes any people of an unknown band.": count > 0,
         }
         raise ValueError(
-            f"The cell {describe(bad)} has a count of {count:.10g} out of {people[row, 0]:.10g} "
+            f"The cell {first_of(bad)} has a count of {count:.10g} out of {people[row, 0]:.10g} "
             f"({bad.sum():,} such cell(s)). {' '.join(c for c, may in causes.items() if may)}"
         )
     arms = counts.shape[1]
@@ -49,26 +77,10 @@ def refuse_impossible(
     if kind == "arms" and (bad := excess[:, 0]).any():
         row = bad.argmax()
         raise ValueError(
-            f"In the cell {describe(bad)}, the arms add up to {counts[row].sum():.10g} out of "
+            f"In the cell {first_of(bad)}, the arms add up to {counts[row].sum():.10g} out of "
             f"{people[row, 0]:.10g} ({bad.sum():,} such cell(s)), but arms exclude one another. If "
             "a person may get several treatments, leave out untreated=."
         )
-
-
-def check_values(report: Cells, encoding: Encoding) -> None:
-    """Refuse the rows that are impossible, and warn of those that are only unlikely."""
-    if report.noise is not None:
-        rows = Totals(report.given, report.people, report.noise**2)
-        refuse_impossible(rows, encoding.kind, report.first_of, report.out_of)
-    if encoding.kind == "arms" and label_key(encoding.untreated) in map(
-        label_key, report.treatments
-    ):
-        raise ValueError(f"count= lists {encoding.untreated!r}, which is no arm. Leave it out.")
-    for name, values in zip(report.treatments, report.given.T, strict=True):
-        _warn_of_codes(report, name, values, signed=report.noise is None)
-        if report.noise is not None and encoding.kind != "doses":
-            _warn_of_fractions(report, name, np.where(report.noise == 0, values, np.nan))
-    _warn_of_codes(report, report.out_of, report.people, signed=False)
 
 
 def is_whole(values: np.ndarray) -> np.ndarray:

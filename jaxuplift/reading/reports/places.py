@@ -1,0 +1,137 @@
+"""Which cell each row of a report, and of the outcomes, falls in."""
+
+from typing import Any, NamedTuple
+
+import narwhals as nw
+import numpy as np
+
+from jaxuplift.data import checks
+from jaxuplift.data.labels import beyond, distinct, label_key, positions, unique
+from jaxuplift.data.status import warn
+from jaxuplift.reading.building import RawTable
+from jaxuplift.reading.columns import FrameEncoding, encode
+from jaxuplift.reading.matching import check_bands, row_keys
+from jaxuplift.reading.populations import DROPPABLE, spelled_once
+from jaxuplift.reading.reports.cells import Cells
+from jaxuplift.reading.reports.levels import TOTALS, UNKNOWN, split_by
+from jaxuplift.reading.series import read_labels
+
+# An unlisted population is a slip, and no holdout, if it has at most so many rows and this part of
+# those of the smallest listed one.
+_STRAY_ROWS, _STRAY_PART = 5, 0.1
+
+
+class _Places(NamedTuple):
+    """What decides the cell of each of some rows."""
+
+    x: np.ndarray  # the encoded features and controls that the report has
+    population: np.ndarray  # a position among the labels of both tables
+
+
+class Outcomes(NamedTuple):
+    """The outcome rows, which show where there are people."""
+
+    frame: nw.DataFrame
+    cell: np.ndarray
+    weight: np.ndarray
+
+
+class Cut(NamedTuple):
+    """The cells that either table has, and how the rows fall into them."""
+
+    used: list[Any]  # the columns that tell the cells apart, beginning with the population
+    added: list[Any]  # the columns that may split a cell into different people
+    x: np.ndarray  # (cells, columns), encoded
+    population: np.ndarray  # (cells,) of labels
+    cell: np.ndarray  # of each row of the report, or -1
+    outcomes: Outcomes | None
+
+    @property
+    def cells(self) -> int:
+        return len(self.x)
+
+
+def cut_into_cells(
+    report: Cells,
+    outcomes: tuple[nw.DataFrame, RawTable] | None,
+    encoding: FrameEncoding,
+    used: list[Any],
+    added: list[Any],
+) -> Cut:
+    if not added and report.absent_rate is None:  # only what the report lacks needs them
+        outcomes = None
+    labels, sides = _places(report, outcomes and outcomes[1], encoding, used[0])
+    codes, rows = row_keys(*map(np.column_stack, sides)), None
+    if outcomes is not None:
+        frame, (values, name) = outcomes[0], outcomes[1].weight
+        rows = Outcomes(frame, codes[1], np.asarray(checks.weights(values, len(frame), name)))
+        if report.absent_rate is not None:
+            _check_unlisted(labels, sides[0], sides[1], encoding)
+    first = np.unique(np.concatenate(codes), return_index=True)[1]
+    x, position = (np.concatenate(parts)[first] for parts in zip(*sides, strict=True))
+    cell = _cell_of_every_row(report, codes[0], rows, used)
+    return Cut(used, added, x, labels[position], cell, rows)
+
+
+def _places(
+    report: Cells, outcomes: RawTable | None, encoding: FrameEncoding, population: str
+) -> tuple[np.ndarray, list[_Places]]:
+    """The populations' labels, and the places of the shown rows and then of any outcomes."""
+    keys, called = report.shown_keys(), f"Column {population!r} of the report (the population)"
+    x = encode(encoding.shared(encoding.columns + encoding.controls), keys, "treatments")
+    labels, codes = distinct(read_labels(keys, population, called), called)
+    known = spelled_once(labels)
+    sides = [_Places(x, positions(labels, known)[codes])]
+    if outcomes is not None:
+        labels, codes = distinct(*outcomes.population)
+        known += unique(beyond(labels, known))
+        x = np.hstack([part for part in (outcomes.x.values, outcomes.controls) if part is not None])
+        sides.append(_Places(x[:, encoding.shared_columns()], positions(labels, known)[codes]))
+    return np.array(known, object), sides
+
+
+def _check_unlisted(
+    labels: np.ndarray, report: _Places, outcomes: _Places, encoding: FrameEncoding
+) -> None:
+    """Labels and bands that the two tables write differently must not pass for unlisted ones."""
+    placed = np.array([not UNKNOWN.search(label_key(label)) for label in labels])
+    spare = ~np.isin(report.population, outcomes.population) & placed[report.population]
+    is_listed = np.isin(outcomes.population, report.population)
+    if spare.mean() >= DROPPABLE and not is_listed.all() and not encoding.populations:
+        ours, theirs = (
+            checks.show(labels[np.unique(codes)], 20)
+            for codes in (report.population[spare], outcomes.population[~is_listed])
+        )
+        raise ValueError(
+            f"The report's population(s) {ours} have no outcome rows, while the outcomes' {theirs} "
+            "would count as unlisted. Spell them alike, or remove the former."
+        )
+    if is_listed.any():
+        check_bands(encoding, outcomes.x[is_listed], report.x)
+    rows, new = np.bincount(outcomes.population), np.unique(outcomes.population[~is_listed])
+    if totals := [label for label in labels[new] if label_key(label) in TOTALS]:
+        raise ValueError(f"The outcomes have a row of totals, {checks.show(totals)}. Remove it.")
+    fewest = rows[outcomes.population[is_listed]].min(initial=len(is_listed))
+    stray = new[(rows[new] <= min(_STRAY_ROWS, _STRAY_PART * fewest)) & placed[new]]
+    if len(stray) and not encoding.populations:
+        warn(
+            f"The population(s) {checks.show(labels[stray], 20)} count as unlisted, but have only "
+            f"{rows[stray].sum():,} outcome row(s). If they are mistyped or totals, mend them."
+        )
+
+
+def _cell_of_every_row(
+    report: Cells, shown_cell: np.ndarray, outcomes: Outcomes | None, used: list[Any]
+) -> np.ndarray:
+    """The encoding has not met the rows that are not shown, so they go by their labels."""
+    if report.shown.all():
+        return shown_cell
+    frames = [report.keys] if outcomes is None else [report.keys, outcomes.frame]
+    labels = split_by([np.zeros(len(frame)) for frame in frames], frames, used)
+    by_label = np.full(sum(map(len, frames)), -1)
+    if outcomes is not None:
+        by_label[labels[1]] = outcomes.cell
+    by_label[labels[0][report.shown]] = shown_cell
+    cell = by_label[labels[0]]
+    cell[report.shown] = shown_cell
+    return cell
