@@ -5,7 +5,7 @@ import numpy as np
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.arrays.values import Values
-from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.inputs import Inputs, inputs, placed, population_columns
 from jaxuplift.data.tables import SeparateLabels
 
 FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
@@ -14,7 +14,7 @@ FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
 def imbalance(data: SeparateLabels) -> dict[str, float]:
     """For each shared feature, the widest difference between samples, in standard deviations."""
     outcomes, names, count = (
-        inputs(data, "outcomes"),
+        placed(data, "outcomes"),
         data.encoding.names,
         len(data.encoding.populations),
     )

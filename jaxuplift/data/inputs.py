@@ -32,6 +32,15 @@ def inputs(data: SeparateLabels, name: str) -> Inputs:
     )
 
 
+def placed(data: SeparateLabels, name: str) -> Inputs:
+    """`inputs`, with no weight on the rows that have no cell.
+
+    Those of a population that a report lacks are filed under the first, which they say nothing of.
+    """
+    rows, cell = inputs(data, name), local(data.annex(name).cell)
+    return rows if cell is None else rows._replace(weight=as_counts(rows.weight * (cell >= 0)))
+
+
 def counted_by_population(rows: Inputs, count: int) -> Inputs:
     """The rows, with counts that sum to each population's own effective number of rows.
 

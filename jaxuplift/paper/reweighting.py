@@ -11,7 +11,7 @@ from jaxuplift.arrays.linalg import normalised, ratio
 from jaxuplift.arrays.tracing import host_only, is_transformed
 from jaxuplift.arrays.values import Values, each, local, needed, put, xp
 from jaxuplift.data import checks
-from jaxuplift.data.inputs import inputs, population_columns
+from jaxuplift.data.inputs import placed, population_columns
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import per_table
 from jaxuplift.data.tables import SeparateLabels, check_complete, check_data
@@ -78,7 +78,7 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
     count = len(data.encoding.populations)
     # No weights can balance a column that describes whole populations, or that one table lacks.
     shared = np.array([i for i in data.encoding.shared_columns() if i < size], int)
-    personal = 1.0 - population_columns(inputs(data, next(iter(tables))), count)[:size] * (
+    personal = 1.0 - population_columns(placed(data, next(iter(tables))), count)[:size] * (
         count > 2
     )
     if "outcomes" in tables:

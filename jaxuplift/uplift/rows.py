@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxuplift.arrays.linalg import diagonals, mean, ratio
 from jaxuplift.arrays.values import Values, local, xp
-from jaxuplift.data.inputs import inputs, population_columns, separating_columns
+from jaxuplift.data.inputs import placed, population_columns, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
 from jaxuplift.learner.problem import FOLDS
@@ -64,7 +64,7 @@ def residualized_rows(
     rates, influence = (
         learn_rates(_LEVER_SEED, data) if data.rates is None else (local(data.rates), None)
     )
-    rows = inputs(data, "outcomes")
+    rows = placed(data, "outcomes")
     found = rates_at_outcomes(rates, data, rows)
     weight = rows.weight * found.covered
     tick()

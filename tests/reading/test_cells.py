@@ -231,3 +231,19 @@ def test_exact_rates_are_no_small_sample(key):
 
     assert not told(ju.cells(report, rate="t"))
     assert told(ju.cells(report.assign(t=(8 * report.t).round()), "t", "people"))
+
+
+def test_a_suppressed_population_leaves_a_column_of_whole_populations_as_it_is(key):
+    sales = SALES.assign(size=(SALES.k * 7) % 10)
+    report = REPORT[REPORT.k < 9]
+
+    def average(sales):
+        side = ju.cells(report, "reached", "people")
+        data = ju.from_frames(sales, side, "y", population="k", controls=["b", "size"])
+        return ju.average_uplift(key, data)
+
+    with warns("suppresses or lacks|treatment side has no data"):
+        found = average(sales)
+    wanted = average(sales[sales.k < 9])
+    assert found.value == pytest.approx(wanted.value, abs=wanted.std_error / 4)
+    assert found.std_error == pytest.approx(wanted.std_error, rel=0.05)
