@@ -1,5 +1,6 @@
 """Does the interval of the average uplift cover the truth on designs that are drawn at random?"""
 
+import re
 import warnings
 
 import jax
@@ -13,6 +14,8 @@ from benchmarks.random_designs import Options, options, simulate
 
 # This one is about what a file gives away, and not about the estimate.
 _PRIVACY = "can expose a person"
+# A design with suppressed cells is to be told of them.
+_SUPPRESSED = re.compile("suppresses or lacks|the treatment side has no data")
 
 
 def outcome(seed):
@@ -27,6 +30,8 @@ def outcome(seed):
         except ValueError as error:
             return row | {"said": f"Refused: {error}", "error": np.nan, "score": np.nan}
     said = [str(w.message) for w in caught if w.category is ju.UpliftWarning]
+    if row["export"] == "suppressed":
+        said = [message for message in said if not _SUPPRESSED.search(message)]
     treatment = seed % design.uplift.shape[1]
     found = list(found.values())[treatment] if isinstance(found, dict) else found
     identified = None

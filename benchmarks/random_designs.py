@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 import jaxuplift as ju
+from benchmarks.exports import EXPORTS, exported
 
 POPULATIONS = {
     "2": (2, 2),
@@ -21,6 +22,7 @@ POPULATIONS = {
 }
 COLUMNS = {"none": (0, 0), "few": (1, 4), "many": (8, 20)}
 SIDES = ("rows", "file", "counts", "noised counts", "exact rates", "file of counts")
+_ROWS = SIDES[:2]
 KINDS = {"flag": 1, "labelled flag": 1, "dose": 1, "arms": 2, "two flags": 2}  # how many treatments
 _LEAST_SPREAD = 0.1  # of the rates, along any direction: below it, no design is meant to be run
 _STORES = ("within populations", "across populations")  # clusters that move rates and outcomes
@@ -41,6 +43,7 @@ class Options(NamedTuple):
     one_row: bool  # of outcomes to a population
     shifted: bool  # whether the populations differ in x
     units: bool  # whether every number has a unit from 1e-12 to 1e12
+    export: str  # what a platform did to the report, if the side is one
     encoding: bool  # whether the data are built from an earlier encoding
 
 
@@ -92,6 +95,7 @@ def options(rng):
         one_row=one_row,
         shifted=rng.random() < 0.4,
         units=rng.random() < 0.5,
+        export=one_of(*EXPORTS[: 4 if count > 10 else 3]) if side not in _ROWS else "clean",
         encoding=rng.random() < 0.3,
     )
     return drawn, count
@@ -120,7 +124,7 @@ class _World:
 
     def __init__(self, rng, drawn, count):
         self.rng, self.options, self.count = rng, drawn, count
-        self.by_cell = drawn.side not in ("rows", "file")
+        self.by_cell = drawn.side not in _ROWS
         self.columns = [
             *map(self._column, range(rng.integers(*COLUMNS[drawn.columns], endpoint=True)))
         ]
@@ -171,12 +175,15 @@ class _World:
         regressors = np.column_stack([np.ones(self.count), follows * self.described])
         share = self.shares * self.weights[0]
         root = np.sqrt(share / share.sum())[:, None]
+        held_out = self.rng.permutation(self.count)[: -(-self.count // 5)]
+        held_out = held_out[: self.count * (self.options.export == "unlisted")]
         for least in _LEAST_SPREAD * 0.999 ** np.arange(10_000):
             if self.options.kind == "arms":
                 rates = self.rng.dirichlet([0.5] * 3, self.count)[:, 1:]
             else:
                 rates = self.rng.beta(0.6, 0.6, (self.count, treatments))
             rates = 0.02 + 0.75 * rates * (1 - follows * 0.6 / (1 + self.described[:, None]))
+            rates[held_out] = 0
             lever = rates - regressors @ np.linalg.lstsq(root * regressors, root * rates)[0]
             if np.linalg.svd(root * lever)[1].min() > least:
                 break
@@ -321,11 +328,14 @@ def _report(world, ads, rates, shared):
     table = table.groupby(["k", *shared], as_index=False).sum()
     if exact:
         units = np.array([world.unit() for _ in names])
-        table[names] = table[names].to_numpy() * units / table.pop("people").to_numpy()[:, None]
-        return ju.cells(table, rate=names), {}, units
-    table["noise"] = (side == "noised counts") * 0.5 * np.sqrt(table.people)
+        table[names] = table[names].to_numpy() * units / table.people.to_numpy()[:, None]
+    table, options = exported(world.rng, table, names, world.options.export, side)
+    if exact:
+        people = "people" if "bands" in options else None
+        return ju.cells(table, rate=names, out_of=people, **options), {}, units
+    table["noise"] = (side == "noised counts") * 0.5 * np.sqrt(table.people.fillna(0))
     table[names] += table.noise.to_numpy()[:, None] * world.rng.normal(
         size=(len(table), len(names))
     )
     declared = {"dose": {"dose": True}, "arms": {"untreated": "none"}}.get(kind, {})
-    return ju.cells(table, names, "people", noise="noise"), declared, 1
+    return ju.cells(table, names, "people", noise="noise", **options), declared, 1

@@ -13,7 +13,8 @@ def test_the_options_are_crossed():
     drawn = pd.DataFrame([options(np.random.default_rng(seed))[0] for seed in range(2000)])
     for name in Options._fields:
         assert drawn[name].value_counts(normalize=True).min() > 0.05
-        assert pd.crosstab(drawn[name], drawn.side).to_numpy().min() > 0 or name == "side"
+        rows = drawn[drawn.side.str.contains("counts|rates")] if name == "export" else drawn
+        assert pd.crosstab(rows[name], rows.side).to_numpy().min() > 0 or name == "side"
 
 
 @pytest.mark.parametrize("count", [16, pytest.param(200, marks=pytest.mark.slow)])
