@@ -250,3 +250,9 @@ def test_customers_whom_the_shop_cannot_place_are_not_unlisted(label):
         assert_rates(read(DELIVERED, sales, unlisted=0), [*CELL_RATES, *[np.nan] * 4])
     found = read(DELIVERED, sales, unlisted=0, features=[])
     assert_rates(found, [*REGION_RATES, *REGION_RATES[-4:]])
+
+
+def test_a_regions_size_that_is_repeated_for_each_band_is_told():
+    report = CLEAN.assign(people=BY_REGION.people[CLEAN.region].to_numpy())
+    with warns("same 'people' in all its rows"):
+        read(report, bands="age")

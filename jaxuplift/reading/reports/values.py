@@ -40,13 +40,22 @@ def check_values(report: Cells, encoding: Encoding) -> None:
 
 
 def check_sums(totals: Totals, report: Cells, cut: Cut, kind: str) -> None:
-    """The people of an unknown band may be too many for their cell."""
+    """The people of an unknown band may be too many for their cell, or its size be repeated."""
 
     def first_of(cells: np.ndarray) -> str:
         return describe(report.keys, cut.used, np.argmax(cut.cell == cells.argmax()))
 
     if report.noise is not None and not report.shown.all():
         _refuse_impossible(totals, kind, first_of, report.out_of)
+    cell, people = cut.cell[report.shown], report.people[report.shown]
+    rows = np.bincount(cell)[cell]
+    repeated = np.allclose(people * rows, np.bincount(cell, people)[cell], 1e-9)
+    if report.bands and repeated and len(np.unique(people[rows > 1])) > 1:
+        warn(
+            f"Each cell has the same {report.out_of!r} in all its rows of {list(report.bands)}. If "
+            "that is the size of the whole cell, its people count again in every row, and the "
+            "uplift is too large. Give each band its own people."
+        )
 
 
 def _refuse_impossible(
