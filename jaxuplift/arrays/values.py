@@ -66,6 +66,16 @@ def iterate(function: Callable[[Tree], Tree], state: Any, times: int) -> Tree:
     return lax.fori_loop(0, times, lambda _, state: function(state), local(state))
 
 
+def iterate_while(
+    function: Callable[[Tree], Tree], state: Any, goes_on: Callable[[Tree], Any]
+) -> Tree:
+    if not is_eager():
+        return lax.while_loop(goes_on, function, local(state))
+    while goes_on(state):
+        state = function(state)
+    return state
+
+
 def needed(mask: Values) -> np.ndarray:
     """The positions at which work is needed. A trace cannot see the mask, so there it is all.
 

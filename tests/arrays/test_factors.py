@@ -1,0 +1,30 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxuplift.arrays.factors import factors
+
+RNG = np.random.default_rng(0)
+FIRST = RNG.integers(40, size=400)
+DESIGNS = {
+    "one": [FIRST],
+    "crossed": [FIRST, RNG.integers(7, size=400), RNG.integers(3, size=400)],
+    "nested": [FIRST, FIRST // 5],
+    "a chain": [FIRST, FIRST + RNG.integers(2, size=400)],
+}
+
+
+@pytest.mark.parametrize("codes", DESIGNS.values(), ids=DESIGNS)
+def test_group_means_give_least_squares_on_the_dummies(codes):
+    rng, levels = np.random.default_rng(1), [code.max() + 2 for code in codes]
+    weight, y = rng.uniform(0, 2, 400) * (np.arange(400) % 9 > 0), rng.normal(size=(400, 2))
+    y, root = y + np.sin(FIRST)[:, None], np.sqrt(weight)[:, None]
+    dummies = np.hstack([np.eye(count)[code] for code, count in zip(codes, levels, strict=True)])
+    wanted = root * (y - dummies @ np.linalg.lstsq(root * dummies, root * y)[0])
+
+    def residuals(y):
+        return factors(codes, levels, weight).residuals(y)
+
+    np.testing.assert_allclose(root * residuals(y * 1e-20 + 1e-15), wanted * 1e-20, atol=1e-27)
+    np.testing.assert_allclose(root * residuals(residuals(y)), wanted, atol=1e-7)
+    np.testing.assert_allclose(root * jax.jit(residuals)(y), wanted, atol=5e-3)
