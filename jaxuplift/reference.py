@@ -158,6 +158,7 @@ def two_stage(
     *,
     spread: float = 0.0,
     clusters: Sequence[np.ndarray] | None = None,
+    strata: Sequence[np.ndarray] | None = None,
 ) -> tuple[Any, Any]:
     """Two-sample two-stage least squares: a constant uplift, and its robust standard error.
 
@@ -168,11 +169,16 @@ def two_stage(
     Args:
         spread: the standard deviation of the populations' own effects, which add to the variance.
         clusters: for each table, every row's cluster as 0, 1, ... A cluster may span the tables.
+        strata: for each table, every row's label, or rows by several such columns. Both stages get
+            a column for each level.
 
     Returns two numbers, or two arrays with an entry for each column of t.
     """
     (x, y, k, w), (x_t, t, k_t, w_t) = _weighted(outcomes), _weighted(treatments)
     labels, populations = t.reshape(len(t), -1), np.eye(max(k.max(), k_t.max()) + 1)
+    if strata is not None:
+        flags = _flags(np.concatenate(strata))
+        x, x_t = np.hstack([flags[: len(x)], x]), np.hstack([flags[len(x) :], x_t])
     origin = x.mean(axis=0)  # moves only the intercepts, which an offset would otherwise swamp
     x, x_t = x - origin, x_t - origin[: x_t.shape[1]]
 
@@ -197,6 +203,11 @@ def two_stage(
     variance = np.sum(pulls**2, axis=1)
     variance += spread**2 * np.sum((on_outcomes @ populations[k]) ** 2, axis=1)
     return (uplift, np.sqrt(variance)) if t.ndim == 2 else (uplift[0], np.sqrt(variance[0]))
+
+
+def _flags(labels: np.ndarray) -> np.ndarray:
+    columns = labels.reshape(len(labels), -1).T
+    return np.hstack([column[:, None] == np.unique(column)[None] for column in columns])
 
 
 def _weighted(table: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:

@@ -1,6 +1,9 @@
 """`reference.two_stage`, against a peer library, finite differences and its own scatter."""
 
+from functools import partial
+
 import numpy as np
+import pandas as pd
 import pytest
 
 from jaxuplift.reference import two_stage
@@ -90,3 +93,23 @@ def test_no_unit_or_offset_of_a_column_matters():
     x, x_t = (part * [1e-12, 1e12] + [0, 1e17] for part in (x, x_t))
     found = two_stage((x, y, k, 1e12 * w), (x_t, t * [1e-12, 1e12], k_t, 1e-12 * w_t))
     np.testing.assert_allclose(np.array(found) * [1e-12, 1e12], two_stage(*tables), rtol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_with_strata_it_is_pyfixests_estimate_and_robust_error():
+    pyfixest = pytest.importorskip("pyfixest")
+    x, t, y, k, w = joined(0, 2000)
+    rng = np.random.default_rng(1)
+    strata = np.column_stack([rng.integers(7, size=2000) + k, rng.integers(4, size=2000)])
+    y, t = y + strata @ [1, -2], t[:, 0]
+    rows = pd.DataFrame(np.column_stack([x, strata, t, y, w, k]), columns=[*"abcdtywk"])
+    options = {"weights": "w", "ssc": pyfixest.ssc(k_adj=False, G_adj=False), "fixef_tol": 1e-10}
+    ours = partial(two_stage, strata=(strata, strata), clusters=(np.arange(2000),) * 2)
+
+    wanted = pyfixest.feols("y ~ a + b | c + d | t ~ C(k)", rows, **options)
+    assert ours((x, y, k, w), (x, t, k, w))[0] == pytest.approx(wanted.coef()["t"], rel=1e-7)
+    # The two errors are the same only with one instrument.
+    rows["k"] = k = 1 * (k % 2 == 0) * (k > 0)
+    wanted = pyfixest.feols("y ~ a + b | c + d | t ~ k", rows, vcov="hetero", **options)
+    found = ours((x, y, k, w), (x, t, k, w))
+    np.testing.assert_allclose(found, [wanted.coef()["t"], wanted.se()["t"]], rtol=1e-6)
