@@ -12,6 +12,20 @@ from jaxuplift.data.labels import Label, label_key, label_of, name_key
 
 
 @dataclasses.dataclass(frozen=True)
+class Stratum:
+    """A column within whose levels the populations are compared.
+
+    Its role is "nested" if each population lies in one level, and "crossed" if each has a rate of
+    its own in every level. It is "additive" if there are too few rows for that, and "redundant" if
+    another stratum's level tells this one's.
+    """
+
+    name: Label
+    levels: tuple[Label, ...] = dataclasses.field(default=(), repr=False)
+    role: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
 class Encoding:
     """How a table's columns and labels become numbers. It travels with data, moments and models.
 
@@ -28,6 +42,18 @@ class Encoding:
     untreated: str | None = None  # the untreated label, where the labels are the user's own
     control_names: tuple[str, ...] = ()  # of the encoded controls
     shared_names: tuple[str, ...] | None = None  # those that the treatment side has, if not all
+    strata: tuple[Stratum, ...] = ()
+
+    def effective_strata(self) -> list[Stratum]:
+        """Those for which the tables have codes."""
+        return [stratum for stratum in self.strata if stratum.role != "redundant"]
+
+    def has_role(self, *roles: str) -> list[bool]:
+        return [stratum.role in roles for stratum in self.effective_strata()]
+
+    def categories(self) -> list[list[int]]:
+        """The flags of each categorical column, as positions among the features and controls."""
+        return []
 
     def features(self, x: Any) -> Array:
         """The matrix that bases and networks see."""

@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.factors import Factors, factors
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import as_counts, ratio
 from jaxuplift.arrays.values import Values, as_columns, local, put, xp
+from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.tables import SeparateLabels
 
@@ -20,16 +22,24 @@ class Inputs(NamedTuple):
     population: Values
     weight: Values  # the mass, scaled so that it sums to the effective number of rows
     cluster: Values | None
+    strata: Values | None = None
+    unit: Values | None = None
+
+    def within(self, encoding: Encoding) -> Factors:
+        """The strata, as factors over these rows and weights."""
+        levels = [len(stratum.levels) for stratum in encoding.effective_strata()]
+        return factors([] if self.strata is None else [*self.strata.T], levels, self.weight)
 
 
 def inputs(data: SeparateLabels, name: str) -> Inputs:
-    table, controls = local((data.tables()[name], data.annex(name).controls))
+    annex = data.annex(name)
+    table, controls = local((data.tables()[name], annex.controls))
     x = table.x if controls is None else xp.concatenate([table.x, controls], axis=1)
     label = xp.asarray(table.label, float)
     label = label if name == "outcomes" else as_columns(label)
-    return Inputs(
-        x, label, table.population, as_counts(xp.asarray(table.mass, float)), table.cluster
-    )
+    weight = as_counts(xp.asarray(table.mass, float))
+    strata, unit = local((annex.strata, annex.unit))
+    return Inputs(x, label, table.population, weight, table.cluster, strata, unit)
 
 
 def placed(data: SeparateLabels, name: str) -> Inputs:

@@ -12,6 +12,7 @@ from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, positions
 from jaxuplift.data.tables import Annex, RowRates, SeparateLabels, Table, check_data
 
@@ -159,6 +160,7 @@ def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRate
     shares = {
         n: normalised(group_sums(t.mass, t.population, len(labels))) for n, t in tables.items()
     }
+    strata = {name: inputs(data, name).within(encoding) for name in tables}
     sums: dict[str, list[Any]] = {name: [0] * 4 for name in tables}
     for k, (label, policy) in zip(order, policies.items(), strict=True):
         called = f"The policy of {label!r}"
@@ -167,9 +169,10 @@ def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRate
             rate = xp.asarray(per_treatment(values, len(table.x), encoding, called), float)
             if encoding.kind != "doses":
                 checks.within(rate, 0, 1, called, closed=True)
-            member, share = table.population == k, shares[name][k]
+            member = table.population == k
+            share = (shares[name][k] + strata[name].fitted(1.0 * member))[:, None]
             both = xp.column_stack([rate, 0 * rate + mean(rate, member * table.mass)[None]])
-            second = share * both[:, :, None] * rate[:, None]
+            second = (share * both)[:, :, None] * rate[:, None]
             terms = member[:, None] * rate, share * both, second, (1 - 2 * k) * rate
             sums[name] = [total + term for total, term in zip(sums[name], terms, strict=True)]
     known = {}

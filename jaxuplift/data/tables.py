@@ -77,6 +77,8 @@ class Annex(NamedTuple):
     lever: Values | None = None  # (rows, treatments), from `residualize` beyond the paper's case
     contrast: Values | None = None  # beside it, the lever whitened to the size of a sign
     response: Values | None = None  # (rows, contrasts, treatments): unbiased for E[contrast·t̃]
+    strata: Values | None = None  # (rows, strata): positions among their levels
+    unit: Values | None = None  # with strata and no cells: the row's among `units`, or -1
 
 
 @jax.tree_util.register_dataclass
@@ -93,6 +95,8 @@ class SeparateLabels:
     fitted: Any = None  # the nuisances, after `cross_fit`
     # Whether each population lies within one cluster, so that folds must cut through clusters.
     nested: bool = dataclasses.field(default=False, metadata={"static": True})
+    # With strata, what has a rate of its own: a population and its nested and crossed levels.
+    units: Values | None = None
 
     def __repr__(self) -> str:
         shapes = [f"{name} {np.shape(table.x)}" for name, table in self.tables().items()]
@@ -135,7 +139,7 @@ class SeparateLabels:
         """Two populations, one treatment, and rows with only the same features in both tables."""
         encoding = self.encoding
         plain = encoding.shared_names is None and not encoding.control_names
-        plain = plain and self.rates is None and not self.has_cells
+        plain = plain and self.rates is None and not self.has_cells and not encoding.strata
         return plain and (len(encoding.populations), len(encoding.treatments)) == (2, 1)
 
 
