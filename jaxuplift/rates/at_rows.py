@@ -11,8 +11,17 @@ from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.scaling import scaled
 from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates, Curves, Mix, cell_rates_at, curves_at
+from jaxuplift.rates.saved import (
+    CellRates,
+    Curves,
+    Mix,
+    Units,
+    cell_rates_at,
+    curves_at,
+    unit_terms,
+)
 from jaxuplift.rates.support import is_supported
+from jaxuplift.rates.within import by_segment, group_shares, within_strata
 
 
 class RatesAtRows(NamedTuple):
@@ -22,6 +31,8 @@ class RatesAtRows(NamedTuple):
     group: Values
     step: Values  # (rows, treatments): from the shrunk rates to the unshrunk ones
     own_bias: Values  # (rows, treatments, treatments): the covariance of their errors
+    shares: Values  # (rows, strata): the part of the row's level that its group holds
+    noise: Values  # (rows, treatments): the variance of the shrunk rates, or else B as its bound
 
 
 def rates_at(
@@ -29,16 +40,19 @@ def rates_at(
 ) -> RatesAtRows:
     """`rows` have the treatment side's columns. A `cell` of -1 marks one with no treatment data."""
     covered = xp.ones(len(rows.x), bool) if cell is None else cell >= 0
+    model, units, group = rates.model, rates.units, rows.population
+    if units is not None and rows.unit is not None:
+        group = xp.maximum(rows.unit, 0)
+        covered = covered & (rows.unit >= 0) & (units.rows[group] > 0)
     overall = rates.first_stage.shrunk
     mix = Mix(normalised(group_sums(rows.weight * covered, rows.population, len(overall))), overall)
-    model, group = rates.model, rows.population
     design: Values
     if isinstance(model, CellRates):
         assert cell is not None
         group, design = xp.maximum(cell, 0), xp.ones((len(cell), 1))
         found = cell_rates_at(model, group, mix)
     elif isinstance(model, Curves):
-        found, design = curves_at(model, rows.x, group, mix)
+        found, design = curves_at(model, rows.x, rows.population, mix)
     else:
         assert known is not None
         found, design = known, model.design(scaled(model.scaler, rows.x).z, known.centre)
@@ -50,7 +64,29 @@ def rates_at(
     if rates.support is not None:
         covered = covered & is_supported(rates.support, rows.x, rows.population, rows.weight)
     step = group_lines(rates.errors.step, (design, group))
-    return RatesAtRows(found, covered, design, group, step, own_bias)
+    shares: Values = xp.zeros((len(group), 0))
+    noise = diagonals(own_bias) if units is None else units.noise[group]
+    if units is not None:
+        found, shares = _within(
+            rates, units, rows._replace(weight=rows.weight * covered), group, found
+        )
+    return RatesAtRows(found, covered, design, group, step, own_bias, shares, noise)
+
+
+def _within(
+    rates: Rates, units: Units, rows: Inputs, group: Values, pooled: RowRates
+) -> tuple[RowRates, Values]:
+    """The rates within the strata, and the groups' shares of those."""
+    model, strata = rates.model, rows.within(rates.encoding)
+    finest, overall = strata.finest(), rates.first_stage.shrunk[units.keys[:, 0]]
+    if isinstance(model, CellRates):
+        strata = by_segment(model.segment, units.keys[:, 1:], group, rows.weight)
+        rate, constant = model.rate[:, :, None], xp.ones((len(group), 1))
+        pooled = within_strata(pooled, rate, constant, overall, group, strata, finest)
+    elif isinstance(model, Curves):
+        terms = unit_terms(model, units, rows.x)
+        pooled = within_strata(pooled, *terms, overall, group, strata, finest)
+    return pooled, group_shares(group, strata)  # known rates come centred
 
 
 def rates_at_outcomes(rates: Rates, data: SeparateLabels, rows: Inputs) -> RatesAtRows:

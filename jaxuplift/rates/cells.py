@@ -14,7 +14,7 @@ _LEAST_DEPARTURE = 1e-4
 
 
 def fit_cell_rates(
-    columns: Columns, cells: Inputs, noise: Values, count: int
+    columns: Columns, cells: Inputs, noise: Values, count: int, absorbed: Values
 ) -> tuple[CellRates, Fitted]:
     """Random coefficients about each segment's mean, and then an effect of each cell's own."""
     segment = row_codes(cells.x * columns.nonlinear[None, : cells.x.shape[1]])
@@ -23,10 +23,10 @@ def fit_cell_rates(
     least = _LEAST_DEPARTURE * or_one(spread)[None]
     typical = _typical_noise(noise, cells.weight)
     weight = (cells.weight > 0)[:, None] / (typical + least)
-    design = fit_design(columns, cells, common, count)
+    design = fit_design(columns, cells, common, count, count)
     phi = design(columns.z, common)
     found, fitted, leverage = fit_all_deviations(
-        design, phi, columns.nonlinear, cells, cells.label - common, weight, count, True
+        design, phi, columns.nonlinear, cells, cells.label - common, weight, count, True, absorbed
     )
 
     residual, leverage = cells.label - common - fitted, xp.clip(leverage, 0, 1)

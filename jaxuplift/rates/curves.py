@@ -18,6 +18,7 @@ from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regres
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler, Terms
 from jaxuplift.rates.deviations import Deviations, fit_deviations
+from jaxuplift.rates.layout import Layout
 from jaxuplift.rates.saved import Curves, Design, Function, Mix, row_rates
 
 # The common curve cancels in the lever, so a short search is enough for it.
@@ -48,15 +49,18 @@ class Fitted(NamedTuple):
     deviations: Deviations | None = None  # with a leading axis for the treatment
 
 
-def fit_design(columns: Columns, rows: Inputs, common: Values, count: int) -> Design:
+def fit_design(columns: Columns, rows: Inputs, common: Values, count: int, kept_for: int) -> Design:
+    """For `count` populations. A covariance is `kept_for` so many groups, which may be more."""
     treatments, width = common.shape[1], rows.x.shape[1]
     centre = mean(common, rows.weight)
     spread, total = (
         xp.sqrt(mean((v - centre[None]) ** 2, rows.weight)) for v in (common, rows.label)
     )
-    steps = _STEPS if count * treatments <= _STEPPED_RATES else _STEPS[:0]
-    room = int((_COVARIANCE_CELLS / count) ** 0.5 / treatments) - 1 - treatments * (1 + len(steps))
-    kept = min(width, _MOST_COLUMNS, max(room, min(width, 8) * (count <= _MOST_LEADERS)))
+    steps = _STEPS if kept_for * treatments <= _STEPPED_RATES else _STEPS[:0]
+    room = (
+        int((_COVARIANCE_CELLS / kept_for) ** 0.5 / treatments) - 1 - treatments * (1 + len(steps))
+    )
+    kept = min(width, _MOST_COLUMNS, max(room, min(width, 8) * (kept_for <= _MOST_LEADERS)))
     chosen = xp.arange(width)
     if kept < width:
         residual = ratio(rows.label - common, total[None]) * rows.weight[:, None]
@@ -79,15 +83,19 @@ def fit_all_deviations(
     weight: Values,
     count: int,
     known_noise: bool,
+    absorbed: Values | int,
 ) -> tuple[Deviations, Values, Values]:
     """Each treatment's random coefficients, and their fit and leverage at each row."""
     # Features of one family share a prior. The constant and each curve stand alone.
     alone, columns = 1 + len(design.size), len(design.columns)
     family = np.repeat(np.arange(alone + 2), [1] * alone + [design.steps.size, columns])
     free = xp.concatenate([xp.ones(len(family) - columns), 1.0 * free[design.columns]])
+    on_levels = absorbed * xp.asarray(np.arange(len(family)) < alone)  # the slopes keep theirs
 
     def one(column: tuple[Values, Values]) -> Deviations:
-        return fit_deviations(phi, family, free, *column, rows.population, count, known_noise)
+        return fit_deviations(
+            phi, family, free, *column, rows.population, count, known_noise, on_levels
+        )
 
     found = each(one, (label.T, weight.T))
     coefficients = (found.shared[:, None] + found.own).swapaxes(0, 1)
@@ -96,31 +104,41 @@ def fit_all_deviations(
 
 
 def fit_curves(
-    scaler: Scaler, columns: Columns, rows: Inputs, guide: Values, fold: Values, count: int
-) -> tuple[Curves, Fitted]:
+    scaler: Scaler, columns: Columns, rows: Inputs, guide: Values, fold: Values, layout: Layout
+) -> tuple[Curves, Inputs, Fitted]:
     """`guide` is what the common curve is fitted to: t, or the user's own prediction of it.
 
-    Columns that describe whole populations enter only through μ.
+    Columns that describe whole populations enter only through μ. The rates are net of any
+    strata's effects, and so is the label of the rows that are returned.
     """
-    personal = columns.only(columns.nonlinear)
+    personal, count = columns.only(columns.nonlinear), layout.populations
 
     def common_curve(label: Values) -> tuple[Function, Values]:
         fit = regress(personal, label, 1.0, rows.weight, fold, _COMMON_EFFORT)
         return Function(fit.regression.terms, fit.regression.alpha()), fit.held_out
 
-    function, held_out = each(common_curve, guide.T)
+    function, held_out = each(common_curve, (guide - layout.effects(guide)).T)
     # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
     common, whole = held_out.T, function(personal.z)
-    design = fit_design(columns, rows, whole, count)
+    rows = rows._replace(label=rows.label - layout.effects(rows.label - common))
+    design = fit_design(columns, rows, whole, count, layout.groups())
     phi, weight = design(columns.z, whole), rows.weight[:, None] + 0 * common
     found, departure, leverage = fit_all_deviations(
-        design, phi, columns.nonlinear, rows, rows.label - common, weight, count, False
+        design,
+        phi,
+        columns.nonlinear,
+        rows,
+        rows.label - common,
+        weight,
+        count,
+        False,
+        layout.absorbed(),
     )
     curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1))
     left_out = rows.label - (rows.label - common - departure) / one_less(leverage)
     curves, own = _with_own_fits(curves, personal, rows, fold, left_out)
     rates, psi = row_rates(curves, phi, common, own, rows.population, mix_of(rows, count))
-    return curves, Fitted(rates, psi, leverage, found.freedom, found)
+    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found)
 
 
 def _with_own_fits(

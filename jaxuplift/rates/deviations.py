@@ -43,10 +43,12 @@ def fit_deviations(
     population: Values,
     count: int,
     known_noise: bool,
+    absorbed: Values,
 ) -> Deviations:
     """Empirical Bayes for `count` populations. Only the `free` features differ among them.
 
     A row's noise has a variance of 1 / weight if that is known, and otherwise a multiple of it.
+    For each feature, `absorbed` effects of strata have been taken out of the label.
     """
     sums = group_grams(xp.column_stack([design, label]), weight, population, count)
     matrix, vector, total = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1].sum()
@@ -57,7 +59,7 @@ def fit_deviations(
     relatives = (family[:, None] == family[None]) * active[None]
     pooled = _POOLING * ratio(relatives, relatives.sum(axis=1, keepdims=True) * present)
     # μ takes up one population's worth of each feature.
-    contrasts = ratio(present - 1.0, 1.0 * present)
+    contrasts = ratio(xp.maximum(present - 1.0 - absorbed, 0), 1.0 * present)
 
     def solve(prior: Values, noise: Values) -> Deviations:
         ridge = (noise / prior)[None] + _ROUNDING * diagonals(matrix)

@@ -43,15 +43,17 @@ class Influence(NamedTuple):
 
 
 def row_errors(
-    rows: Inputs, fitted: Fitted, count: int, clusters: int
-) -> tuple[RateErrors, Values, Influence | None]:
-    """The errors, the clusters' design effect, and the rows' influence.
+    rows: Inputs, fitted: Fitted, count: int, clusters: int, inflation: Values
+) -> tuple[RateErrors, Values, Influence | None, Values]:
+    """The errors, the clusters' design effect, the rows' influence, and the shrunk rates' noise.
 
     With Gram matrix G, a population's shrunk coefficients are S·Σψt and its step is R·Σψe, for
     R = (G + ridge)⁻¹. Together they are T·Σψt, for T = S + R - RGS. With the sandwich's meat M and
     the prior's covariance Λ,
 
         covariance = T M Tᵀ + (I - TG) Λ (I - TG)ᵀ,    B = mean over rows of ψᵀ S M R ψ.
+
+    With strata, the populations here are the units, and M is multiplied by `inflation`.
     """
     design, residual = fitted.design, rows.label - fitted.rates.own
     treatments, features = residual.shape[1], design.shape[1]
@@ -67,7 +69,7 @@ def row_errors(
     scores = (noise / unit[None]).astype(design.dtype)[:, :, None] * design[:, None]
     meat = group_grams(scores.reshape(len(design), -1), rows.weight**2, rows.population, count)
     units = xp.repeat(unit, features)
-    meat = meat * xp.outer(units, units)[None]
+    meat = inflation * meat * xp.outer(units, units)[None]
 
     shrinker, prior = _shrinkage(fitted, count)
     unreached = np.eye(features)[None] - dot(solver, grams)
@@ -77,6 +79,8 @@ def row_errors(
     prior_part = _block_diagonal(dot(bias * prior[:, None, None], bias.swapaxes(2, 3)))
     shrunk = dot(_block_diagonal(shrinker), meat).reshape(count, *2 * (treatments, features))
     own_bias = xp.sum(shrunk * dot(pooled[None], solver)[:, None, :, None], axis=(2, 4))
+    spread = dot(pooled[None, None], shrinker).swapaxes(0, 1)[:, None].swapaxes(2, 3)
+    shrunk_noise = diagonals(xp.sum(shrunk * spread, axis=(2, 4)))
 
     across: Values = xp.ones(())
     within, influence = across, None
@@ -86,7 +90,7 @@ def row_errors(
         influence = Influence(solver, design, left, rows.population, rows.cluster)
     covariance = across * covariance + prior_part
     errors = RateErrors(step, covariance, within * own_bias, _instruments(rows, fitted, count))
-    return errors, across, influence
+    return errors, across, influence, within * shrunk_noise
 
 
 def _shrinkage(fitted: Fitted, count: int) -> tuple[Values, Values]:

@@ -22,8 +22,10 @@ from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.cells import fit_cell_rates
 from jaxuplift.rates.curves import Fitted, fit_curves, fit_design, mix_of
 from jaxuplift.rates.errors import Influence, cell_covariances, cell_errors, row_errors
-from jaxuplift.rates.saved import CellRates, Curves, Design, FirstStage, RateErrors, Support
+from jaxuplift.rates.layout import layout_of
+from jaxuplift.rates.saved import CellRates, Curves, Design, FirstStage, RateErrors, Support, Units
 from jaxuplift.rates.support import fit_support
+from jaxuplift.rates.units import fit_units
 
 MIN_GROUP = 20  # rows: the rates hold no value that fewer stand behind
 PRINTED_POPULATIONS = 20
@@ -46,6 +48,15 @@ class Rates:
     support: Support | None
     first_stage: FirstStage
     encoding: Encoding = dataclasses.field(metadata={"static": True})
+    units: Units | None = None
+
+    def owners(self) -> Values:
+        """The population of each group of the errors."""
+        if self.units is not None:
+            return self.units.keys[:, 0]
+        if isinstance(self.model, CellRates):
+            return self.model.population
+        return xp.arange(len(self.encoding.populations))
 
     def table(self) -> dict[str, list[Any]]:
         """Each population's rates, as columns for a pandas or Polars `DataFrame`."""
@@ -79,33 +90,51 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows, known = counted_by_population(rows, count), local(data.annex("treatments").known)
     table, clusters = data.tables()["treatments"], data.clusters * (not data.nested)
     scaler, columns = fit_columns(rows.x, rows.weight, population_columns(rows, count), MIN_GROUP)
+    layout, net = layout_of(rows, data.encoding, data.units), rows
     model: Curves | KnownRates
     if known is None:
         guide = rows.label if table.mean is None or table.residualized else local(table.mean)
         fold = folds(seed, data, "treatments", FOLDS)
-        model, fitted = fit_curves(scaler, columns, rows, as_columns(guide), fold, count)
+        model, net, fitted = fit_curves(scaler, columns, rows, as_columns(guide), fold, layout)
     else:
-        model = KnownRates(scaler, fit_design(columns, rows, known.centre, count))
+        model = KnownRates(scaler, fit_design(columns, rows, known.centre, count, layout.groups()))
         design = model.design(columns.z, known.centre)
         fitted = Fitted(known, design, leverage=0 * known.own, freedom=0 * known.own[0])
-    errors, clustering, influence = row_errors(rows, fitted, count, clusters)
+    inflation = layout.inflation(fitted.rates.apart()) if known is None else xp.ones(())
+    deviations = None
+    if data.units is not None:
+        keys = local(data.units)
+        deviations, fitted = fit_units(keys[:, 0], model.design, columns, net, fitted, layout)
+    by_unit = net._replace(population=layout.unit)
+    errors, clustering, influence, noise = row_errors(
+        by_unit, fitted, layout.units, clusters, inflation
+    )
+    units = None
+    if data.units is not None:
+        units = Units(keys, group_sums(rows.weight, layout.unit, layout.units), noise, deviations)
     scatter = (rows.label - mix_of(rows, count).overall[rows.population]) ** 2
     sizes = group_sums(local(table.weight) > 0, rows.population, count)
     summary = _summary(rows, fitted, clustering * scatter, sizes)
     support = fit_support(rows, count) if known is None else None
-    return Rates(model, errors, support, summary, data.encoding), influence
+    return Rates(model, errors, support, summary, data.encoding, units), influence
 
 
 def _from_cells(cells: Inputs, data: SeparateLabels) -> Rates:
     people, count = local(data.tables()["treatments"].weight), len(data.encoding.populations)
     variance = as_columns(xp.asarray(data.annex("treatments").noise, float))
     _, columns = fit_columns(cells.x, cells.weight, population_columns(cells, count))
-    model, fitted = fit_cell_rates(columns, cells, variance, count)
+    layout = layout_of(cells, data.encoding, None)
+    net = cells._replace(label=cells.label - layout.effects(cells.label))
+    model, fitted = fit_cell_rates(columns, net, variance, count, layout.absorbed())
     covariance = cell_covariances(cells.label, variance, people, data.encoding.kind == "arms")
-    errors = cell_errors(cells, fitted, covariance, count)
+    errors = cell_errors(net, fitted, covariance, count)
     sizes = group_sums(people, cells.population, count)
     summary = _summary(cells, fitted, diagonals(covariance), sizes)
-    return Rates(model, errors, None, summary, data.encoding)
+    units = None
+    if cells.strata is not None:
+        noise = fitted.leverage**2 * diagonals(covariance)
+        units = Units(xp.column_stack([cells.population, cells.strata]), people, noise, None)
+    return Rates(model, errors, None, summary, data.encoding, units)
 
 
 def _summary(rows: Inputs, fitted: Fitted, variance: Values, sizes: Values) -> FirstStage:

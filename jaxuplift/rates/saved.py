@@ -66,8 +66,17 @@ class CellRates(NamedTuple):
     rate: Values  # (cells, treatments): the posterior mean
 
 
+class Units(NamedTuple):
+    """With strata, the groups of `RateErrors`. The rates are then net of the strata's effects."""
+
+    keys: Values  # each one's population, and its level in each nested or crossed stratum
+    rows: Values  # (groups,): their effective number
+    noise: Values  # (groups, treatments): the variance of their shrunk rates
+    deviations: Values | None  # (groups, treatments, features): from the population's rates
+
+
 class RateErrors(NamedTuple):
-    """By group, which is a population or a cell. Features are those of the rates' design ψ."""
+    """By group, a population, unit or cell. Features are those of the rates' design ψ."""
 
     step: Values  # (groups, treatments, features): ψᵀstep turns the shrunk rates into unshrunk ones
     covariance: Values  # (groups, treatments·features, the same): of the unshrunk rates' error
@@ -192,4 +201,29 @@ def cell_rates_at(table: CellRates, cell: Values, mix: Mix) -> RowRates:
     overall = mix.overall[table.population]
     return pick(
         RowRates(table.rate, centre, covariance_with(apart), covariance_with(overall)), cell
+    )
+
+
+def unit_terms(curves: Curves, units: Units, x: Values) -> tuple[Values, Values]:
+    """Each unit's rates as coefficients, and the features that they multiply at these rows.
+
+    What all units share is left out. A fit of a population's own is one more feature.
+    """
+    z = scaled(curves.scaler, x).z
+    common, population = curves.common(z), units.keys[:, 0]
+    phi, coefficients = curves.design(z, common), curves.deviations[population]
+    if units.deviations is not None:
+        coefficients = coefficients + units.deviations
+    if curves.own is None:
+        return coefficients, phi
+    assert curves.leaders is not None
+    assert curves.blend is not None
+    lines = dot(curves.shared[None] + curves.deviations[curves.leaders], phi.T).transpose(2, 0, 1)
+    changes = curves.blend[None] * (curves.own(z).reshape(lines.shape) - common[:, None] - lines)
+    changes = ratio(changes, curves.design.size[None, None]).reshape(len(z), -1)
+    member = population[:, None, None, None] == curves.leaders[None, None, :, None]
+    on_changes = member * xp.diag(curves.design.size)[None, :, None]
+    return (
+        xp.concatenate([coefficients, on_changes.reshape(*coefficients.shape[:2], -1)], axis=2),
+        xp.column_stack([phi, changes.astype(phi.dtype)]),
     )

@@ -1,0 +1,87 @@
+"""The rates, centred over the populations of each row's own strata, at every x.
+
+The rates are linear in coefficients that differ by group. Projecting those on the strata leaves a
+lever that is blind to any effect of a stratum, however that varies with x.
+"""
+
+import itertools
+
+from jaxuplift.arrays.factors import Factors, factors
+from jaxuplift.arrays.groups import group_forms, group_grams, group_lines, group_sums, row_codes
+from jaxuplift.arrays.linalg import diagonals, or_one, ratio
+from jaxuplift.arrays.values import Values, needed, put, xp
+from jaxuplift.data.tables import RowRates
+
+
+def within_strata(
+    pooled: RowRates,
+    coefficients: Values,
+    features: Values,
+    overall: Values,
+    group: Values,
+    strata: Factors,
+    finest: int,
+) -> RowRates:
+    """`coefficients` are groups by treatments by features, and `overall` groups by treatments.
+
+    V(x, s) is exact in each level of the `finest` stratum.
+    """
+    _, treatments, width = coefficients.shape
+    # Rows with the same group and levels have the same coefficients, so one stands for them all.
+    place = row_codes(xp.column_stack([group, *strata.codes]))
+    present = needed(group_sums(xp.ones(len(place)), place, len(place)) > 0)
+    example = put(xp.arange(len(place)), place, len(place))[present]
+    weight = group_sums(strata.weight, place, len(place))[present]
+    places = factors([code[example] for code in strata.codes], [*map(len, strata.totals)], weight)
+
+    by_group = xp.column_stack([coefficients.reshape(len(coefficients), -1), overall])
+    table = places.residuals(xp.asarray(by_group, float)[group[example]])
+    centred = table[:, :-treatments].reshape(-1, treatments, width)
+    apart = group_lines(centred, (features, place))
+
+    level, total = strata.codes[finest], strata.totals[finest]
+    unit = or_one(xp.abs(table).max(axis=0))
+    second = group_grams(table / unit[None], weight, places.codes[finest], len(total))
+    second = ratio(second, total[:, None, None]) * xp.outer(unit, unit)[None]
+    blocks = second[:, :, :-treatments].reshape(len(total), -1, treatments, width)
+    forms = [
+        group_forms(blocks[:, a * width : (a + 1) * width, b], (features, level))
+        for a, b in itertools.product(range(treatments), repeat=2)
+    ]
+    variance = xp.stack(forms, axis=1).reshape(-1, treatments, treatments)
+    with_overall = group_lines(
+        blocks[:, -treatments:].reshape(len(total), -1, width), (features, level)
+    )
+    factor = _raking(apart, diagonals(variance), strata, finest)
+    return RowRates(
+        pooled.centre + apart,
+        pooled.centre,
+        factor * variance,
+        factor * with_overall.reshape(variance.shape),
+    )
+
+
+def _raking(apart: Values, variance: Values, strata: Factors, exact: int) -> Values:
+    """The factor on V that gives it the lever's mean square in each level of the other strata."""
+    factor = xp.ones(apart.shape)
+    for j in range(len(strata.codes)):
+        if j != exact:
+            factor = factor * ratio(strata.means(apart**2, j), strata.means(factor * variance, j))
+    root = xp.sqrt(xp.maximum(factor, 0))
+    return root[:, :, None] * root[:, None]
+
+
+def by_segment(segment: Values, levels: Values, cell: Values, weight: Values) -> Factors:
+    """The strata within each band of a report, from each cell's segment and levels."""
+    codes = [row_codes(xp.column_stack([segment, level]))[cell] for level in levels.T]
+    return factors(codes, [len(segment)] * len(codes), weight)
+
+
+def group_shares(group: Values, strata: Factors) -> Values:
+    """Rows by strata: the part of the row's level that its own group holds."""
+
+    def share(code: Values, total: Values) -> Values:
+        pair = row_codes(xp.column_stack([group, code]))
+        return ratio(group_sums(strata.weight, pair, len(pair))[pair], total[code])
+
+    return xp.stack([*map(share, strata.codes, strata.totals)], axis=1)
