@@ -72,11 +72,11 @@ class Scores(NamedTuple):
     mass: np.ndarray
     population: np.ndarray
     leverage: np.ndarray  # of each row, on the levers and the columns of whole populations
+    strata_within_clusters: int  # nested levels whose effects cost the clusters nothing
 
     def gamma(self, treatment: int) -> Score:
         rows, uplift = self.fitted.rows, self.fitted.pilot.uplift
-        # This is a ratio at each x, where the instruments are the contrasts among populations.
-        stage = rows.first_stage.corrected(rows.fixed.contrasts()).along(rows.lever.precision)
+        stage = rows.divided()
         # V is only an estimate, so the weights are normalised to make V⁻¹R average 1.
         counted = rows.weight * rows.identified[:, treatment]
         scale = gain(1.0, mean(response(stage, treatment, treatment).value, counted))
@@ -149,7 +149,7 @@ class Scores(NamedTuple):
             return total, freedom
         # Clusters that are populations also pay for the slopes that were fitted through them.
         slopes = np.count_nonzero(fitted.effects.variance) - 1 - float(fitted.effects.freedom)
-        left = clusters - 1 - nested * slopes
+        left = clusters - 1 - nested * (slopes - self.strata_within_clusters)
         clustered = cluster_products(errors, influence) * clusters / max(left, 1)
         if not nested:  # or else each cluster's residual holds the error of its rates already
             clustered += second_order + (influence is None) * rate_covariance(errors, rates)
@@ -202,7 +202,19 @@ def _row_freedom(weights: np.ndarray) -> float:
 def _leverage(rows: ResidualizedRows) -> np.ndarray:
     on_lever = np.sum(orthonormal(rows.lever.value, rows.weight) ** 2, axis=1)
     on_effects = rows.fixed.leverages()[rows.fixed.population]
-    return np.minimum(normalised(rows.weight) * (on_lever + on_effects), _MOST_LEVERAGE)
+    own = np.minimum(rows.fixed.weight * (on_lever + on_effects), _MOST_LEVERAGE)
+    # For the strata's effects HC2 is unbiased, where HC3 would double the variance of pairs.
+    return 1 - (1 - own) * np.sqrt(rows.fixed.left())
+
+
+def _strata_within_clusters(rows: ResidualizedRows, data: SeparateLabels) -> int:
+    if not data.nested:
+        return 0
+    found, counted = 0, np.asarray(rows.weight) > 0
+    for code in rows.fixed.strata.only(data.encoding.has_role("nested")).codes:
+        pairs = np.unique(np.c_[code, data.outcome_table().cluster][counted], axis=0)
+        found += max(np.sum(np.bincount(pairs[:, 0]) == 1) - 1, 0)
+    return found
 
 
 def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = False) -> Scores:
@@ -213,4 +225,11 @@ def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = Fal
     if not quiet:
         warn_of_doubts(fitted.rows, data)
     mass = np.asarray(jax.device_get(table).mass, float)
-    return Scores(fitted, data, mass, np.asarray(table.population), _leverage(fitted.rows))
+    return Scores(
+        fitted,
+        data,
+        mass,
+        np.asarray(table.population),
+        _leverage(fitted.rows),
+        _strata_within_clusters(fitted.rows, data),
+    )

@@ -54,9 +54,19 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
             f"{checks.show(small)}. Their rates can expose a person, so merge or drop them before "
             "you send this."
         )
+    if rates.units is not None and _counts_people(data):
+        _warn_of_small_units(rates, np.asarray(rates.units.rows))
     if not is_identified(rates.first_stage.strength).any():
         warn(NOT_IDENTIFIED)
     return checks.tree_on_device(rates)
+
+
+def _warn_of_small_units(rates: Rates, rows: np.ndarray) -> None:
+    if any(rates.encoding.has_role("crossed")) and (few := np.sum(np.round(rows) < MIN_GROUP)):
+        warn(
+            f"In {few:,} case(s), a population has fewer than {MIN_GROUP} rows in a stratum. Its "
+            "rate there can expose a person, so merge or drop those before you send this."
+        )
 
 
 def _with_strength(rates: Rates, data: SeparateLabels) -> Rates:
@@ -64,7 +74,7 @@ def _with_strength(rates: Rates, data: SeparateLabels) -> Rates:
     rows, count = inputs(data, "treatments"), len(data.encoding.populations)
     rows = rows if data.has_cells else counted_by_population(rows, count)
     found = rates_at(rates, rows, np.arange(len(rows.x)) if data.has_cells else None)
-    mean_only = fixed_effects(rows.x, np.zeros(0, bool), rows.population, rows.weight, count)
+    mean_only = fixed_effects(rows.x, np.zeros(0, bool), rows, data.encoding)
     stage = first_stage_rows(found.rates.apart(), found, mean_only)
     summary = rates.first_stage._replace(strength=strength(stage, rows.weight, rates))
     return dataclasses.replace(rates, first_stage=summary)

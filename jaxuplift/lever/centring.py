@@ -63,7 +63,8 @@ def fit_lever(
 
     centre = given_x(columns.only(columns.nonlinear), score, _CENTRING)
     overlap: Values
-    if len(fixed.basis) == 2:  # the score has two values, whose product is -1
+    if len(fixed.basis) == 2 and not fixed.strata.codes:
+        # The score has two values, whose product is -1.
         other = ratio(-1.0, score)
         overlap = xp.where(score == 0, 1, (score - centre) * (centre - other))
         centre = xp.clip(centre, xp.minimum(score, other), xp.maximum(score, other))

@@ -41,8 +41,16 @@ class FirstStageRows(NamedTuple):
         return self.lever[:, :, None] * self.unshrunk[:, None] - self.own_bias
 
 
+def left_of_own_rate(found: RatesAtRows, fixed: FixedEffects) -> Values:
+    """1 - h, for the leverage h of the row's group on the fixed effects."""
+    share, leverage = fixed.shares()[fixed.population], fixed.leverages()[fixed.population]
+    if not fixed.strata.codes:
+        return 1 - share * leverage
+    return xp.maximum(xp.prod(1 - found.shares, axis=1) - share * (leverage - 1), 0)
+
+
 def first_stage_rows(lever: Values, found: RatesAtRows, fixed: FixedEffects) -> FirstStageRows:
     """Centring takes from B the population's leverage, as in the jackknife of Kolesár (2013)."""
-    kept = (1 - fixed.shares() * fixed.leverages())[fixed.population, None] * (lever != 0)
+    kept = left_of_own_rate(found, fixed)[:, None] * (lever != 0)
     unshrunk, own_bias = lever + fixed.residuals(found.step), kept[:, :, None] * found.own_bias
     return FirstStageRows(lever, unshrunk, own_bias, found.design, found.group, fixed.population)

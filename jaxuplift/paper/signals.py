@@ -45,6 +45,8 @@ def sources(data: SeparateLabels) -> tuple[dict[str, Source], Layout]:
     if on_lever(data):
         outcomes = Source(data.outcome_table(), data.annex("outcomes"))
         return dict.fromkeys(TABLES, outcomes), Layout(1, doses)
+    if data.encoding.strata:
+        raise ValueError("Raw labels compare populations across strata. Call residualize first.")
     if data.rates is not None or any(
         table.x.shape[1] != len(data.encoding.names) for table in data.tables().values()
     ):

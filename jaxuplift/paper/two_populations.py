@@ -92,7 +92,10 @@ def fit_gap(key: Array, data: SeparateLabels) -> Model:
     if data.treatments is None:
         raise ValueError("The policy gap needs the treatment table, which the data lack.")
     if not data.is_papers_case:
-        raise ValueError("fit_gap takes rows of two populations and one treatment. Use fit_rates.")
+        raise ValueError(
+            "fit_gap takes rows of two populations and one treatment, with no strata. "
+            "Use fit_rates."
+        )
     table, scaler, columns, fold = _with_residuals(key, data, "treatments")
     label, sign, _ = table.residuals()
     fitted = regress(columns, label, sign / 2, table.mass, fold, _GAP_EFFORT).regression

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.linalg import diagonals, mean, ratio
+from jaxuplift.arrays.linalg import diagonals, dot, mean, ratio
+from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import placed, population_columns, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
@@ -14,14 +15,15 @@ from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
 from jaxuplift.lever.centring import Lever, fit_lever
-from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows
+from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows, left_of_own_rate
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
+from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
 from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.at_rows import rates_at_outcomes
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, learn_rates
-from jaxuplift.uplift.baseline import fit_baseline
+from jaxuplift.uplift.baseline import fit_baseline, strata_slopes
 
 FEWEST_ROWS = FOLDS  # in each population of each table, if there are two
 # The rates and the lever decide what can be estimated, which must not hang on the key. So their
@@ -47,10 +49,27 @@ class ResidualizedRows(NamedTuple):
     scaler: Scaler
     columns: Columns  # features and controls; those of whole populations enter only linearly
     fixed: FixedEffects
+    taper: Taper | None  # with strata
+    has_lever: Values  # (rows, treatments): whether the row's strata have one
 
     def corrected(self) -> FirstStageRows:
         """The first stage, for one ratio of sums over the rows."""
         return self.first_stage.corrected(self.rates.errors.instruments)
+
+    def has_small_strata(self) -> bool:
+        """Whether most strata have too few treatment rows to divide by their own V."""
+        return self.taper is not None and not self.taper.measured
+
+    def divided(self) -> FirstStageRows:
+        """The first stage for V⁻¹d: a ratio at each x, among the contrasts of the populations."""
+        if self.taper is not None:
+            return self.taper.instrument(self.first_stage, self.lever)
+        # V is a mean over the levels of any categorical column, though some may have no lever.
+        square, weight = self.lever.value**2, self.weight[:, None] * self.has_lever
+        kept = ratio(xp.sum(weight * square, axis=0), weight.sum(axis=0))
+        scale = ratio(mean(square, self.weight), kept)[None] * self.has_lever
+        stage = self.first_stage.corrected(self.fixed.contrasts())
+        return stage.along(scale[:, :, None] * self.lever.precision)
 
 
 def residualized_rows(
@@ -67,26 +86,37 @@ def residualized_rows(
     rows = placed(data, "outcomes")
     found = rates_at_outcomes(rates, data, rows)
     weight = rows.weight * found.covered
+    covered = rows._replace(weight=weight)
     tick()
 
     described = population_columns(rows, count)
     scaler, columns = fit_columns(rows.x, rows.weight, described)
-    fixed = fixed_effects(columns.z, described, rows.population, weight, count)
+    fixed = fixed_effects(columns.z, described, covered, data.encoding)
     fold = folds(_LEVER_SEED, data, "outcomes", FOLDS)
     lever = fit_lever(found.rates, columns, fixed, weight, fold)
     first_stage = first_stage_rows(lever.value, found, fixed)
     is_separated = xp.any(separating_columns(rows, count) & ~described) | (fixed.contrasts() <= 0)
-    identified = lever.identified(weight) & found.covered[:, None] & ~is_separated
+    has_lever = in_levels_with_a_lever(lever, found.noise, covered, described, data.encoding)
+    taper = None
+    if data.encoding.strata:
+        lever, taper = tapered(lever, found, fixed.strata, left_of_own_rate(found, fixed))
+        has_lever = has_lever & (taper.factor > 0)
+    identified = lever.identified(weight) & has_lever & found.covered[:, None] & ~is_separated
     has_rows = mean(1.0 * identified, weight) > _LEAST_IDENTIFIED
     tick()
 
     fold = folds(seed_of(key), data, "outcomes", FOLDS)
     if table.mean is None:
-        line = fixed.fitted(rows.label)  # which may dwarf the rest, and be noise to the learner
         within = columns.only(columns.nonlinear)
+        # The effects may dwarf the rest, and be noise to the learner.
+        line = fixed.fitted(rows.label - _within_line(within.z, rows.label, fixed))
         baseline = line + fit_baseline(within, rows.label - line, rows.weight, fold)
+        if data.encoding.strata:
+            left = fixed.residuals(rows.label - baseline)
+            baseline = baseline + strata_slopes(within.z, left, fixed, fold)
     else:
-        baseline = local(table.mean)
+        left = rows.label - local(table.mean)  # any strata take up its level too
+        baseline = local(table.mean) + (left - fixed.strata.residuals(left))
     tick()
     return ResidualizedRows(
         rates=rates,
@@ -103,7 +133,17 @@ def residualized_rows(
         scaler=scaler,
         columns=columns,
         fixed=fixed,
+        taper=taper,
+        has_lever=has_lever,
     )
+
+
+def _within_line(z: Values, label: Values, fixed: FixedEffects) -> Values:
+    """The outcome's line on x within the strata, whose means would otherwise take up part of it."""
+    if not fixed.strata.codes:
+        return 0 * label
+    within = fixed.strata.residuals(xp.asarray(z, float))
+    return dot(z, dot(gram_inverse(within, fixed.weight), dot(fixed.weight * label, within)))
 
 
 def feature_columns(rows: ResidualizedRows, data: SeparateLabels) -> tuple[Scaler, Columns]:

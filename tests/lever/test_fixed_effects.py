@@ -1,5 +1,7 @@
 import numpy as np
 
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.inputs import Inputs
 from jaxuplift.lever.fixed_effects import fixed_effects
 
 
@@ -8,7 +10,12 @@ def test_group_means_give_the_least_squares_fit_and_its_leverage():
     k, weight, y = rng.integers(8, size=300), rng.random(300), rng.normal(size=(300, 2))
     size = rng.lognormal(size=9)
     z = np.column_stack([size[k], rng.normal(size=300), k % 2, 1 - k % 2])
-    fixed = fixed_effects(z, np.array([True, False, True, True]), k, weight, 9)
+    fixed = fixed_effects(
+        z,
+        np.array([True, False, True, True]),
+        Inputs(z, y, k, weight, None),
+        Encoding((), (*range(9),)),
+    )
 
     design = np.column_stack([np.ones(300), z[:, [0, 2]]])
     hat = design @ np.linalg.solve(design.T * weight @ design, design.T * weight)

@@ -1,0 +1,114 @@
+"""Which strata have a lever, and how to divide by a V(x, s) that has seen the rates' noise.
+
+A stratum has none if its mean V is no more than a threshold c: what noise alone may give, unless
+that is near the typical V. Above c, its score counts by ω = 1 - (c/V)⁴, so that the instrument
+ω·V⁻¹d is continuous in the rates. Stein's lemma then gives its own-observation bias, for any number
+of populations in the stratum. That needs rates that are near normal, so tiny strata share one V.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.factors import Factors, factors
+from jaxuplift.arrays.linalg import apply, diagonals, gram, mean, normalised, ratio
+from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.values import Values, is_needed, xp
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.status import IDENTIFIED
+from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
+from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.rates.at_rows import RatesAtRows
+from jaxuplift.rates.within import group_shares
+
+# The power in ω. A lower one takes more weight from weak strata, and so moves the target. A higher
+# one leaves the correction to the few strata at the threshold, which is noisy.
+_STEEPNESS = 4
+_ALONE = 1e-4  # of its own rate: what rounding leaves to the only population of a stratum
+
+
+class Taper(NamedTuple):
+    """Its slopes are in the row's own rate, over the part of that which centring leaves."""
+
+    factor: Values  # ω, (rows, treatments)
+    slope: Values  # (rows, treatments): of ω against the own part of log V
+    share: Values  # (rows,): of the row's group in V
+    measured: Values  # whether most strata have the rows to measure their own V
+
+    def instrument(self, stage: FirstStageRows, lever: Lever) -> FirstStageRows:
+        """For ω·V⁻¹d, whose own-observation bias is B times its derivative in the own rate."""
+        plain = stage.along(lever.precision)
+        q, share = plain.lever, self.share[:, None]
+        size = xp.sum(q * stage.lever, axis=1, keepdims=True)
+        direct = self.factor * (1 - share * size) + 2 * self.slope * lever.information * q**2
+        across = apply(stage.own_bias.swapaxes(1, 2), q)
+        own_bias = (
+            direct[:, :, None] * plain.own_bias
+            - (self.factor * share * q)[:, :, None] * across[:, None]
+        )
+        return plain._replace(lever=self.factor * q, own_bias=own_bias)
+
+
+def _in_levels(
+    strata: Factors, j: int, variance: Values, noise: Values, share: Values
+) -> tuple[Values, Values]:
+    """ω in the levels of one stratum, and whether each has the rows to show an average lever.
+
+    The arguments are each row's V, its rates' noise, and its group's share of the level.
+    """
+    variance, noise = (strata.means(v, j) for v in (variance, (1 - share[:, None]) * noise))
+    contrasts = xp.maximum(ratio(1.0, strata.means(share[:, None], j)) - 1, 1)
+    spread = 2 / (9 * contrasts)
+    chance = (1 - spread + IDENTIFIED * xp.sqrt(spread)) ** 3  # Wilson and Hilferty's χ² quantile
+    average = mean(variance, strata.weight)
+    typical = ratio(mean(variance**2, strata.weight), average)
+    threshold = xp.minimum(chance * noise, SMALL_LEVER * typical[None])
+    factor = (variance > threshold) * (1 - xp.minimum(ratio(threshold, variance), 1) ** _STEEPNESS)
+    # The concentration parameter, which is the square of a strength, against the usual bar.
+    return factor, contrasts * (average[None] - noise) >= IDENTIFIED**2 * noise
+
+
+def tapered(lever: Lever, found: RatesAtRows, strata: Factors, left: Values) -> tuple[Lever, Taper]:
+    """The lever with the V to divide by, and its taper.
+
+    `left` is the part of its own rate that centring leaves to a row's group.
+    """
+    shape = lever.value.shape
+    factor, elasticity, large = xp.ones(shape), xp.zeros(shape), xp.ones(shape, bool)
+    for j, share in enumerate(found.shares.T):
+        own, is_large = _in_levels(strata, j, lever.information, found.noise, share)
+        elasticity = elasticity + ratio(_STEEPNESS * share[:, None] * (1 - own), own)
+        factor, large = factor * own, large & is_large
+    share = ratio(found.shares.sum(axis=1), left)  # V is raked to every stratum
+    measured = xp.all(mean(1.0 * large, strata.weight) > 0.5)
+    slope = ratio(factor * elasticity, left[:, None])
+
+    variance = gram(lever.value, normalised(strata.weight), lever.value)
+    pooled = inverse(with_ridge(variance[None], xp.ones(1)))
+    lever = lever._replace(
+        precision=xp.where(measured, lever.precision, pooled),
+        information=xp.where(measured, lever.information, 1 / diagonals(pooled)),
+    )
+    factor = xp.where(measured, factor, left[:, None] > _ALONE)
+    return lever, Taper(factor, measured * slope, measured * share, measured)
+
+
+def in_levels_with_a_lever(
+    lever: Lever, noise: Values, rows: Inputs, described: Values, encoding: Encoding
+) -> Values:
+    """The same test, in the levels of categorical columns that group whole populations."""
+    found = xp.ones(lever.value.shape, bool)
+    own = lever.information * apply(lever.precision, lever.value)
+    for flags in map(np.array, encoding.categories()):
+        x = rows.x[:, flags] > 0
+        used = xp.any(x & (rows.weight > 0)[:, None], axis=0)
+        if not is_needed(groups := xp.all(described[flags] | ~used)):
+            continue
+        code = xp.where(x.any(axis=1), x.argmax(axis=1), len(flags))
+        levels = factors([code], [len(flags) + 1], rows.weight)
+        share = group_shares(rows.population, levels)[:, 0]
+        clear = levels.means(own**2, 0) > SMALL_LEVER**2 * mean(own**2, rows.weight)[None]
+        factor, _ = _in_levels(levels, 0, own**2, noise, share)
+        found = found & (~groups | (clear & (factor > 0)))
+    return found
