@@ -70,7 +70,7 @@ def _level_variance(fitted: CrossFit, lever: Values, data: SeparateLabels) -> _L
     rows, pilot, cluster = fitted.rows, fitted.pilot, local(data.outcome_table().cluster)
     weights = rows.weight * lever / pilot.noise**2
     weights = ratio(weights, dot(weights, lever))
-    scores = weights * pilot.residual
+    scores = weights * pilot.residual / xp.sqrt(rows.fixed.left())
     exposure = xp.sum(group_sums(weights, rows.fixed.population, len(rows.fixed.basis)) ** 2)
     variance = dot(scores, scores) + fitted.effects.spread * exposure
     freedom = satterthwaite(fitted.effects, exposure, variance)
@@ -98,7 +98,7 @@ def _sandwich(
     have not shown the shape, and the prior's range is all that is known of it.
     """
     rows, pilot, cluster = fitted.rows, fitted.pilot, local(data.outcome_table().cluster)
-    residual = clipped(pilot.residual / pilot.noise, rows.weight)
+    residual = clipped(pilot.residual / pilot.noise / xp.sqrt(rows.fixed.left()), rows.weight)
     size = xp.sqrt(mean(residual**2, rows.weight))
     lever = ratio(regression.unit * lever, size * pilot.noise)
     scores, kernel = rows.weight * lever * ratio(residual, size), regression.terms.kernel

@@ -9,10 +9,10 @@ from jax import Array
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import apply, ratio
 from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.rates.saved import CellRates
-from jaxuplift.uplift.effects import Effects, PopulationMeans, fit_effects
-from jaxuplift.uplift.pilot import Pilot, fit_pilot
+from jaxuplift.uplift.effects import Effects, PopulationMeans, fit_effects, with_strata
+from jaxuplift.uplift.pilot import Pilot, backfitted_with_strata, fit_pilot
 from jaxuplift.uplift.rows import ResidualizedRows, Tick, feature_columns, residualized_rows
 
 STAGES = 4  # how often `fit_nuisances` reports progress
@@ -36,24 +36,27 @@ def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -
     rows = residualized_rows(key, data, tick)
     if data.fitted is not None:
         return local(data.fitted)
-    pilot = fit_pilot(rows, feature_columns(rows, data)[1], xp.isfinite(outcome_range(data)))
+    columns, two_valued = feature_columns(rows, data)[1], xp.isfinite(outcome_range(data))
+    pilot = fit_pilot(rows, columns, two_valued)
+    if data.encoding.strata:
+        rows, pilot = backfitted_with_strata(rows, pilot, columns, two_valued)
     tick()
-    return CrossFit(rows, pilot, _own_effects(rows, pilot))
+    return CrossFit(rows, pilot, _own_effects(rows, pilot, data.encoding))
 
 
-def _own_effects(rows: ResidualizedRows, pilot: Pilot) -> Effects:
+def _own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Effects:
     stage, errors, count = rows.corrected(), rows.rates.errors, len(rows.fixed.basis)
     part = ratio(rows.weight, group_sums(rows.weight, stage.population, count)[stage.population])
     uplift = part[:, None] * pilot.uplift
     exposure = group_products(uplift, stage.design, stage.group, len(errors.step))
-    model = rows.rates.model
-    owner = model.population if isinstance(model, CellRates) else xp.arange(count)
     means = PopulationMeans(
         lever=group_sums(part[:, None] * stage.lever, stage.population, count),
-        columns=rows.fixed.basis,
-        rate_variance=group_sums(errors.group_variances(exposure), owner, count),
+        columns=rows.fixed.means,
+        rate_variance=group_sums(errors.group_variances(exposure), rows.rates.owners(), count),
         own_bias=group_sums(apply(stage.own_bias, uplift), stage.population, count),
     )
+    if encoding.strata:
+        means = with_strata(means, rows.fixed, part, encoding)
     return fit_effects(pilot.residual, pilot.noise, rows.weight, stage.population, means)
 
 

@@ -4,10 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.factors import NO_FACTORS, Factors, factors
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.arrays.linalg import dot, gram, mean, normalised, or_one, ratio
 from jaxuplift.arrays.matrices import gram_inverse, orthonormal, without
-from jaxuplift.arrays.values import Values, xp
+from jaxuplift.arrays.values import Values, put, xp
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.rates.within import group_shares
 
 
 class Effects(NamedTuple):
@@ -28,6 +32,33 @@ class PopulationMeans(NamedTuple):
     columns: Values  # those of whole populations
     rate_variance: Values  # what the error of the rates adds to the mean residual
     own_bias: Values  # B·f: by how much that error lowers its product with the lever
+    strata: Factors = NO_FACTORS  # the nested ones, with each population's level. They get effects
+    # The factors by which strata that cut across the populations change a mean's noise, and τ².
+    noise_left: Values | float = 1.0
+    spread_left: Values | float = 1.0
+
+
+def with_strata(
+    means: PopulationMeans, fixed: FixedEffects, part: Values, encoding: Encoding
+) -> PopulationMeans:
+    """`part` is each row's share of its population."""
+    population, count = fixed.population, len(fixed.basis)
+    nested = fixed.strata.only(encoding.has_role("nested"))
+    example = put(xp.arange(len(part)), xp.where(part > 0, population, count), count + 1)[:-1]
+    means = means._replace(strata=nested._replace(codes=tuple(c[example] for c in nested.codes)))
+    if not (across := fixed.strata.only(encoding.has_role("crossed", "additive"))).codes:
+        return means
+
+    others = xp.prod(1 - group_shares(population, across), axis=1)
+    of_rows = mean(across.left(across.weight), across.weight)
+    # The part of τ² that is left is a trace, which takes one random probe (Hutchinson, 1989).
+    probe = xp.asarray(np.random.default_rng(0).normal(size=count))[population]
+    probe = probe - mean(probe, across.weight)
+    left = group_sums(part * across.residuals(probe), population, count)[population]
+    return means._replace(
+        noise_left=ratio(group_sums(part * others, population, count), of_rows),
+        spread_left=or_one(ratio(mean(left**2, across.weight), mean(probe**2, across.weight))),
+    )
 
 
 def fit_effects(
@@ -43,29 +74,35 @@ def fit_effects(
     means = group_sums(part * residual, population, count)
     within = mean(((residual - means[population]) / noise) ** 2, weight)
     kept = 1 - xp.sum(normalised(weight) * part)  # of the variance, once the means are taken out
-    pooled = xp.where(kept > 1e-3, ratio(within, kept), mean((residual / noise) ** 2, weight))
-    variance = present * (
+    whole = ratio(mean((residual / noise) ** 2, weight), 1 - given.strata.rank() / present.sum())
+    pooled = xp.where(kept > 1e-3, ratio(within, kept), whole)
+    variance = (present * given.noise_left) * (
         pooled * group_sums((part * noise) ** 2, population, count) + given.rate_variance
     )
 
     precision = ratio(1.0, variance)
-    regressors = xp.column_stack([given.lever, given.columns])
+    strata = factors(given.strata.codes, [*map(len, given.strata.totals)], precision)
+    means, lever = strata.residuals(means), strata.residuals(given.lever)
+    regressors = xp.column_stack([lever, strata.residuals(given.columns)])
     basis = xp.column_stack([xp.ones(count), orthonormal(regressors, precision)])
     # Least squares would let the lever's slope take up the rates' noise, which the lever has seen.
-    seen = dot(
-        given.lever, dot(gram_inverse(given.lever, precision), dot(precision, given.own_bias))
-    )
+    seen = dot(lever, dot(gram_inverse(lever, precision), dot(precision, given.own_bias)))
     misfit = present * (without(basis, means[:, None], precision)[:, 0] - seen)
-    leverage = normalised(precision) * xp.sum(basis**2, axis=1)
+    share = normalised(precision)
+    in_strata = [ratio(precision, t[c]) for c, t in zip(strata.codes, strata.totals, strict=True)]
+    leverage = xp.minimum(share * xp.sum(basis**2, axis=1) + sum(h - share for h in in_strata), 1)
     statistic = dot(precision, misfit**2)
     freedom = xp.maximum(xp.round(xp.sum(precision > 0) - leverage.sum()), 0)
     # DerSimonian and Laird's estimate, and Biggerstaff and Tweedie's variance of Q.
     slope = dot(precision, 1 - leverage)
     spread = (freedom > 0) * xp.maximum(ratio(xp.maximum(statistic - freedom, 0), slope), 0)
     inflation = present * (1 + spread * precision)
-    fitted = gram(basis, normalised(precision) * inflation, basis)
+    fitted = gram(basis, share * inflation, basis)
     trace = dot(inflation**2, 1 - 2 * leverage) + xp.sum(fitted**2)
+    for code, total, h in zip(strata.codes, strata.totals, in_strata, strict=True):
+        trace = trace + xp.sum(group_sums(h * inflation, code, len(total)) ** 2) - fitted[0, 0] ** 2
     error = (spread > 0) * ratio(xp.sqrt(2 * xp.maximum(trace, 0)), slope)
+    spread, error = spread / given.spread_left, error / given.spread_left
     return Effects(spread, error, statistic, freedom, misfit, variance)
 
 

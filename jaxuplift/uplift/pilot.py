@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import apply, diagonals, dot, ratio
+from jaxuplift.arrays.linalg import apply, diagonals, dot, mean, ratio
 from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.values import Values, each, pick, stack, xp
+from jaxuplift.arrays.values import Values, each, iterate_while, pick, stack, xp
 from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, Regression, regress, shifted
@@ -17,6 +17,7 @@ EFFORT = Effort(kernel_steps=8, max_rules=RULES, robust=True)
 _FIRST_EFFORT = Effort(kernel_steps=3, max_rules=3, search_rows=CAPACITY, robust=True)
 MORE_CENTERS = 160  # on a long table, whose error would otherwise stop falling
 LARGEST_GAIN = 3.0  # a first stage that is off by more is noise, and must not reverse a fit
+_LOST_SHAPE = 0.07  # of the uplift's variation: less is not worth another fit, and pairs take four
 
 
 class Pilot(NamedTuple):
@@ -55,6 +56,29 @@ def fit_pilot(rows: ResidualizedRows, columns: Columns, two_valued: Values) -> P
     uplift = (uplift + levels[None]) * (shrinkage[None] if len(gains) == 1 else 1)
     residual = rows.label - xp.sum(stage.unshrunk * uplift, axis=1)
     return Pilot(stack(regressions), uplift, noise, residual)
+
+
+def backfitted_with_strata(
+    rows: ResidualizedRows, pilot: Pilot, columns: Columns, two_valued: Values
+) -> tuple[ResidualizedRows, Pilot]:
+    """The strata's means of ỹ hold a part of the uplift's shape, so the two are fitted in turn.
+
+    That part is a row's leverage h on the strata, and each pass multiplies what is lost by h.
+    """
+    strata = rows.fixed.strata
+    # A row that is alone in its stratum has no lever, so pairs lose the most.
+    leverage = xp.minimum(1 - mean(strata.left(strata.weight), strata.weight), 0.5)
+
+    def again(state: tuple[Values, Pilot, Values]) -> tuple[Values, Pilot, Values]:
+        label, pilot, lost = state
+        label = rows.label + strata.fitted(label - pilot.residual)
+        return label, fit_pilot(rows._replace(label=label), columns, two_valued), lost * leverage
+
+    start = rows.label, pilot, leverage
+    label, pilot, _ = iterate_while(again, start, lambda state: state[2] > _LOST_SHAPE)
+    explained = label - pilot.residual
+    rows = rows._replace(label=rows.label + strata.fitted(explained))
+    return rows, pilot._replace(residual=rows.label - explained)
 
 
 def _backfitted(
