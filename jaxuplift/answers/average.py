@@ -39,8 +39,8 @@ def average_uplift(
     and that of groups has the `.p_value` of a test that they all have the same uplift.
 
     Args:
-        by: a feature's name, a function of the encoded x that returns labels, or labels for the
-            outcome rows. A row's group must follow from its features.
+        by: the name of a feature or a stratum, a function of the encoded x that returns labels, or
+            labels for the outcome rows. A row's group must follow from its features and strata.
         target: "all rows", "trimmed rows", "gap-weighted" (the LATE) or "squared-gap-weighted".
             Left open, it is all rows of the outcome table if the data can bear that, and `.target`
             says what was chosen. The key has no part in the choice.
@@ -77,10 +77,15 @@ def check_request(
 
 def measure(scores: Scores, treatment: int, target: str | None, level: float) -> Measured:
     """The average over the whole table."""
-    found = _Averages(scores, treatment, level).within(np.ones(len(scores.mass)), target)
+    found = overall(scores, treatment, target, level)
     if scores.data.clusters and np.isinf(found.estimate.std_error):
         warn("There are too few clusters for a standard error. Leave out cluster=, or add some.")
     return found
+
+
+def overall(scores: Scores, treatment: int, target: str | None, level: float) -> Measured:
+    """`measure`, with no warning."""
+    return _Averages(scores, treatment, level).within(np.ones(len(scores.mass)), target)
 
 
 class _Averages:
@@ -94,7 +99,9 @@ class _Averages:
         scores, j = self.scores, self.treatment
         strength = scores.strength(j, rows)
         possible, kept = scores.domain([j], rows)
-        if target is None and strength >= CLEAR:
+        if target is None and scores.fitted.rows.has_small_strata():
+            target = "squared-gap-weighted"
+        elif target is None and strength >= CLEAR:
             target = possible
         elif target is None:
             # Policies that cross have an average gap near zero, but not a squared one.

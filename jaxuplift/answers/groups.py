@@ -19,7 +19,11 @@ class Groups(NamedTuple):
 
 def groups_of(data: SeparateLabels, by: Any) -> Groups:
     x = np.asarray(data.outcome_table().x)
-    if isinstance(by, str):
+    strata = data.encoding.effective_strata()
+    if isinstance(by, str) and by in (names := [stratum.name for stratum in strata]):
+        codes = np.asarray(data.annex("outcomes").strata)[:, names.index(by)]
+        groups = Groups(by, [*strata[names.index(by)].levels], codes)
+    elif isinstance(by, str):
         groups = Groups(by, *_by_column(data, x, by))
     elif isinstance(by, tuple | list) and len(by) == 2 and np.ndim(by[0]):
         groups = Groups("group", *_labelled(x, by[0]))

@@ -19,6 +19,7 @@ from jaxuplift.rates.saved import Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.leaks import leak_doubts
 from jaxuplift.uplift.rows import ResidualizedRows
+from jaxuplift.uplift.strata import codes_of_strata, small_strata, strata_without_a_lever
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
 _EXAMINED_ROWS = 2**15
@@ -48,11 +49,14 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
             yield from _unidentified_rows(rows, outcomes, data, j, subject)
         else:
             yield _not_identified(rows, outcomes, data, j, subject)
+    if rows.has_small_strata() and is_identified(rows.strength).any():
+        yield small_strata(data.encoding)
     yield from _dominant_weights(data)
     yield from _dominant_population(outcomes, data)
     yield from _few_events(outcomes)
     yield from _one_sided_columns(rows, outcomes, data)
     yield from _leaking_mean(rows, data)
+    yield from codes_of_strata(rows, outcomes, data.encoding)
 
 
 def _explained(outcomes: Inputs, label: Values) -> np.ndarray:
@@ -127,6 +131,7 @@ def _unidentified_rows(
     yield (
         f"On {part:.0%} of the outcome rows, {listed}. "
         + f"They are marked by the column(s) {_names(data, marks)}. " * bool(marks.any())
+        + strata_without_a_lever(rows, unknown, data.encoding)
         + f"The {subject} there is only an extrapolation: they leave the target of an average, and "
         "their intervals are unbounded."
     )
