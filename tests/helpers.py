@@ -145,3 +145,39 @@ def assert_like_the_reference(found, wanted):
         assert relative(ours, theirs) < 1e-8
     value = reference.objective(*solution, wanted, 1e-3, 2e-3)
     assert relative(ju.objective(saddle, found, 1e-3, 2e-3), value) < 1e-8
+
+
+def courts(
+    seed=0, shape=(8, 5), rows=(6000, 6000), *, years=1, gap=0.25, uplift=lambda d: 1, own=0.0
+):
+    """Frames of outcomes and of treatments, for judges k in a `shape` of courts by seats.
+
+    The court and the year move the rate and the outcome together. `gap` may differ by court, and
+    `own` is the spread of the judges' own effects.
+    """
+    rng = np.random.default_rng([seed, 23])
+    level, trend = rng.uniform(0.35, 0.65, shape[0]), rng.uniform(-0.05, 0.05, years)
+    lenience = np.reshape(gap, (-1, 1)) * np.linspace(-1, 1, shape[1])[None] * np.ones(shape)
+    effects = own * rng.normal(size=shape)
+
+    def table(size):
+        k = rng.permutation(size) % lenience.size
+        d = pd.DataFrame({"k": k, "court": k // shape[1], "seat": k % shape[1]})
+        d = d.assign(a=rng.normal(size=size), year=rng.integers(years, size=size))
+        d["rate"] = level[d.court] + trend[d.year] + lenience[d.court, d.seat]
+        d["t"] = 1 * (rng.random(size) < d.rate)
+        rest = d.a + 12 * (level[d.court] + trend[d.year]) + effects[d.court, d.seat]
+        return d.assign(y=rest + d.t * uplift(d) + rng.normal(size=size))
+
+    return table(rows[0]).drop(columns="t"), table(rows[1]).drop(columns="y")
+
+
+def within_courts(outcomes, treatments, strata="court", features=("a",), **options):
+    return build(outcomes, treatments, features=[*features], strata=strata, **options)
+
+
+def courts_reference(outcomes, treatments, strata=("court",), columns=("a",), **options):
+    """`reference.two_stage` for those frames."""
+    tables = reference_table(outcomes, "y", columns), reference_table(treatments, "t", columns)
+    levels = [frame[[*strata]].to_numpy() for frame in (outcomes, treatments)]
+    return reference.two_stage(*tables, strata=levels if strata else None, **options)

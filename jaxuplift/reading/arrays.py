@@ -14,6 +14,7 @@ from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.building import RawTable, build, check_encoding
 from jaxuplift.reading.matching import matched
 from jaxuplift.reading.populations import Given
+from jaxuplift.reading.strata import with_strata
 
 
 def separate_labels(
@@ -24,6 +25,7 @@ def separate_labels(
     untreated: Any = None,
     dose: bool = False,
     clusters: Sequence[Any] | None = None,
+    strata: Sequence[Any] | None = None,
     encoding: Encoding | None = None,
 ) -> SeparateLabels:
     """Check two tables of arrays and make them one pytree.
@@ -38,6 +40,8 @@ def separate_labels(
         dose: t is an amount, and the uplift is per unit of it.
         clusters: a label per row for each table given, such as the store. Standard errors and
             folds then go by cluster, and a cluster may span the tables.
+        strata: for each table given, a label per row, such as the court, or rows by several such
+            columns. Populations are compared only within them.
         encoding: the first data's `.encoding`, for a holdout, a batch or the other party. Such a
             table may hold only one population.
 
@@ -53,8 +57,9 @@ def separate_labels(
     given = {name: table for name, table in tables if table is not None}
     if not given:
         raise ValueError("Give outcomes, treatments or both. Fitted rates need the outcomes.")
-    if clusters is not None and len(clusters) != len(given):
-        raise ValueError(f"clusters needs one array for each of the {len(given)} table(s).")
+    for name, arrays in {"clusters": clusters, "strata": strata}.items():
+        if arrays is not None and len(arrays) != len(given):
+            raise ValueError(f"{name} needs one array for each of the {len(given)} table(s).")
     raw = {
         name: _raw_table(name, table, None if clusters is None else clusters[i])
         for i, (name, table) in enumerate(given.items())
@@ -65,8 +70,31 @@ def separate_labels(
     if encoding.control_names or encoding.shared_names is not None:
         raise ValueError("This encoding has controls or extra features, so use from_frames.")
     encoding = encoding if rates else declared(encoding, treated, untreated, dose)
+    if strata is not None:
+        raw, encoding = _with_strata(raw, strata, encoding)
+    elif encoding.strata:
+        raise ValueError("The encoding or the rates have strata, so pass strata= here too.")
     raw = {n: t._replace(x=Given(encoding.matrix(*t.x), t.x.name)) for n, t in raw.items()}
     return matched(build(raw, encoding, rates), raw.get("outcomes"), whole)
+
+
+def _with_strata(
+    raw: dict[str, RawTable], strata: Sequence[Any], encoding: Encoding
+) -> tuple[dict[str, RawTable], Encoding]:
+    """Named columns are matched by name, and others by position."""
+    found = {}
+    for (name, table), values in zip(raw.items(), strata, strict=True):
+        called = f"{name} strata"
+        checks.same_rows({table.population.name: table.population.values, called: values})
+        columns = _named_columns(Given(values, called), "s")
+        own = [stratum.name for stratum in encoding.strata]
+        if len(own) == len(columns) and (len(own) == 1 or not column_names(values)):
+            columns = dict(zip(own, columns.values(), strict=True))
+        if own and set(own) != set(columns):
+            raise ValueError(f"{called} has the columns {list(columns)}, but {own} are needed.")
+        encoding = encoding if own else with_strata(encoding, [*columns])
+        found[name] = table._replace(strata=tuple(columns[s.name] for s in encoding.strata))
+    return found, encoding
 
 
 def _new_encoding(x: Any) -> Encoding:
@@ -93,12 +121,17 @@ def _raw_table(name: str, table: Any, cluster: Any) -> RawTable:
 
 
 def treatment_columns(label: Given) -> dict[Label, Given]:
-    """t's columns, by their own names or as t0, t1 and so on."""
-    values, called = label
+    width = (*np.shape(label.values), 1, 1)[1]
+    checks.refuse_past(checks.MAX_TREATMENTS, width, f"treatments in {label.name}")
+    return _named_columns(label, "t")
+
+
+def _named_columns(given: Given, letter: str) -> dict[Label, Given]:
+    """One column by the letter, or several by their own names or as t0, t1 and so on."""
+    values, called = given
     if np.ndim(values) != 2 or np.shape(values)[1] == 1:
-        return {"t": label}
-    checks.refuse_past(checks.MAX_TREATMENTS, np.shape(values)[1], f"treatments in {called}")
+        return {letter: given}
     if names := column_names(values):
         return {name: Given(values[name], f"{called}[{name!r}]") for name in names}
     columns = checks.as_array(values, called).T
-    return {f"t{j}": Given(column, f"{called}[:, {j}]") for j, column in enumerate(columns)}
+    return {f"{letter}{j}": Given(column, f"{called}[:, {j}]") for j, column in enumerate(columns)}

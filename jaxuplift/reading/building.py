@@ -13,7 +13,8 @@ from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_complete
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import CellRates
-from jaxuplift.reading.populations import Given, are_nested, cluster_codes, population_codes
+from jaxuplift.reading.populations import POPULATIONS, Given, are_nested, cluster_codes, label_codes
+from jaxuplift.reading.strata import check_variation, strata_codes, with_units
 
 
 class RawTable(NamedTuple):
@@ -25,6 +26,7 @@ class RawTable(NamedTuple):
     weight: Given
     cluster: Given | None = None
     controls: Any = None
+    strata: tuple[Given, ...] = ()  # in the order of the encoding
 
 
 def check_encoding(encoding: Any) -> None:
@@ -45,13 +47,21 @@ def build(
     """
     first = not encoding.populations
     of_cells = counted or (rates is not None and isinstance(rates.model, CellRates))
-    labels, populations = population_codes(
+    labels, populations = label_codes(
         [table.population for table in raw.values()],
         encoding.populations,
+        POPULATIONS,
         of_cells=of_cells,
         of_report=counted,
     )
     encoding = dataclasses.replace(encoding, populations=labels)
+    strata: dict[str, Any] = {}
+    if encoding.strata:
+        columns = {name: table.strata for name, table in raw.items()}
+        encoding, populations, levels = strata_codes(
+            columns, populations, encoding, of_cells=of_cells, of_report=counted
+        )
+        strata = {n: checks.on_device(v, np.int32) for n, v in zip(raw, levels, strict=True)}
     given = {name: table.cluster for name, table in raw.items() if table.cluster is not None}
     count, codes = cluster_codes([*given.values()]) if given else (0, [])
     clusters = dict(zip(given, codes, strict=True))
@@ -81,7 +91,7 @@ def build(
             for codes in (clusters.get(name), cell)
         )
         tables[name] = Table(x, label, population, weight, cluster)
-        annexes[name] = Annex(table.controls, cell)
+        annexes[name] = Annex(table.controls, cell, strata=strata.get(name))
 
     nested = bool(given) and are_nested(populations[: len(codes)], codes)
     both = annexes["outcomes"], annexes["treatments"]
@@ -89,4 +99,6 @@ def build(
     data = SeparateLabels(*found, encoding, count, both, rates, nested=nested)
     if first:
         check_complete(data)
-    return data
+    if first and strata:
+        check_variation(data)
+    return with_units(data) if strata and not of_cells else data

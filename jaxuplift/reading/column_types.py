@@ -12,6 +12,8 @@ from jaxuplift.reading.columns import Column, is_plain_number
 from jaxuplift.reading.series import NUMERAL, Contents
 
 MAX_LEVELS = 1_000
+_MANY_LEVELS = 100  # in a control: more than there are states or weeks of the year
+_AS_STRATA = "If populations are to be compared within its levels, pass it as strata=."
 _IDENTIFIER = re.compile(r"(?i:(^|[_ .])(id|key|index|uuid)$)|[a-z]I[dD]$|^Unnamed: |^$")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE_FORMS = (
@@ -33,18 +35,17 @@ def learn(
     name: str, tables: Mapping[str, Contents], listed_in: str | None, cells: bool = False
 ) -> Column:
     """The encoding of a column, with the argument that lists it. `cells` if a table is a report."""
-    leave_out = f"Leave it out of {listed_in or 'features='}"
     dated = {table: c.as_dates() if c.kind == "text" else c for table, c in tables.items()}
     if {contents.kind for contents in dated.values()} <= {"date", "empty"}:
         tables = dated
     kinds = {contents.kind for contents in tables.values()} - {"empty"}
     bare = [table for table, contents in tables.items() if contents.kind == "empty"]
     if kinds and bare:
-        raise ValueError(f"Column {name!r} is wholly empty in {bare[0]}. {leave_out}.")
+        raise ValueError(f"Column {name!r} is wholly empty in {bare[0]}. {_leave_out(listed_in)}.")
     numerals = all(is_plain_number(text) for contents in tables.values() for text in contents.texts)
     if kinds and (kinds <= {"text", "category"} or (kinds == {"number", "category"} and numerals)):
         texts = {table: contents.as_text() for table, contents in tables.items()}
-        column = _category(name, list(texts.values()), "category" in kinds, cells, leave_out)
+        column = _category(name, list(texts.values()), "category" in kinds, cells, listed_in)
         if not cells:  # matching rows to cells says more
             _warn_of_missed_levels(column, texts)
         return column
@@ -70,6 +71,10 @@ def learn(
     return Column(name, next(iter(kinds), "number"), (), fill, origin, bool(np.isnan(values).any()))
 
 
+def _leave_out(listed_in: str | None) -> str:
+    return f"Leave it out of {listed_in or 'features='}"
+
+
 def _counts_rows(name: str, tables: list[Contents], present: np.ndarray) -> bool:
     """Whole numbers that are named like a key and seldom repeat, or never repeat and lie close."""
     if len(present) < _FEWEST_KEYS or np.any(present % 1):
@@ -80,7 +85,7 @@ def _counts_rows(name: str, tables: list[Contents], present: np.ndarray) -> bool
 
 
 def _category(
-    name: str, tables: list[Contents], declared: bool, cells: bool, leave_out: str
+    name: str, tables: list[Contents], declared: bool, cells: bool, listed_in: str | None
 ) -> Column:
     spelling: dict[str, str] = {}
     for text in sorted({text for contents in tables for text in contents.texts}):
@@ -106,9 +111,11 @@ def _category(
         raise ValueError(
             f"Column {name!r} looks like an identifier, free text or an unparsed date: it has "
             f"{len(levels):,} different values (the limit is {MAX_LEVELS:,}, or half the rows), "
-            f"such as {checks.show(levels)}. {leave_out}, or convert it."
+            f"such as {checks.show(levels)}. {_leave_out(listed_in)}, or convert it. {_AS_STRATA}"
         )
-    if mostly(_DATE) or mostly(NUMERAL):
+    if listed_in == "controls=" and len(levels) > _MANY_LEVELS:
+        warn(f"The control {name!r} has {len(levels):,} levels, a column each. {_AS_STRATA}")
+    elif mostly(_DATE) or mostly(NUMERAL):
         kind = "whole numbers" if whole else "dates"
         remedy = "Read it as numbers" if whole else "Parse it, giving its format"
         warn(

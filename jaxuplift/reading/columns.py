@@ -143,6 +143,11 @@ class FrameEncoding(Encoding):
     def sources(self) -> tuple[str, ...]:
         return tuple(c.name for c in self.columns + self.controls for _ in c.names())
 
+    def categories(self) -> list[list[int]]:
+        sources = np.array(self.sources(), object)
+        chosen = (c.name for c in self.columns + self.controls if c.kind == "category")
+        return [np.flatnonzero(sources == name).tolist() for name in chosen]
+
     def origins(self) -> tuple[float, ...]:
         return tuple(c.origin * (i == 0) for c in self.columns for i in range(len(c.names())))
 

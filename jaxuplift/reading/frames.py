@@ -1,5 +1,6 @@
 """pandas, Polars and Arrow tables as data, through narwhals."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from jaxuplift.rates.fitting import MIN_GROUP, Rates
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
-from jaxuplift.reading.populations import Given
+from jaxuplift.reading.populations import Given, joint_name, with_joint_labels
 from jaxuplift.reading.reports.cells import Cells, refuse_totals, refuse_used_bands
 from jaxuplift.reading.reports.treatment_side import with_cells
 from jaxuplift.reading.roles import (
@@ -28,6 +29,7 @@ from jaxuplift.reading.roles import (
     refuse_lists,
 )
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
+from jaxuplift.reading.strata import with_strata
 
 # A level that the rates do not list was not merely rare there, if it should have had so many rows.
 _NOT_RARE = 3 * MIN_GROUP
@@ -45,7 +47,7 @@ def from_frames(
     treatments: Any,
     outcome: str | None = None,
     treatment: str | Sequence[str] | None = None,
-    population: str | None = None,
+    population: str | Sequence[str] | None = None,
     features: Sequence[str] | None = None,
     weight: str | None = None,
     encoding: Encoding | None = None,
@@ -56,6 +58,7 @@ def from_frames(
     cluster: str | None = None,
     extra_features: Sequence[str] | None = None,
     controls: Sequence[str] | None = None,
+    strata: str | Sequence[str] | None = None,
 ) -> SeparateLabels:
     """Check and encode two data frames. Either may be None, for a batch or one party's side.
 
@@ -63,7 +66,8 @@ def from_frames(
         treatments: a frame, the result of `cells`, or the result of `fit_rates`.
         outcome, treatment: the label's column, each in its own table. A list of treatments are
             flags that may be given together. Cells and rates know their treatments already.
-        population: the column, in both tables, with each row's region, wave or the like.
+        population: the column, in both tables, with each row's region, wave or the like. With
+            several columns, each combination is a population.
         features: by default, every other column that the tables share. Leave out any that the
             treatment can change.
         weight: a column of sampling weights. A table without it is unweighted.
@@ -77,6 +81,8 @@ def from_frames(
             differences between the populations' rates must not depend on them.
         controls: columns that are only adjusted for, so `predict` does not ask for them. One that
             the treatment side lacks is safe if the populations do not differ in it.
+        strata: columns in both tables, such as the court, within whose levels alone populations
+            are compared. Several add up, as fixed effects do. One may also be in `features`.
 
     >>> import pandas as pd
     >>> people = {"age": [31, None, 45, 52], "city": ["Oslo", "Rome"] * 2, "wave": list("aabb")}
@@ -95,24 +101,29 @@ def from_frames(
             f"outcome= takes one column, not {checks.show(labels['outcomes'])}. "
             "Call from_frames once for each outcome."
         )
-    refuse_lists(population=population, weight=weight, cluster=cluster)
+    refuse_lists(weight=weight, cluster=cluster)
     cluster = None if cluster is False or cluster == "" else cluster
-    if not (frames or report) or population is None or not all(labels[name] for name in frames):
+    parts, known = listed(population), rates.encoding if rates and encoding is None else encoding
+    if not (frames or report) or not parts or not all(labels[name] for name in frames):
         raise ValueError("Give each table with the name of its label's column, and population=.")
+    placing = [*parts, *(listed(strata) or _strata_of(known))]
     for name, frame in frames.items():
-        require_columns(
-            [*labels[name], population] + [cluster] * (cluster is not None), frame.columns, name
-        )
+        require_columns(listed([*labels[name], *placing, *listed(cluster)]), frame.columns, name)
     _check_weight(weight, frames)
     if report:
-        require_columns([population], report.keys.columns, "The report")
+        require_columns(listed(placing), report.keys.columns, "The report")
         refuse_totals(report, frames.get("outcomes"))
 
-    reserved = {*labels["outcomes"], *labels["treatments"], population, weight, cluster}
-    shared = None if features is None else listed(features)
-    roles = Roles(shared, listed(extra_features), listed(controls), reserved)
+    joint = joint_name(parts)
+    frames = {name: with_joint_labels(frame, parts) for name, frame in frames.items()}
     if report:
-        refuse_used_bands(report, [population, *(shared or [])])
+        report = dataclasses.replace(report, keys=with_joint_labels(report.keys, parts))
+
+    reserved = {*labels["outcomes"], *labels["treatments"], joint, weight, cluster}
+    shared = None if features is None else listed(features)
+    roles = Roles(shared, listed(extra_features), listed(controls), reserved, placing)
+    if report:
+        refuse_used_bands(report, [*placing, *(shared or [])])
     if isinstance(encoding, FrameEncoding):
         check_roles(layout := encoding, roles)
     elif encoding is not None:
@@ -125,20 +136,25 @@ def from_frames(
         )
     if not rates:
         layout = declared(layout, treated, untreated, dose)
+    layout = with_strata(layout, listed(strata))
 
     raw = {
-        name: _raw_table(name, frame, layout, _Names(labels[name], population, weight, cluster))
+        name: _raw_table(name, frame, layout, _Names(labels[name], joint, weight, cluster))
         for name, frame in frames.items()
     }
     if report:
         # A report's column of the same name, such as "spend", is a metric and splits no cell.
         measures: list[Any] = [*labels["outcomes"], weight]
         rest = frames["outcomes"].drop(measures, strict=False) if frames else None
-        return with_cells(raw, rest, report, layout, population)
+        return with_cells(raw, rest, report, layout, joint)
     data = matched(build(raw, layout, rates), raw.get("outcomes"), encoding is None)
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
     return data
+
+
+def _strata_of(encoding: Any) -> list[Label]:
+    return [stratum.name for stratum in encoding.strata] if isinstance(encoding, Encoding) else []
 
 
 def _check_weight(weight: str | None, frames: dict[str, nw.DataFrame]) -> None:
@@ -152,7 +168,7 @@ def _check_weight(weight: str | None, frames: dict[str, nw.DataFrame]) -> None:
 
 
 def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _Names) -> RawTable:
-    def given(reader: Any, column: str | None, role: str = "") -> Given:
+    def given(reader: Any, column: Any, role: str = "") -> Given:
         called = f"Column {column!r} of the {name}{role}"
         return Given(reader(frame, column, called) if column in frame.columns else None, called)
 
@@ -169,6 +185,7 @@ def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _
         given(read_numbers, names.weight, " (the weight)"),
         None if names.cluster is None else given(read_labels, names.cluster, " (the cluster)"),
         encode_on_device(controls, frame, name) if controls else None,
+        tuple(given(read_labels, stratum.name, " (a stratum)") for stratum in encoding.strata),
     )
 
 

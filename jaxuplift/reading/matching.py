@@ -1,7 +1,6 @@
 """Outcome rows, matched to the cells of a report."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -15,20 +14,12 @@ from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.building import RawTable
+from jaxuplift.reading.keys import positions_among, row_keys
 
 # Bands are cut differently if this part of the rows has a value that the report lacks, while the
 # report has one that no row has. Numbers that fall between the report's need no second sign, but a
 # larger part, since a whole band may have been suppressed.
 _UNMATCHED, _BETWEEN = 0.05, 0.3
-
-
-def row_keys(*tables: np.ndarray) -> list[np.ndarray]:
-    """For each table, a code per row that is the same for equal rows of any of them."""
-    joined = np.ascontiguousarray(np.concatenate(tables).astype(np.float32) + 0)  # -0 becomes 0
-    as_bytes = joined.view(f"V{joined.itemsize * joined.shape[1]}")[:, 0]
-    return np.split(
-        np.unique(as_bytes, return_inverse=True)[1], np.cumsum([*map(len, tables)])[:-1]
-    )
 
 
 def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> SeparateLabels:
@@ -49,13 +40,12 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
     if listed.any():
         check_bands(data.encoding, x[listed], cell_x)
 
-    ours, theirs = row_keys(
-        np.column_stack([x, rows.population]),
-        np.column_stack([cell_x, cells.population]),
-    )
-    position = np.full(len(ours) + len(theirs), -1)
-    position[theirs] = np.arange(len(theirs))
-    cell = np.where(listed, position[ours], -1)
+    ours, theirs = rows.population[:, None], np.asarray(cells.population)[:, None]
+    if rows.strata is not None:
+        ours = np.column_stack([ours, rows.strata])
+        theirs = data.rates.units.keys if from_rates else np.c_[theirs, cells.strata]
+    cell = positions_among(np.column_stack([x, ours]), np.column_stack([cell_x, theirs]))
+    cell = np.where(listed, cell, -1)
     lacking = np.average(cell < 0, weights=rows.weight)
     if lacking == 1:
         raise ValueError(
@@ -69,7 +59,7 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
         )
     if whole:
         people = np.ones(len(cell_x)) if from_rates else np.asarray(data.both()[1].weight, float)
-        _warn_of_unused_cells(data.encoding, pick((x, rows.population), listed), cells, people)
+        _warn_of_unused_cells(data.encoding, pick((x, ours), listed), (cell_x, theirs), people)
     found = checks.on_device(cell, np.int32)
     return data.map_annexes(
         lambda name, annex: annex._replace(cell=found) if name == "outcomes" else annex
@@ -93,14 +83,22 @@ def unlisted_remedy(
 
 
 def _warn_of_unused_cells(
-    encoding: Encoding, rows: tuple[Values, Values], cells: Any, people: np.ndarray
+    encoding: Encoding, rows: tuple[Values, Values], cells: tuple[Values, Values], people: Values
 ) -> None:
-    """Of populations and levels that no outcome row has. A single cell may be empty by chance."""
-    (x, population), cell_x = map(np.asarray, rows), np.asarray(cells.x)
+    """Of populations and levels that no outcome row has. A single cell may be empty by chance.
+
+    Each side has its x, and its codes of the population and then the strata.
+    """
+    x, codes, cell_x, cell_codes = map(np.asarray, (*rows, *cells))
     names = np.array(encoding.names + encoding.control_names, object)[encoding.shared_columns()]
-    unused = ~np.isin(cells.population, population)
-    labels = [encoding.populations[k] for k in np.unique(np.asarray(cells.population)[unused])]
-    causes = [f"the population(s) {checks.show(labels, 20)}"] * bool(labels)
+    kinds = {"population": encoding.populations}
+    kinds |= {f"{s.name!r} level": s.levels for s in encoding.effective_strata()}
+    unused, causes = np.zeros(len(cell_x), bool), []
+    for (noun, labels), ours, theirs in zip(kinds.items(), codes.T, cell_codes.T, strict=True):
+        if (new := ~np.isin(theirs, ours) & ~unused).any():
+            listed = checks.show((labels[k] for k in np.unique(theirs[new])), 20)
+            causes.append(f"the {noun}(s) {listed}")
+            unused |= new
     for source, own in _columns(encoding).items():
         ours, theirs = row_keys(x[:, own], cell_x[:, own])
         if (new := ~np.isin(theirs, ours) & ~unused).any():

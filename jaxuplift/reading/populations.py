@@ -4,14 +4,26 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import narwhals as nw
 import numpy as np
 
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, beyond, distinct, label_key, positions, unique
+from jaxuplift.data.labels import (
+    Label,
+    beyond,
+    distinct,
+    fold,
+    iso_moment,
+    label_key,
+    label_of,
+    positions,
+    unique,
+)
 from jaxuplift.data.status import warn
 
 DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
+_JOINT = " / "
 
 
 class Given(NamedTuple):
@@ -30,10 +42,26 @@ class _Labelled(NamedTuple):
         return positions(self.labels, known)[self.codes]
 
 
-def population_codes(
-    columns: Sequence[Given], known: tuple[Label, ...], *, of_cells: bool, of_report: bool
+class Kind(NamedTuple):
+    """What some labels are called, and how many there may be."""
+
+    noun: str
+    fewest: int
+    most: int
+
+
+POPULATIONS = Kind("population", 2, checks.MAX_POPULATIONS)
+
+
+def label_codes(
+    columns: Sequence[Given],
+    known: tuple[Label, ...],
+    kind: Kind,
+    *,
+    of_cells: bool,
+    of_report: bool,
 ) -> tuple[tuple[Label, ...], list[Any]]:
-    """The populations' labels, and each table's rows as positions among them, or -1 if dropped.
+    """The labels, and each table's rows as positions among them, or -1 if dropped.
 
     A report `of_cells` may lack populations, whose rows then simply have no treatment data. The
     last column is `of_report` if that is given itself, and not as fitted rates.
@@ -43,21 +71,21 @@ def population_codes(
         return known or (0, 1), _traced_codes(arrays, known)
     tables = [_Labelled(c.name, *distinct(a, c.name)) for c, a in zip(columns, arrays, strict=True)]
     for table in tables:
-        checks.refuse_past(
-            checks.MAX_POPULATIONS, len(table.labels), f"populations in {table.name}"
-        )
+        checks.refuse_past(kind.most, len(table.labels), f"{kind.noun}s in {table.name}")
     labels = known or _common(tables[-1:] if of_cells else tables)
     codes = [table.among(labels) for table in tables]
     lacking = max(np.mean(rows < 0) for rows in codes)
-    extra = [label for table in tables for label in beyond(table.labels, labels)]
+    extra = unique(label for table in tables for label in beyond(table.labels, labels))
     # Where each side has labels that the other lacks, they are more likely spelled differently.
     suppressed = of_cells and len(np.unique(codes[0][codes[0] >= 0])) == len(labels)
-    if len(labels) < 2 or (extra and not suppressed and (len(labels) == 2 or lacking >= DROPPABLE)):
+    if len(labels) < kind.fewest or (
+        extra and not suppressed and (len(labels) == 2 or lacking >= DROPPABLE)
+    ):
         listed = "; ".join(f"{table.name} has {checks.show(table.labels)}" for table in tables)
         wanted = (
-            f"the populations {checks.show(known)}"
+            f"the {kind.noun}s {checks.show(known)}"
             if known
-            else "the same populations, two or more"
+            else f"the same {kind.noun}s" + ", two or more" * (kind.fewest == 2)
         )
         unmatched = f" Without a match: {checks.show(extra, 20)}." if extra else ""
         remedy = " If a report omits rows with no delivery, pass unlisted=0 to cells." * of_cells
@@ -67,7 +95,7 @@ def population_codes(
         lacking = np.mean(codes[-1] < 0)
     if extra:
         warn(
-            f"The population(s) {checks.show(extra, 20)} are on one side only, so their rows are "
+            f"The {kind.noun}(s) {checks.show(extra, 20)} are on one side only, so their rows are "
             f"dropped: at most {lacking:.1%} of a table. If they are spelled differently on the "
             "other, spell them alike. Otherwise remove them."
         )
@@ -110,7 +138,7 @@ def cluster_codes(columns: Sequence[Given]) -> tuple[int, list[np.ndarray]]:
 
 
 def are_nested(populations: Sequence[Any], clusters: Sequence[np.ndarray]) -> bool:
-    """Whether each population lies within one cluster."""
+    """Whether each population, or each level of any other codes, lies within one cluster."""
     if is_traced(populations):
         return False
     population, cluster = np.concatenate(populations), np.concatenate(clusters)
@@ -118,3 +146,29 @@ def are_nested(populations: Sequence[Any], clusters: Sequence[np.ndarray]) -> bo
     home = np.zeros(population.max() + 1, cluster.dtype)
     home[population] = cluster
     return bool(np.all(home[population] == cluster))
+
+
+def joint_name(columns: Sequence[Any]) -> Any:
+    return columns[0] if len(columns) == 1 else _JOINT.join(map(str, columns))
+
+
+def with_joint_labels(frame: nw.DataFrame, columns: Sequence[Any]) -> nw.DataFrame:
+    """The frame with one column for these, such as "3 / 1931". It is empty where any of them is."""
+    if len(columns) == 1:
+        return frame
+    seen: dict[tuple[Any, ...], int] = {}
+    rows = zip(*(frame.get_column(column).to_list() for column in columns), strict=True)
+    codes = [seen.setdefault(row, len(seen)) for row in rows]
+    parts = ([_joint_part(value) for value in row] for row in seen)
+    labels = np.array([_JOINT.join(own) if all(own) else None for own in parts], object)[codes]
+    joint = nw.new_series(joint_name(columns), labels.tolist(), backend=frame.implementation)
+    return frame.with_columns(joint)
+
+
+def _joint_part(value: Any) -> str:
+    """Spelled as every type of it would be. Text keeps its case, which does not count later."""
+    text = str(label_of(value))
+    if (moment := iso_moment(text)) is not None:
+        return moment.isoformat().removesuffix("T00:00:00")
+    key = label_key(text)
+    return (text if key == fold(text) else key).replace("/", "//")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -20,6 +20,7 @@ class Roles(NamedTuple):
     extra: list[str]
     controls: list[str]
     reserved: set[Any]  # the labels, the weight and the cluster
+    placing: Sequence[Any] = ()  # the strata and population columns: features only if listed
 
     def argument_of(self, name: str) -> str | None:
         """The argument that lists a column, unless it is a feature by default."""
@@ -83,8 +84,10 @@ def learn_encoding(frames: dict[str, nw.DataFrame], roles: Roles, cells: bool) -
     own = roles.extra + roles.controls
     shared = roles.features
     if shared is None:
-        shared = [name for name in _shared(frames, roles.reserved) if name not in own]
-        if not (shared or own or cells):
+        shared = [
+            name for name in _shared(frames, {*roles.reserved, *roles.placing}) if name not in own
+        ]
+        if not (shared or own or cells or len({*roles.placing}) > 1):
             raise ValueError(
                 "There are no features: the tables share no column besides the labels. "
                 "For a plain average, pass features=[]."

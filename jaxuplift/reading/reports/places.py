@@ -1,5 +1,6 @@
 """Which cell each row of a report, and of the outcomes, falls in."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -10,7 +11,8 @@ from jaxuplift.data.labels import beyond, distinct, label_key, positions, unique
 from jaxuplift.data.status import warn
 from jaxuplift.reading.building import RawTable
 from jaxuplift.reading.columns import FrameEncoding, encode
-from jaxuplift.reading.matching import check_bands, row_keys
+from jaxuplift.reading.keys import row_keys
+from jaxuplift.reading.matching import check_bands
 from jaxuplift.reading.populations import DROPPABLE, spelled_once
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import TOTALS, UNKNOWN, split_by
@@ -25,7 +27,7 @@ class _Places(NamedTuple):
     """What decides the cell of each of some rows."""
 
     x: np.ndarray  # the encoded features and controls that the report has
-    population: np.ndarray  # a position among the labels of both tables
+    codes: np.ndarray  # of the population and then each stratum, among the labels of both tables
 
 
 class Outcomes(NamedTuple):
@@ -42,7 +44,7 @@ class Cut(NamedTuple):
     used: list[Any]  # the columns that tell the cells apart, beginning with the population
     added: list[Any]  # the columns that may split a cell into different people
     x: np.ndarray  # (cells, columns), encoded
-    population: np.ndarray  # (cells,) of labels
+    labels: list[np.ndarray]  # of each cell: its population, and then each stratum
     cell: np.ndarray  # of each row of the report, or -1
     outcomes: Outcomes | None
 
@@ -69,53 +71,62 @@ def cut_into_cells(
             _check_unlisted(labels, sides[0], sides[1], encoding)
     first = np.unique(np.concatenate(codes), return_index=True)[1]
     x, position = (np.concatenate(parts)[first] for parts in zip(*sides, strict=True))
-    cell = _cell_of_every_row(report, codes[0], rows, used)
-    return Cut(used, added, x, labels[position], cell, rows)
+    of_cells = [known[own] for known, own in zip(labels, position.T, strict=True)]
+    return Cut(used, added, x, of_cells, _cell_of_every_row(report, codes[0], rows, used), rows)
 
 
 def _places(
     report: Cells, outcomes: RawTable | None, encoding: FrameEncoding, population: str
-) -> tuple[np.ndarray, list[_Places]]:
-    """The populations' labels, and the places of the shown rows and then of any outcomes."""
-    keys, called = report.shown_keys(), f"Column {population!r} of the report (the population)"
-    x = encode(encoding.shared(encoding.columns + encoding.controls), keys, "treatments")
-    labels, codes = distinct(read_labels(keys, population, called), called)
-    known = spelled_once(labels)
-    sides = [_Places(x, positions(labels, known)[codes])]
+) -> tuple[list[np.ndarray], list[_Places]]:
+    """The labels that the codes stand for, and the places of the shown rows and any outcomes."""
+    keys = report.shown_keys()
+    x = [encode(encoding.shared(encoding.columns + encoding.controls), keys, "treatments")]
     if outcomes is not None:
-        labels, codes = distinct(*outcomes.population)
-        known += unique(beyond(labels, known))
-        x = np.hstack([part for part in (outcomes.x.values, outcomes.controls) if part is not None])
-        sides.append(_Places(x[:, encoding.shared_columns()], positions(labels, known)[codes]))
-    return np.array(known, object), sides
+        both = np.hstack([p for p in (outcomes.x.values, outcomes.controls) if p is not None])
+        x.append(both[:, encoding.shared_columns()])
+
+    def coded(j: int, column: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+        called = f"Column {column!r} of the report ({'a stratum' if j else 'the population'})"
+        sides = [distinct(read_labels(keys, column, called), called)]
+        known = spelled_once(sides[0][0])
+        if outcomes is not None:
+            sides.append(distinct(*(outcomes.population, *outcomes.strata)[j]))
+            known += unique(beyond(sides[1][0], known))
+        return np.array(known, object), [positions(own, known)[rows] for own, rows in sides]
+
+    columns = [population, *(stratum.name for stratum in encoding.strata)]
+    labels, codes = zip(*itertools.starmap(coded, enumerate(columns)), strict=True)
+    return [*labels], [*map(_Places, x, map(np.column_stack, zip(*codes, strict=True)))]
 
 
 def _check_unlisted(
-    labels: np.ndarray, report: _Places, outcomes: _Places, encoding: FrameEncoding
+    labels: list[np.ndarray], report: _Places, outcomes: _Places, encoding: FrameEncoding
 ) -> None:
     """Labels and bands that the two tables write differently must not pass for unlisted ones."""
-    placed = np.array([not UNKNOWN.search(label_key(label)) for label in labels])
-    spare = ~np.isin(report.population, outcomes.population) & placed[report.population]
-    is_listed = np.isin(outcomes.population, report.population)
-    if spare.mean() >= DROPPABLE and not is_listed.all() and not encoding.populations:
-        ours, theirs = (
-            checks.show(labels[np.unique(codes)], 20)
-            for codes in (report.population[spare], outcomes.population[~is_listed])
-        )
-        raise ValueError(
-            f"The report's population(s) {ours} have no outcome rows, while the outcomes' {theirs} "
-            "would count as unlisted. Spell them alike, or remove the former."
-        )
-    if is_listed.any():
+    nouns = ["population", *(f"{stratum.name!r} level" for stratum in encoding.strata)]
+    if not encoding.populations:  # a batch may lack any of them
+        for column in zip(nouns, labels, report.codes.T, outcomes.codes.T, strict=True):
+            _check_labels(*column)
+    if (is_listed := np.isin(outcomes.codes[:, 0], report.codes[:, 0])).any():
         check_bands(encoding, outcomes.x[is_listed], report.x)
-    rows, new = np.bincount(outcomes.population), np.unique(outcomes.population[~is_listed])
+
+
+def _check_labels(noun: str, labels: np.ndarray, report: np.ndarray, outcomes: np.ndarray) -> None:
+    placed = np.array([not UNKNOWN.search(label_key(label)) for label in labels])
+    spare, is_listed = ~np.isin(report, outcomes) & placed[report], np.isin(outcomes, report)
+    rows, new = np.bincount(outcomes), np.unique(outcomes[~is_listed])
+    if spare.mean() >= DROPPABLE and len(new):
+        raise ValueError(
+            f"The report's {noun}(s) {checks.show(labels[np.unique(report[spare])], 20)} have no "
+            f"outcome rows, while the outcomes' {checks.show(labels[new], 20)} would count as "
+            "unlisted. Spell them alike, or remove the former."
+        )
     if totals := [label for label in labels[new] if label_key(label) in TOTALS]:
         raise ValueError(f"The outcomes have a row of totals, {checks.show(totals)}. Remove it.")
-    fewest = rows[outcomes.population[is_listed]].min(initial=len(is_listed))
-    stray = new[(rows[new] <= min(_STRAY_ROWS, _STRAY_PART * fewest)) & placed[new]]
-    if len(stray) and not encoding.populations:
+    fewest = rows[outcomes[is_listed]].min(initial=len(outcomes))
+    if len(stray := new[(rows[new] <= min(_STRAY_ROWS, _STRAY_PART * fewest)) & placed[new]]):
         warn(
-            f"The population(s) {checks.show(labels[stray], 20)} count as unlisted, but have only "
+            f"The {noun}(s) {checks.show(labels[stray], 20)} count as unlisted, but have only "
             f"{rows[stray].sum():,} outcome row(s). If they are mistyped or totals, mend them."
         )
 

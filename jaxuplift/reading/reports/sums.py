@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.status import warn
-from jaxuplift.reading.matching import row_keys
+from jaxuplift.reading.keys import row_keys
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import is_unknown, level_codes, split_by
 from jaxuplift.reading.reports.places import Cut

@@ -38,7 +38,9 @@ def with_cells(
     encoding = dataclasses.replace(given, treatments=report.treatments, kind=kind)
     if given.populations:
         check_same_treatments(given, encoding)
-    used = [population, *(c.name for c in encoding.shared(encoding.columns + encoding.controls))]
+    placing = [population, *(stratum.name for stratum in encoding.strata)]
+    shared = encoding.shared(encoding.columns + encoding.controls)
+    used = listed([*placing, *(column.name for column in shared)])
     refuse_used_bands(report, used)
     in_both = [c for c in report.keys.columns if outcomes is not None and c in outcomes.columns]
     added = [c for c in listed([*report.bands, *in_both]) if c not in used]
@@ -52,8 +54,11 @@ def with_cells(
     totals = with_absent_cells(with_absent_bands(totals, report, cut), report, cut)
 
     known = totals.people > 0
-    populations = Given(cut.population[known], f"column {population!r} of the report")
-    data = _built(raw, report, cut.x[known], populations, pick(totals, known), encoding)
+    labels = [
+        Given(own[known], f"column {column!r} of the report")
+        for column, own in zip(placing, cut.labels, strict=True)
+    ]
+    data = _built(raw, report, cut.x[known], labels, pick(totals, known), encoding)
     return matched(data, raw.get("outcomes"), whole=not given.populations)
 
 
@@ -61,7 +66,7 @@ def _built(
     raw: dict[str, RawTable],
     report: Cells,
     x: np.ndarray,
-    population: Given,
+    labels: list[Given],
     totals: Totals,
     encoding: FrameEncoding,
 ) -> SeparateLabels:
@@ -69,15 +74,16 @@ def _built(
     if not encoding.populations and not np.ptp(rate, axis=0).any():
         raise ValueError(
             f"The uplift is not identified: every cell has the rate {rate[0].tolist()}."
-            + unlisted_remedy(raw.get("outcomes"), distinct(*population)[0])
+            + unlisted_remedy(raw.get("outcomes"), distinct(*labels[0])[0])
         )
     x, controls = np.hsplit(x, [len(encoded_names(encoding.shared(encoding.columns)))])
     table = RawTable(
         Given(x, "the report"),
         {name: Given(v, str(name)) for name, v in zip(report.treatments, rate.T, strict=True)},
-        population,
+        labels[0],
         Given(totals.people, "the report's people"),
         controls=checks.on_device(controls) if controls.shape[1] else None,
+        strata=tuple(labels[1:]),
     )
     data = build(raw | {"treatments": table}, encoding, counted=True)
     noise = checks.on_device(rate_variance(report, totals, encoding.kind == "doses"))

@@ -1,0 +1,142 @@
+"""Strata as codes, and how they lie to the populations."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.tracing import host_only, is_transformed
+from jaxuplift.arrays.values import as_columns
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import Encoding, Stratum
+from jaxuplift.data.inputs import placed
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.treatments import Known
+from jaxuplift.reading.keys import positions_among, row_keys
+from jaxuplift.reading.populations import Given, Kind, are_nested, label_codes
+
+# Of the treatment rows, that may be alone in their unit. By Good and Turing's rule, that part of
+# the outcome rows then falls in a unit with no treatment row at all.
+_LONE_ROWS = 0.005
+_MOST_UNITS = 2**16  # each has a covariance matrix
+_NO_VARIATION = 1e-10  # of a variance: float32's rounding
+
+
+def with_strata(encoding: Known, names: Sequence[Any]) -> Known:
+    """The encoding with these strata. One that is not new has its own, and they must agree."""
+    checks.refuse_past(checks.MAX_STRATA, len(names), "columns of strata")
+    if not encoding.populations:
+        return dataclasses.replace(encoding, strata=tuple(map(Stratum, names)))
+    own = [stratum.name for stratum in encoding.strata]
+    if names and set(names) != set(own):
+        raise ValueError(
+            f"strata= is {list(names)}, but the encoding or the rates have {own}. Give the same "
+            "strata where those are made."
+        )
+    return encoding
+
+
+def strata_codes(
+    columns: Mapping[str, Sequence[Given]],
+    populations: list[np.ndarray],
+    encoding: Encoding,
+    *,
+    of_cells: bool,
+    of_report: bool,
+) -> tuple[Encoding, list[np.ndarray], list[np.ndarray]]:
+    """The encoding with the strata's levels and roles, and each table's populations and levels.
+
+    A row whose level the other side lacks gets a population of -1.
+    """
+    host_only("Reading strata", populations, [[c.values for c in own] for own in columns.values()])
+    strata, codes = [], []
+    for j, stratum in enumerate(encoding.strata):
+        kind = Kind(f"{stratum.name!r} level", 1, checks.MAX_STRATUM_LEVELS)
+        given = [own[j] for own in columns.values()]
+        levels, rows = label_codes(
+            given, stratum.levels, kind, of_cells=of_cells, of_report=of_report
+        )
+        strata.append(dataclasses.replace(stratum, levels=levels))
+        codes.append(rows)
+    tables = [np.column_stack(own) for own in zip(*codes, strict=True)]
+    populations = [
+        np.where((table < 0).any(axis=1), -1, k)
+        for table, k in zip(tables, populations, strict=True)
+    ]
+    if not strata[0].role:
+        kept = [table[k >= 0] for k, table in zip(populations, tables, strict=True)]
+        roles = _roles([k[k >= 0] for k in populations], kept, of_cells)
+        strata = [dataclasses.replace(s, role=r) for s, r in zip(strata, roles, strict=True)]
+    effective = [stratum.role != "redundant" for stratum in strata]
+    tables = [np.maximum(table[:, effective], 0) for table in tables]
+    return dataclasses.replace(encoding, strata=tuple(strata)), populations, tables
+
+
+def _roles(populations: list[np.ndarray], tables: list[np.ndarray], of_cells: bool) -> list[str]:
+    """The treatment side is the last table."""
+    columns = [[table[:, j] for table in tables] for j in range(tables[0].shape[1])]
+    roles, unit = [""] * len(columns), populations[-1]
+    for j, column in enumerate(columns):
+        others = (c for i, c in enumerate(columns) if i != j and roles[i] != "redundant")
+        if any(are_nested(other, column) for other in others):
+            roles[j] = "redundant"
+        elif are_nested(populations, column):
+            roles[j] = "nested"
+        else:
+            (finer,) = row_keys(np.column_stack([unit, column[-1]]))
+            sizes = np.bincount(finer)
+            is_measured = np.sum(sizes == 1) <= _LONE_ROWS * len(unit) and len(sizes) <= _MOST_UNITS
+            roles[j], unit = ("crossed", finer) if of_cells or is_measured else ("additive", unit)
+    return roles
+
+
+def with_units(data: SeparateLabels) -> SeparateLabels:
+    """The data with the units that the treatment rows have, and each row's among them."""
+    own = data.encoding.has_role("nested", "crossed")
+    keys = {
+        name: np.column_stack([table.population, np.asarray(data.annex(name).strata)[:, own]])
+        for name, table in data.tables().items()
+    }
+    if data.treatments is not None:
+        counted = keys["treatments"][np.asarray(data.treatments.weight) > 0]
+        units = counted[np.unique(row_keys(counted)[0], return_index=True)[1]]
+    elif data.rates is not None:
+        units = np.asarray(data.rates.units.keys)
+    else:
+        return data
+
+    found = {n: checks.on_device(positions_among(k, units), np.int32) for n, k in keys.items()}
+    data = data.map_annexes(lambda name, annex: annex._replace(unit=found[name]))
+    return dataclasses.replace(data, units=checks.on_device(units, np.int32))
+
+
+def check_variation(data: SeparateLabels) -> None:
+    """Refuse strata within which no populations differ."""
+    if is_transformed(data):
+        return
+    names = checks.show(stratum.name for stratum in data.encoding.strata)
+    for name in data.tables():
+        rows = placed(data, name)
+        strata = rows.within(data.encoding)
+        cause = "each lies within one population"
+        values = np.random.default_rng(0).random(len(data.encoding.populations))[rows.population]
+        if name == "treatments" and _varies(strata, values):
+            (place,) = row_keys(np.column_stack([rows.population, *strata.codes]))
+            sums = group_sums(rows.weight[:, None] * rows.label, place, len(place))
+            values = ratio(sums, np.bincount(place, rows.weight, len(place))[:, None])[place]
+            cause = "the populations within each have the same rates"
+        if not _varies(strata, values):
+            raise ValueError(
+                f"The strata {names} leave no variation in the rates: in the {name}, {cause}. "
+                "The uplift is not identified. Use coarser strata, or fewer."
+            )
+
+
+def _varies(strata: Any, values: Any) -> bool:
+    left, size = (
+        mean(as_columns(v) ** 2, strata.weight) for v in (strata.residuals(values), values)
+    )
+    return bool(np.any(left > _NO_VARIATION * size))
