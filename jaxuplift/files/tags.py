@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxuplift.answers.policies import Policy, TopPolicy
-from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.estimators.networks import Linear, Network, Perceptron
 from jaxuplift.files.migrations import CalibratedErrors
 from jaxuplift.models import bases, learned
@@ -23,6 +23,7 @@ from jaxuplift.rates.saved import (
     Function,
     RateErrors,
     Support,
+    Units,
 )
 from jaxuplift.reading.columns import Column, FrameEncoding
 
@@ -36,12 +37,15 @@ class Tag(NamedTuple):
     write: Callable[[Any], tuple[Fields, int]]  # also gives the oldest version that can hold them
 
 
-def _tag(kind: type, version: int, fields: str, since_2: Mapping[str, Any] | None = None) -> Tag:
+def _tag(kind: type, version: int, fields: str, *since: Mapping[str, Any]) -> Tag:
     """A tag whose fields are the attributes of the same names.
 
-    Those `since_2` are left out while they have the value given, which format 1 implies.
+    Those `since` format 2, and then 3, are left out while they have the value given, which the
+    older formats imply.
     """
-    names, later = fields.split(), dict(since_2 or {})
+    names = fields.split()
+    later = {name: value for added in since for name, value in added.items()}
+    versions = {name: number for number, added in enumerate(since, 2) for name in added}
 
     def read(found: Fields) -> Any:
         if not set(names) <= set(found) <= {*names, *later}:
@@ -51,16 +55,16 @@ def _tag(kind: type, version: int, fields: str, since_2: Mapping[str, Any] | Non
         return kind(**later | found)
 
     def write(value: Any) -> tuple[Fields, int]:
-        added = {
-            name: getattr(value, name) for name in later if getattr(value, name) != later[name]
-        }
-        return {name: getattr(value, name) for name in names} | added, 2 if added else version
+        added = [name for name in later if getattr(value, name) != later[name]]
+        written = {name: getattr(value, name) for name in names + added}
+        return written, max([version, *(versions[name] for name in added)])
 
     return Tag(kind, read, write)
 
 
 _TREATMENTS = {"treatments": ("t",), "kind": "flags", "untreated": None}
 _ROLES = {"controls": (), "control_names": (), "shared_names": None}
+_STRATA = {"strata": ()}
 
 TAGS = {
     "model": _tag(
@@ -73,9 +77,9 @@ TAGS = {
     "history": _tag(History, 1, "step objective loss"),
     "moments": _tag(Moments, 1, "sums errors basis critic encoding residualized scales"),
     "sums": _tag(Sums, 1, "weight gram signal noise cross loss"),
-    "encoding": _tag(Encoding, 1, "names populations treated named", _TREATMENTS),
+    "encoding": _tag(Encoding, 1, "names populations treated named", _TREATMENTS, _STRATA),
     "frame_encoding": _tag(
-        FrameEncoding, 1, "names populations treated named columns", _TREATMENTS | _ROLES
+        FrameEncoding, 1, "names populations treated named columns", _TREATMENTS | _ROLES, _STRATA
     ),
     "column": _tag(Column, 1, "name kind levels fill origin flagged"),
     "gaussian": _tag(bases.GaussianBasis, 1, "centers bandwidth"),
@@ -95,7 +99,7 @@ TAGS = {
     "scope": _tag(Scope, 2, "lowest highest basis alpha freedom"),
     "policy": _tag(Policy, 2, "treat model cost hurdle tie"),
     "top_policy": _tag(TopPolicy, 2, "treat model cost hurdle tie"),
-    "rates": _tag(Rates, 2, "model errors support first_stage encoding"),
+    "rates": _tag(Rates, 2, "model errors support first_stage encoding", {}, {"units": None}),
     "curves": _tag(Curves, 2, "scaler design common shared deviations leaders own blend"),
     "design": _tag(Design, 2, "size steps sharpness columns"),
     "function": _tag(Function, 2, "terms alpha"),
@@ -106,6 +110,8 @@ TAGS = {
         "step covariance stepped owner calibration calibration_covariance dual_calibration",
     ),
     "unshrunk_rates": _tag(RateErrors, 3, "step covariance own_bias instruments"),
+    "stratum": _tag(Stratum, 3, "name levels role"),
+    "units": _tag(Units, 3, "keys rows noise deviations"),
     "support": _tag(Support, 2, "location width rows empty"),
     "first_stage": _tag(FirstStage, 2, "rows rate std_error shrunk strength"),
 }

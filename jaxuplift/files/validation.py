@@ -3,14 +3,14 @@
 Compiled code trusts its indices, and one that is out of range reads other memory.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
 from jaxuplift.models.learned import Features, Rules, Scaler, Terms
 from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates, Curves, Function, Mix, Support, curves_at
+from jaxuplift.rates.saved import CellRates, Curves, Function, Mix, Support, Units, curves_at
 
 
 def _require(holds: Any, fault: str) -> None:
@@ -66,6 +66,9 @@ def check_rates(rates: Rates) -> None:
     else:
         assert isinstance(rates.model, Curves)
         groups, features = count, _check_curves(rates.model, count, treatments, width)
+    _require((rates.units is None) == (not encoding.strata), "its strata and units do not agree")
+    if rates.units is not None:
+        groups = _check_units(rates, rates.units)
     _shapes(
         errors,
         step=(groups, treatments, features),
@@ -75,6 +78,23 @@ def check_rates(rates: Rates) -> None:
     )
     if rates.support is not None:
         _check_support(rates.support, count, width)
+
+
+def _check_units(rates: Rates, units: Units) -> int:
+    """Returns their number."""
+    encoding, model = rates.encoding, rates.model
+    roles = {stratum.role for stratum in encoding.strata}
+    allowed = {"nested", "crossed", "redundant", *["additive"] * isinstance(model, Curves)}
+    _require(roles <= allowed and roles != {"redundant"}, f"its strata have the roles {roles}")
+    own = [s.levels for s in encoding.strata if s.role in ("nested", "crossed")]
+    size = len(model.x) if isinstance(model, CellRates) else len(units.keys)
+    _shapes(units, keys=(size, 1 + len(own)), rows=(size,), noise=(size, len(encoding.treatments)))
+    for column, labels in zip(np.asarray(units.keys).T, [encoding.populations, *own], strict=True):
+        _indices(units._replace(keys=column), "keys", len(labels))
+    if units.deviations is not None:
+        _require(isinstance(model, Curves), "cells have deviations")
+        _shapes(units, deviations=(size, *cast(Curves, model).shared.shape))
+    return size
 
 
 def _check_cells(cells: CellRates, count: int, treatments: int, width: int) -> int:

@@ -158,6 +158,16 @@ def test_rates_of_format_3_keep_their_meaning(monkeypatch):
         assert relative(found[part], np.array(values)) < 1e-3, part
 
 
+def test_rates_with_strata_keep_their_meaning(monkeypatch):
+    double_constants(monkeypatch, learner, rate_fits)
+    wanted = pd.read_csv(THIRD / "strata.csv")
+    data = ju.from_frames(wanted, ju.load(THIRD / "strata.npz"), "lever", population="k")
+    found = rates_at_outcomes(jax.device_get(data.rates), data, inputs(data, "outcomes"))
+    assert relative(found.rates.apart()[:, 0], wanted.lever.to_numpy()) < 1e-3
+    assert relative(found.rates.variance[:, 0, 0], wanted.variance.to_numpy()) < 1e-3
+    assert relative(found.step[:, 0], wanted.step.to_numpy()) < 1e-3
+
+
 def test_released_rates_with_no_features_give_the_wald_ratio(key):
     rates, visits = ju.load(SECOND / "plain.npz"), pd.read_csv(SECOND / "visits.csv")
     found = ju.average_uplift(key, ju.from_frames(visits, rates, "y", population="wave"))
