@@ -2,15 +2,18 @@
 
 import dataclasses
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from jax import Array
 from scipy import special
 
-from jaxuplift.answers.average import CLEAR
+from jaxuplift.answers.average import CLEAR, overall
 from jaxuplift.answers.balance import FEW_ROWS, imbalance
+from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.scores import Scores, row_scores
+from jaxuplift.answers.two_stage import two_stage
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.data import checks
@@ -73,6 +76,10 @@ class Diagnosis:
     unidentified: tuple[Label, ...] = ()  # the treatments whose uplift is not identified
     identified_rows: np.ndarray | None = None  # whether it is at each outcome row, as in `gap`
     populations: Populations | None = None
+    # With several treatments, each of these is a dict.
+    average: Any = None  # the Estimate that `average_uplift` gives
+    two_stage: Any = None  # the textbook Estimate: two-sample two-stage least squares
+    first_stage_f: Any = None  # its first stage's F statistic
 
     def table(self) -> dict[str, list[Any]]:
         """A row per population, as columns for a pandas or Polars `DataFrame`."""
@@ -107,6 +114,7 @@ class Diagnosis:
             f"standard deviations; the least overlap is {min(self.overlap.values()):.0%}",
             f"  agreement: {agreement}"
             + f"; {checks.show(self.standouts)} stand out" * bool(self.standouts),
+            *self._estimates(),
             textwrap.indent(aligned(self.table(), PRINTED_POPULATIONS), "  "),
         ]
         notes = [*(f"Warning: {warning}" for warning in self.warnings), _ASSUMPTION]
@@ -114,13 +122,28 @@ class Diagnosis:
             lines + [textwrap.fill(note, LINE_WIDTH, subsequent_indent="  ") for note in notes]
         )
 
+    def _estimates(self) -> Iterator[str]:
+        if self.average is None:
+            return
+        parts = self.average, self.two_stage, self.first_stage_f
+        by_name = [part if isinstance(part, dict) else {"": part} for part in parts]
+        for name in by_name[0]:
+            ours, textbook, f = (part[name] for part in by_name)
+            of = f" of {name}" * (name != "")
+            yield f"  average uplift{of}: {_briefly(ours)}, over {ours.target}"
+            yield f"  {textbook.target}{of}: {_briefly(textbook)}, first-stage F {number(f, 3)}"
+
+
+def _briefly(estimate: Estimate) -> str:
+    return f"{number(estimate.value)} (standard error {number(estimate.std_error, 2)})"
+
 
 def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     """Measure the policy gap, the samples' balance and overlap, and the populations' agreement.
 
     `.agreement` is the p-value of a test that every population's outcomes follow from its rates
     alone. It takes more populations than treatments plus one, and cannot see an effect that is
-    proportional to the rate.
+    proportional to the rate. `.two_stage` is the textbook estimate, to set beside `.average`.
 
     >>> ju.diagnose(key, data).identified
     True
@@ -137,6 +160,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     agreement = float(special.chdtrc(effects.freedom, effects.statistic / clustering))
     identified, small = is_identified(rows.strength), SMALL_LEVER * typical
     one = (slice(None), 0) if gap.shape[1] == 1 else slice(None)
+    names, (textbook, f) = encoding.treatments, two_stage(rows, data)
     found = Diagnosis(
         identified=bool(identified.all()),
         gap_z=float(rows.strength[weakest]),
@@ -145,7 +169,8 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         small_gap=small,
         small_share=float(mean(1.0 * (np.abs(gap[:, weakest]) < small), scores.mass)),
         imbalance=imbalance(data),
-        overlap=overlap(with_ratios(data, most=FEW_POPULATIONS)),
+        # Populations of different strata are never compared, so they need not overlap.
+        overlap=overlap(data if encoding.strata else with_ratios(data, most=FEW_POPULATIONS)),
         effective_sizes=effective_sizes(data),
         warnings=(),
         agreement=agreement if effects.freedom else None,
@@ -154,6 +179,11 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         unidentified=tuple(encoding.treatments[j] for j in np.flatnonzero(~identified)),
         identified_rows=(rows.identified & identified)[one],
         populations=populations,
+        average=by_treatment(
+            names, [overall(scores, j, None, 0.95).estimate for j in range(len(names))]
+        ),
+        two_stage=by_treatment(names, textbook),
+        first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),
     )
     return dataclasses.replace(found, warnings=(*doubts(rows, data), *_warnings(found, data)))
 

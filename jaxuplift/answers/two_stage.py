@@ -1,0 +1,145 @@
+"""The textbook estimate: two-sample two-stage least squares, with the strata's fixed effects.
+
+Every column enters linearly, the uplift is constant, and nothing is corrected. It is
+`reference.two_stage`, with group means in place of a column for each population and level.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.answers.estimate import Estimate, ratio_estimate
+from jaxuplift.arrays.factors import Factors
+from jaxuplift.arrays.groups import group_products, group_sums
+from jaxuplift.arrays.linalg import diagonals, gram, mean, or_one, ratio
+from jaxuplift.arrays.values import Values
+from jaxuplift.data.inputs import inputs
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.uplift.rows import ResidualizedRows
+
+TARGET = "two-stage least squares"
+_ROUNDING = 1e-10  # of a variance: what float32 leaves of a column that others determine
+
+
+class _Regression(NamedTuple):
+    """Least squares on fixed effects and columns, by Frisch, Waugh and Lovell."""
+
+    effects: Factors
+    x: Values  # standardised
+    within: Values  # what the effects leave of x
+    solver: Values  # the pseudo-inverse of that's Gram matrix
+    rank: int
+
+    def slopes(self, values: Values) -> Values:
+        return self.solver @ gram(self.within, self.effects.weight, values)
+
+    def residuals(self, values: Values) -> Values:
+        return self.effects.residuals(values) - self.within @ self.slopes(values)
+
+
+def _regression(effects: Factors, x: Values) -> _Regression:
+    weight = effects.weight
+    effects = effects if effects.codes else effects.beside(np.zeros(len(weight), int), 1)
+    x = np.asarray(x, float) - mean(np.asarray(x, float), weight)
+    x = x / or_one(np.sqrt(mean(x**2, weight)))
+    within = effects.residuals(x)
+    values, vectors = np.linalg.eigh(gram(within, weight, within))
+    kept = values > _ROUNDING * weight.sum() * max(x.shape[1], 1)
+    return _Regression(effects, x, within, ratio(vectors, kept * values) @ vectors.T, kept.sum())
+
+
+class _FirstStage(NamedTuple):
+    predicted: Values  # t at the outcome rows, up to what the second stage adjusts for
+    f: Values  # (treatments,)
+    # From an estimate's weights on the outcomes and the uplift: its variance by treatment row, as
+    # each one's pull, or else as one number.
+    error: Callable[[Values, Values], tuple[Values, float]]
+
+
+def _from_table(rows: ResidualizedRows, data: SeparateLabels) -> _FirstStage:
+    table, count = inputs(data, "treatments"), len(data.encoding.populations)
+    if data.has_cells:
+        table = table._replace(weight=np.asarray(data.both()[1].weight, float))
+    strata, t, weight = table.within(data.encoding), table.label, table.weight
+    full = _regression(strata.beside(table.population, count), table.x)
+    short = _regression(strata, table.x)
+    net = t - full.x @ full.slopes(t)
+    sums = full.effects.sums(weight[:, None] * (net - mean(net, weight)))
+    rates, residual = full.effects.solve(sums, weight @ net**2)[:count], full.residuals(t)
+
+    nested = strata.only(data.encoding.has_role("nested")).rank()
+    contrasts = np.count_nonzero(full.effects.totals[0]) - 1 - nested - (short.rank - full.rank)
+    if data.has_cells:
+        noise = np.mean(weight[:, None] * diagonals(rows.rates.errors.covariance), axis=0)
+    else:
+        seen = np.count_nonzero(weight)
+        left = seen - 1 - strata.rank() - short.rank - contrasts
+        noise = ratio(seen * mean(residual**2, weight), max(left, 0))
+    explained = weight @ (short.residuals(t) ** 2 - residual**2)
+
+    def error(on_outcomes: Values, uplift: Values) -> tuple[Values, float]:
+        exposure = np.zeros((len(sums), 1))
+        exposure[:count, 0] = group_sums(on_outcomes, rows.fixed.population, count)
+        on_t = np.sum(full.effects.at_rows(full.effects.solve(exposure, ridge=_ROUNDING)), axis=0)
+        on_t = weight * (on_t - full.within @ (full.solver @ gram(full.x, weight, on_t)))[:, 0]
+        if data.has_cells:
+            return np.zeros(0), float(on_t**2 @ (rows.rates.errors.covariance @ uplift @ uplift))
+        return -on_t * (residual @ uplift), 0.0
+
+    return _FirstStage(rates[rows.fixed.population], _f(explained, contrasts, noise), error)
+
+
+def _from_rates(rows: ResidualizedRows, data: SeparateLabels) -> _FirstStage:
+    """A file holds no treatment row, so the first stage is fitted to its unshrunk rates."""
+    stage, summary, errors = rows.first_stage, rows.rates.first_stage, rows.rates.errors
+    table = inputs(data, "outcomes")._replace(weight=rows.weight)
+    strata, rates = table.within(data.encoding), np.asarray(stage.unshrunk, float)
+    full = _regression(strata.beside(table.population, len(summary.rows)), table.x)
+    predicted = _regression(strata, table.x).residuals(rates - full.residuals(rates))
+    noise = mean(summary.rows[:, None] * summary.std_error**2, 1.0 * (summary.rows > 0))
+    explained = summary.rows.sum() * mean(predicted**2, rows.weight)
+
+    def error(on_outcomes: Values, uplift: Values) -> tuple[Values, float]:
+        on_rates = on_outcomes[:, None] * uplift
+        exposure = group_products(on_rates, stage.design, stage.group, len(errors.step))
+        return np.zeros(0), float(errors.group_variances(exposure).sum())
+
+    return _FirstStage(predicted, _f(explained, rows.fixed.contrasts(), noise), error)
+
+
+def _f(explained: Values, contrasts: Values, noise: Values) -> Values:
+    return np.where(noise > 0, ratio(explained, max(int(contrasts), 0) * noise), np.inf)
+
+
+def two_stage(
+    rows: ResidualizedRows, data: SeparateLabels, level: float = 0.95
+) -> tuple[list[Estimate], list[float]]:
+    """For each treatment, the estimate with its robust error, and the first stage's classical F."""
+    first = (_from_rates if data.treatments is None else _from_table)(rows, data)
+    outcomes = inputs(data, "outcomes")
+    has_rate = rows.rates.first_stage.rows[outcomes.population] > 0
+    if (cell := data.annex("outcomes").cell) is not None:
+        has_rate = has_rate & (np.asarray(cell) >= 0)
+    weight = outcomes.weight * has_rate
+    second = _regression(outcomes._replace(weight=weight).within(data.encoding), outcomes.x)
+    size = np.sqrt(mean(np.asarray(first.predicted, float) ** 2, weight))
+    d, y = second.residuals(ratio(first.predicted, size)), second.residuals(outcomes.label[:, None])
+    matrix = gram(d, weight, d)
+    if np.linalg.eigvalsh(matrix)[0] <= _ROUNDING * weight.sum():
+        unknown = ratio_estimate(0, 0, np.zeros((2, 2)), TARGET, level, np.inf)
+        return [unknown] * len(size), [0.0] * len(size)
+    on_outcomes = np.linalg.solve(matrix, d.T * weight) / size[:, None]
+    uplift = on_outcomes @ y[:, 0]
+    residual = y[:, 0] - d @ (uplift * size)
+
+    def estimate(value: float, weights: Values) -> Estimate:
+        pulls_t, variance = first.error(weights, uplift)
+        pulls = np.concatenate([weights * residual, pulls_t])
+        if data.clusters:
+            tables = [*data.tables().values()][: 1 + bool(len(pulls_t))]
+            pulls = np.bincount(np.concatenate([table.cluster for table in tables]), pulls)
+        covariance = np.diag([variance + pulls @ pulls, 0])
+        return ratio_estimate(value, 1, covariance, TARGET, level, np.inf)
+
+    return [*map(estimate, uplift, on_outcomes)], np.asarray(first.f).tolist()
