@@ -24,7 +24,7 @@ _GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1}
 _BAND: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
 _PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _AVERAGED_ROWS = 500
-_POPULATIONS_WITH_BARS, _NAMED_POPULATIONS = 100, 8
+_MOST_POINTS, _NAMED_POPULATIONS, _BINS = 100, 8, 25  # more bars or names would overlap
 
 
 def pyplot() -> Any:
@@ -206,6 +206,7 @@ def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
 
     Populations that tell one story lie on the line, within their bars of two standard errors.
     Those that stand out are named. With several treatments, the others' parts are taken out.
+    Over 100 populations are drawn as the means of bins, with no names.
 
     >>> ju.plot_populations(ju.diagnose(key, data)).get_ylabel()
     'mean residual outcome'
@@ -215,19 +216,35 @@ def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
         raise ValueError("plot_populations takes the result of diagnose.")
     ax, drawn = _axes(ax, "mean lever", "mean residual outcome"), []
     left = found.outcome - found.lever @ found.slope
-    few = len(found.labels) <= _POPULATIONS_WITH_BARS
+    few = len(found.labels) <= _MOST_POINTS
     for name, lever, slope in zip(found.treatments, found.lever.T, found.slope, strict=True):
         outcome = left + slope * lever
-        errors, size = (2 * found.std_error, 4) if few else (None, 1.5)
-        bars = ax.errorbar(lever, outcome, errors, fmt="o", markersize=size, elinewidth=0.7)
-        ends, color = np.array([lever.min(), lever.max()]), bars.lines[0].get_color()
+        points = lever, outcome, found.std_error
+        along, heights, errors = points if few else _binned(*points, diagnosis.population_spread)
+        bars = ax.errorbar(along, heights, 2 * errors, fmt="o", markersize=4, elinewidth=0.7)
+        ends, color = np.array([along.min(), along.max()]), bars.lines[0].get_color()
         drawn += ax.plot(ends, slope * ends, color=color, label=f"{name}: slope {number(slope, 3)}")
-        for label in diagnosis.standouts[:_NAMED_POPULATIONS]:
+        for label in diagnosis.standouts[: _NAMED_POPULATIONS * few]:
             k = found.labels.index(label)
             point = lever[k], outcome[k]
             ax.annotate(str(label), point, (4, 2), textcoords="offset points", **_PLAIN_TEXT)
+    if not few:
+        ax.set_title(f"{len(found.labels):,} populations in {_BINS} bins")
     _legend(ax, drawn)
     return ax
+
+
+def _binned(lever: Any, outcome: Any, error: Any, spread: float) -> tuple[Any, Any, Any]:
+    """Means by precision, in bins of the lever that are equally precise, and their errors."""
+    order = np.argsort(lever)
+    order = order[(error[order] > 0) & ~np.isnan(outcome[order])]
+    precision = 1 / (error[order] ** 2 + spread**2)
+    bins = (_BINS * (np.cumsum(precision) - precision / 2) / precision.sum()).astype(int)
+    total, along, heights = (
+        np.bincount(bins, precision * v) for v in (1, lever[order], outcome[order])
+    )
+    filled = total > 0
+    return along[filled] / total[filled], heights[filled] / total[filled], total[filled] ** -0.5
 
 
 def plot_sensitivity(bounds: Any, ax: "Axes | None" = None) -> "Axes":

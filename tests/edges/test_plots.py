@@ -7,7 +7,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.edges import demo
-from tests.helpers import build, campaign, warns
+from tests.helpers import build, campaign, courts, warns, within_courts
 
 
 @pytest.fixture
@@ -71,6 +71,15 @@ def test_the_populations_lie_along_the_uplift(ax, key, regions):
     points, line = ju.plot_populations(ju.diagnose(key, data), ax).lines
     assert len(points.get_xdata()) == 30
     assert np.polyfit(*line.get_data(), 1)[0] == pytest.approx(draw.average, abs=0.2)
+
+
+def test_many_populations_are_binned(ax, key):
+    data = within_courts(*courts(shape=(30, 10), rows=(12_000, 12_000), own=0.2))
+    points, line = ju.plot_populations(ju.diagnose(key, data), ax).lines
+    assert (len(points.get_xdata()), len(ax.texts)) == (25, 0)
+    assert ax.get_title() == "300 populations in 25 bins"
+    slopes = [np.polyfit(*drawn.get_data(), 1)[0] for drawn in (points, line)]
+    assert slopes[0] == pytest.approx(slopes[1], abs=0.15)
 
 
 def test_sensitivity_marks_the_breakdown(ax, key, fitted):
