@@ -12,6 +12,7 @@ import jaxuplift as ju
 from benchmarks import report
 from benchmarks.cases import frame
 from benchmarks.timing import apart, seconds, tables, warm
+from jaxuplift.scenarios.strata import Courts
 
 BATCH, KEY = 500_000, jax.random.key(0)
 
@@ -43,6 +44,21 @@ def fitted(rows, columns=20, populations=2):
     first, again = (seconds(lambda: ju.fit(KEY, data, progress=False)) for _ in range(2))
     sizes = {"rows": f"{rows:,}", "columns": columns, "populations": f"{populations:,}"}
     return sizes | {"first s": first, "warm s": again, "peak MB": peak_megabytes()}
+
+
+def stratified(strata):
+    """The same rows, with or without their 3,000 courts of 3 judges."""
+    draw = Courts(3000, 3, (90_000, 90_000)).draw(0)
+    frames = pd.DataFrame(draw.outcomes), pd.DataFrame(draw.treatments)
+    warnings.simplefilter("ignore", ju.UpliftWarning)
+
+    def run():
+        data = ju.from_frames(*frames, **draw.roles | {"strata": strata})
+        return ju.fit(KEY, data, progress=False)
+
+    first, *again = (seconds(run) for _ in range(4))
+    found = {"first s": first, "warm s": np.median(again), "peak MB": peak_megabytes()}
+    return {"strata": strata or "none"} | found
 
 
 def shortcuts():
@@ -87,7 +103,8 @@ def main():
     )
     fits = [apart(fitted, rows) for rows in (20_000, 200_000, 2_000_000)]
     fits += [apart(fitted, 40_000, 6, populations) for populations in (2, 2000)]
-    results = {"stream_moments": streams, "fit": fits, "Shortcuts": shortcuts()}
+    strata = [apart(stratified, name) for name in (None, "court")]
+    results = {"stream_moments": streams, "fit": fits, "Strata": strata, "Shortcuts": shortcuts()}
     report.publish(results, given.json)
 
 

@@ -12,6 +12,7 @@ import pandas as pd
 
 import jaxuplift as ju
 from benchmarks.exports import EXPORTS, exported
+from benchmarks.random_strata import Strata
 
 POPULATIONS = {
     "2": (2, 2),
@@ -43,6 +44,7 @@ class Options(NamedTuple):
     one_row: bool  # of outcomes to a population
     shifted: bool  # whether the populations differ in x
     units: bool  # whether every number has a unit from 1e-12 to 1e12
+    strata: str  # whether they hold whole populations, cut across them, or both
     export: str  # what a platform did to the report, if the side is one
     encoding: bool  # whether the data are built from an earlier encoding
 
@@ -81,6 +83,9 @@ def options(rng):
     described = ("feature", "control", "outcomes' control")[: 3 * (spare >= 2)]
     clusters = ["within populations", "across populations"] * (not one_row)
     clusters += ["populations"] * (spare >= 4)
+    may_cross = not one_row and (side in _ROWS or count <= 100)
+    strata = ["nested"] * (count >= 12) + ["crossed"] * may_cross
+    strata += ["both"] * 3 * (len(strata) == 2)  # which few designs allow
     drawn = Options(
         populations=populations,
         sizes=one_of("even", "uneven"),
@@ -95,6 +100,7 @@ def options(rng):
         one_row=one_row,
         shifted=rng.random() < 0.4,
         units=rng.random() < 0.5,
+        strata=one_of(*strata) if strata and rng.random() < 0.5 else "none",
         export=one_of(*EXPORTS[: 4 if count > 10 else 3]) if side not in _ROWS else "clean",
         encoding=rng.random() < 0.3,
     )
@@ -132,6 +138,7 @@ class _World:
         self.shares /= self.shares.sum()
         self.weights = self._lognormal(0.8 * (drawn.weights == "by population"), (2, count))
         self.described, self.described_as = self._population_column()
+        self.strata = Strata(rng, drawn.strata, count, self.by_cell)
         self.rates, self.lever = self._rates()
         self.shift = 0.2 * drawn.shifted * rng.normal(size=count)
         self.own = drawn.own_effects * rng.choice([0.1, 0.3]) * rng.normal(size=count)
@@ -172,7 +179,7 @@ class _World:
     def _rates(self):
         """Each population's rates, and the part of them that its own column does not explain."""
         treatments, follows = KINDS[self.options.kind], self.options.population_column != "none"
-        regressors = np.column_stack([np.ones(self.count), follows * self.described])
+        regressors = np.column_stack([self.strata.flags(), follows * self.described])
         share = self.shares * self.weights[0]
         root = np.sqrt(share / share.sum())[:, None]
         held_out = self.rng.permutation(self.count)[: -(-self.count // 5)]
@@ -183,6 +190,7 @@ class _World:
             else:
                 rates = self.rng.beta(0.6, 0.6, (self.count, treatments))
             rates = 0.02 + 0.75 * rates * (1 - follows * 0.6 / (1 + self.described[:, None]))
+            rates = rates * self.strata.strictness[self.strata.court, None]
             rates[held_out] = 0
             lever = rates - regressors @ np.linalg.lstsq(root * regressors, root * rates)[0]
             if np.linalg.svd(root * lever)[1].min() > least:
@@ -205,7 +213,8 @@ class _World:
         )
         if self.options.clusters in _STORES:
             strength = strength * (0.85 + 0.15 * np.tanh(2 * self.store_effects[frame.store]))
-        return frame, scores, strength
+        frame, factor = self.strata.placed(frame)
+        return frame, scores, strength * factor
 
     def treated(self, rates):
         if self.options.kind == "dose":
@@ -238,6 +247,7 @@ class _World:
         skewed = np.array([column.shape == "skewed" for column in self.columns], bool)
         raw = np.where(skewed, np.exp(scores), scores)
         rest = (raw if drawn.outcome == "linear" else bend(scores)) @ self.slopes + self.own[k]
+        rest = rest + self.strata.effect(frame, scores)
         if drawn.clusters in _STORES:
             rest = rest + self.store_effects[frame.store]
         described = (drawn.population_column != "none") * self.described[k]
@@ -258,7 +268,7 @@ class _World:
         fewest = 1
         if self.by_cell:  # a file leaves out cells of under 20 people
             small = 20 if "file" in self.options.side else 8
-            rows, fewest = 4 * rows, small if self.count > 100 else 150
+            rows, fewest = 4 * rows, small if self.count > 100 else 150 * self.strata.years
         frame, _, strength = self.people(k := self.members(rows, fewest))
         return frame, self.rates[k] * strength[:, None]
 
@@ -280,6 +290,9 @@ def simulate(seed):
         sales["size"], ads["size"] = world.described_as[sales.k], world.described_as[ads.k]
         roles["features" if drawn.population_column == "feature" else "controls"].append("size")
         shared += ["size"] * (drawn.population_column != "outcomes' control")
+    if world.strata.names:
+        roles["strata"] = world.strata.names
+        shared += world.strata.names
     weight = world.weight(0, sales_k)
     if drawn.weights != "none":
         sales["w"], ads["w"] = world.unit() * weight, world.unit() * world.weight(1, ads.k)
@@ -292,6 +305,7 @@ def simulate(seed):
         theirs = {
             role: [c for c in roles[role] if c in shared] for role in ("features", "controls")
         }
+        theirs["strata"] = roles.get("strata")
         if not world.by_cell:
             theirs |= {role: roles.get(role) for role in ("weight", "cluster")}
         alone = ju.from_frames(None, side, population="k", **theirs, **declared)
