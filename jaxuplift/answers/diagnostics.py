@@ -32,6 +32,7 @@ _IMBALANCE = 0.25  # standard deviations between two samples' means
 _CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the samples' means
 _DISAGREE = 0.01  # the p-value below which the populations' disagreement is worth a warning
 _STANDS_OUT = 0.05  # the chance that any population stands out by luck
+_LEVEL = 0.95  # of both estimates' intervals, as `average_uplift` has by default
 _ASSUMPTION = (
     "No data can check this assumption in full: given x, the populations differ in the outcome "
     "only because they differ in who is treated. A different season, region or offer breaks it."
@@ -160,7 +161,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     agreement = float(special.chdtrc(effects.freedom, effects.statistic / clustering))
     identified, small = is_identified(rows.strength), SMALL_LEVER * typical
     one = (slice(None), 0) if gap.shape[1] == 1 else slice(None)
-    names, (textbook, f) = encoding.treatments, two_stage(rows, data)
+    names, (textbook, f) = encoding.treatments, two_stage(rows, data, _LEVEL)
     found = Diagnosis(
         identified=bool(identified.all()),
         gap_z=float(rows.strength[weakest]),
@@ -180,7 +181,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         identified_rows=(rows.identified & identified)[one],
         populations=populations,
         average=by_treatment(
-            names, [overall(scores, j, None, 0.95).estimate for j in range(len(names))]
+            names, [overall(scores, j, None, _LEVEL).estimate for j in range(len(names))]
         ),
         two_stage=by_treatment(names, textbook),
         first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),

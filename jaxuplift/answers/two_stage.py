@@ -113,7 +113,7 @@ def _f(explained: Values, contrasts: Values, noise: Values) -> Values:
 
 
 def two_stage(
-    rows: ResidualizedRows, data: SeparateLabels, level: float = 0.95
+    rows: ResidualizedRows, data: SeparateLabels, level: float
 ) -> tuple[list[Estimate], list[float]]:
     """For each treatment, the estimate with its robust error, and the first stage's classical F."""
     first = (_from_rates if data.treatments is None else _from_table)(rows, data)
