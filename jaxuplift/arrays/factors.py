@@ -113,11 +113,11 @@ class Factors(NamedTuple):
             return values
         return values - mean(values, self.weight)[None] - self.fitted(values)
 
-    def left(self, weight: Values) -> Values:
-        """1 - h, for the leverage h of each row if it had this weight. Exact for one factor."""
-        found = xp.ones(len(weight))
+    def left(self) -> Values:
+        """1 - h, for the leverage h of each row. Exact for one factor."""
+        found = xp.ones(len(self.weight))
         for code, total in zip(self.codes, self.totals, strict=True):
-            found = found * xp.clip(1 - ratio(weight, total[code]), 0, 1)
+            found = found * xp.clip(1 - ratio(self.weight, total[code]), 0, 1)
         return found
 
     def finest(self) -> int:

@@ -49,7 +49,7 @@ class FixedEffects(NamedTuple):
 
     def left(self) -> Values:
         """The part of each row's noise that the strata leave, kept from 0 where it is alone."""
-        return xp.maximum(self.strata.left(self.weight), _LEAST_LEFT)
+        return xp.maximum(self.strata.left(), _LEAST_LEFT)
 
     def contrasts(self) -> Values:
         """How many comparisons among the populations the effects leave."""

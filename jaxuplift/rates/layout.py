@@ -57,7 +57,7 @@ class Layout(NamedTuple):
             return xp.ones(())
         before = self.with_role("nested", "crossed").residuals(lever)
         kept = mean(self.strata.residuals(lever) ** 2, weight) / or_one(mean(before**2, weight))
-        return 1 / or_one(kept.mean() * mean(additive.left(weight), weight))
+        return 1 / or_one(kept.mean() * mean(additive.left(), weight))
 
 
 def layout_of(rows: Inputs, encoding: Encoding, units: Values | None) -> Layout:

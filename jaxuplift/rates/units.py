@@ -43,7 +43,7 @@ def fit_units(
     if above is not None:
         # What a unit's rates do not take from its own rows, they take from its stratum's mean.
         reliability = group_sums(fitted.leverage, layout.unit, layout.units)[layout.unit]
-        on_strata = 1 - layout.with_role("nested", "crossed").left(rows.weight)
+        on_strata = 1 - layout.with_role("nested", "crossed").left()
         borrowed = on_strata[:, None] * xp.maximum(1 - reliability, 0)
         fitted = fitted._replace(leverage=fitted.leverage + borrowed)
     centre = rates.own - layout.strata.residuals(rates.apart())

@@ -11,7 +11,7 @@ from jaxuplift.arrays.linalg import apply, ratio
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.uplift.effects import Effects, PopulationMeans, fit_effects, with_strata
+from jaxuplift.uplift.effects import Effects, PopulationMeans, fit_effects, means_within_strata
 from jaxuplift.uplift.pilot import Pilot, backfitted_with_strata, fit_pilot
 from jaxuplift.uplift.rows import ResidualizedRows, Tick, feature_columns, residualized_rows
 
@@ -56,7 +56,7 @@ def _own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Ef
         own_bias=group_sums(apply(stage.own_bias, uplift), stage.population, count),
     )
     if encoding.strata:
-        means = with_strata(means, rows.fixed, part, encoding)
+        means = means_within_strata(means, rows.fixed, part, encoding)
     return fit_effects(pilot.residual, pilot.noise, rows.weight, stage.population, means)
 
 

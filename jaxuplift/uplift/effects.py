@@ -38,7 +38,7 @@ class PopulationMeans(NamedTuple):
     spread_left: Values | float = 1.0
 
 
-def with_strata(
+def means_within_strata(
     means: PopulationMeans, fixed: FixedEffects, part: Values, encoding: Encoding
 ) -> PopulationMeans:
     """`part` is each row's share of its population."""
@@ -50,7 +50,7 @@ def with_strata(
         return means
 
     others = xp.prod(1 - group_shares(population, across), axis=1)
-    of_rows = mean(across.left(across.weight), across.weight)
+    of_rows = mean(across.left(), across.weight)
     # The part of τ² that is left is a trace, which takes one random probe (Hutchinson, 1989).
     probe = xp.asarray(np.random.default_rng(0).normal(size=count))[population]
     probe = probe - mean(probe, across.weight)

@@ -67,7 +67,7 @@ def backfitted_with_strata(
     """
     strata = rows.fixed.strata
     # A row that is alone in its stratum has no lever, so pairs lose the most.
-    leverage = xp.minimum(1 - mean(strata.left(strata.weight), strata.weight), 0.5)
+    leverage = xp.minimum(1 - mean(strata.left(), strata.weight), 0.5)
 
     def again(state: tuple[Values, Pilot, Values]) -> tuple[Values, Pilot, Values]:
         label, pilot, lost = state
