@@ -17,7 +17,8 @@ class Stratum:
 
     Its role is "nested" if each population lies in one level, and "crossed" if each has a rate of
     its own in every level. It is "additive" if there are too few rows for that, and "redundant" if
-    another stratum's level tells this one's.
+    another stratum's level tells this one's. A panel has one stratum, whose role is "period" and
+    whose levels are in the order of time.
     """
 
     name: Label
@@ -43,6 +44,12 @@ class Encoding:
     control_names: tuple[str, ...] = ()  # of the encoded controls
     shared_names: tuple[str, ...] | None = None  # those that the treatment side has, if not all
     strata: tuple[Stratum, ...] = ()
+    region: Label | None = None  # in a panel, the column of the populations
+    tested: Label | None = None  # and any that marks the cells of the test
+
+    @property
+    def is_panel(self) -> bool:
+        return any(self.has_role("period"))
 
     def effective_strata(self) -> list[Stratum]:
         """Those for which the tables have codes."""

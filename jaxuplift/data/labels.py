@@ -11,6 +11,7 @@ import numpy as np
 from jaxuplift.data import checks
 
 Label = str | int | float
+JOINT = " / "  # between the parts of a population that several columns give
 
 _WHOLE_NUMBER = re.compile(r"([-+]?\d{1,30})(\.0*)?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d.*)?")

@@ -130,6 +130,10 @@ def with_nuisances(
         raise ValueError(
             "Cells and fitted rates bring their own rates. For known ones, use cells(rate=)."
         )
+    if data.encoding.is_panel and (policies is not None or treatment_mean is not None):
+        raise ValueError(
+            "A panel's rates are those of its cells. For known ones, use cells(rate=)."
+        )
     if treatment_mean is not None and data.encoding.kind != "doses":
         checks.within(treatment_mean, *_MEAN_RANGE, "treatment_mean (for t as 0/1)")
     known = {} if policies is None else _known_rates(data, policies)

@@ -79,6 +79,9 @@ class Annex(NamedTuple):
     response: Values | None = None  # (rows, contrasts, treatments): unbiased for E[contrast·t̃]
     strata: Values | None = None  # (rows, strata): positions among their levels
     unit: Values | None = None  # with strata and no cells: the row's among `units`, or -1
+    # In a panel, whether an outcome row's cell is tested. On the treatment side it is the user's
+    # mark, or if the encoding names none, whether there was any exposure.
+    tested: Values | None = None
 
 
 @jax.tree_util.register_dataclass

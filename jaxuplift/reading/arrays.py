@@ -69,6 +69,8 @@ def separate_labels(
     check_encoding(encoding)
     if encoding.control_names or encoding.shared_names is not None:
         raise ValueError("This encoding has controls or extra features, so use from_frames.")
+    if encoding.is_panel:
+        raise ValueError("This encoding is a panel's, so use from_frames.")
     encoding = encoding if rates else declared(encoding, treated, untreated, dose)
     if strata is not None:
         raw, encoding = _with_strata(raw, strata, encoding)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.labels import (
+    JOINT,
     Label,
     beyond,
     distinct,
@@ -23,7 +24,6 @@ from jaxuplift.data.labels import (
 from jaxuplift.data.status import warn
 
 DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
-_JOINT = " / "
 
 
 class Given(NamedTuple):
@@ -149,7 +149,7 @@ def are_nested(populations: Sequence[Any], clusters: Sequence[np.ndarray]) -> bo
 
 
 def joint_name(columns: Sequence[Any]) -> Any:
-    return columns[0] if len(columns) == 1 else _JOINT.join(map(str, columns))
+    return columns[0] if len(columns) == 1 else JOINT.join(map(str, columns))
 
 
 def with_joint_labels(frame: nw.DataFrame, columns: Sequence[Any]) -> nw.DataFrame:
@@ -160,7 +160,7 @@ def with_joint_labels(frame: nw.DataFrame, columns: Sequence[Any]) -> nw.DataFra
     rows = zip(*(frame.get_column(column).to_list() for column in columns), strict=True)
     codes = [seen.setdefault(row, len(seen)) for row in rows]
     parts = ([_joint_part(value) for value in row] for row in seen)
-    labels = np.array([_JOINT.join(own) if all(own) else None for own in parts], object)[codes]
+    labels = np.array([JOINT.join(own) if all(own) else None for own in parts], object)[codes]
     joint = nw.new_series(joint_name(columns), labels.tolist(), backend=frame.implementation)
     return frame.with_columns(joint)
 
