@@ -1,0 +1,1 @@
+"""Regions by periods: what a region would have shown without its test. It runs on the host."""

@@ -1,0 +1,63 @@
+"""The shocks that the two-way effects leave: their size in each region, and how long they last."""
+
+import numpy as np
+from scipy import fft, linalg, optimize, special, stats
+
+from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.panels.grid import nearest_earlier
+from jaxuplift.panels.two_way import two_way
+
+_LIFETIMES = (1, 4, 16, 64)  # in periods, of the AR(1) components. Sums of them give any other
+_SCORING_STEPS = 5
+_LEAST_NOISE = 1e-6  # of the mean variance, which keeps the covariance positive definite
+MOST_LEVERAGE = 0.95  # a region with more has next to no residual that could be scaled back up
+
+
+def size_scores(level: np.ndarray) -> np.ndarray:
+    """The levels' normal scores. They act as logarithms, but depend on no offset of the outcome."""
+    return special.ndtri(stats.rankdata(level) / (len(level) + 1))
+
+
+def carried_forward(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(values, nearest_earlier(observed), axis=1)
+
+
+def region_scales(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """σ_r: the size of a region's changes from one period to the next, net of the periods' own."""
+    effects = two_way(earlier / _scales(values, earlier, level)[:, None] ** 2, level)
+    left = 1 - np.minimum(effects.leverage(), MOST_LEVERAGE)
+    return _scales(effects.residuals(values) / np.sqrt(left), earlier, level)
+
+
+def _scales(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """Empirical Bayes: log σ_r is shrunk towards a line in the region's size."""
+    changes = np.maximum(earlier.sum(axis=1) - 1, 0)
+    variance = ratio(np.sum(np.diff(carried_forward(values, earlier)) ** 2, axis=1), changes)
+    if not (varies := variance > 0).any():
+        return np.ones(len(values))
+    own, size = np.log(or_one(variance)) / 2, size_scores(level)
+    design = np.column_stack([np.ones(len(size)), size])
+    line = design @ np.linalg.lstsq(design[varies], own[varies])[0]
+    # Changes of white noise overlap, which leaves their mean square these degrees of freedom.
+    freedom = np.maximum(2 * changes**2 / (3 * changes - 1), 1)
+    noise = special.polygamma(1, freedom / 2) / 4
+    spread = max(float(mean((own - line) ** 2 - noise, 1.0 * varies)), 0)
+    return np.exp(line + varies * spread / (spread + noise) * (own - line))
+
+
+def smooth_covariance(shocks: np.ndarray) -> np.ndarray:
+    """Over the periods: white noise, AR(1) processes, and a linear trend of each region's own.
+
+    Their variances maximise Whittle's likelihood of the cosine transform, without the mean.
+    """
+    periods = np.arange(shocks.shape[1])
+    components = [np.eye(len(periods)), np.outer(periods, periods) / len(periods) ** 2]
+    components += [linalg.toeplitz(np.exp(-periods / lifetime)) for lifetime in _LIFETIMES]
+    spectra = np.column_stack([np.diag(fft.dctn(c, norm="ortho"))[1:] for c in components])
+    power = np.mean(fft.dct(shocks, norm="ortho")[:, 1:] ** 2, axis=0)
+    unit, fitted = power.mean() or 1.0, np.ones(len(power))
+    for _ in range(_SCORING_STEPS):
+        variances = optimize.nnls(spectra / fitted[:, None], power / unit / fitted)[0]
+        variances[0] += _LEAST_NOISE
+        fitted = spectra @ variances
+    return unit * np.tensordot(variances, components, 1)
