@@ -19,6 +19,7 @@ from jaxuplift.lever.strength import strength
 from jaxuplift.paper.reweighting import effective_sizes
 from jaxuplift.rates.at_rows import rates_at
 from jaxuplift.rates.fitting import MIN_GROUP, Rates, learn_rates
+from jaxuplift.rates.panel import learn_panel_rates
 from jaxuplift.reading.columns import Column, FrameEncoding
 from jaxuplift.uplift.rows import FEWEST_ROWS
 
@@ -46,7 +47,10 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     if isinstance(data.encoding, FrameEncoding):
         data = _coarsened(data, data.encoding)
     data = data if data.has_cells else _without_rare_values(data)
-    rates = _with_strength(learn_rates(seed_of(key), data)[0], data)
+    if data.encoding.is_panel:
+        rates = learn_panel_rates(seed_of(key), data)
+    else:
+        rates = _with_strength(learn_rates(seed_of(key), data)[0], data)
     small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < MIN_GROUP]
     if small and _counts_people(data):
         warn(
@@ -62,10 +66,13 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
 
 
 def _warn_of_small_units(rates: Rates, rows: np.ndarray) -> None:
-    if any(rates.encoding.has_role("crossed")) and (few := np.sum(np.round(rows) < MIN_GROUP)):
+    if any(rates.encoding.has_role("crossed", "period")) and (
+        few := np.sum(np.round(rows) < MIN_GROUP)
+    ):
         warn(
-            f"In {few:,} case(s), a population has fewer than {MIN_GROUP} rows in a stratum. Its "
-            "rate there can expose a person, so merge or drop those before you send this."
+            f"In {few:,} case(s), a population has fewer than {MIN_GROUP} rows in a stratum or "
+            "period. Its rate there can expose a person, so merge or drop those before you "
+            "send this."
         )
 
 

@@ -21,6 +21,8 @@ from jaxuplift.rates.saved import (
     Design,
     FirstStage,
     Function,
+    PanelRates,
+    Profile,
     RateErrors,
     Support,
     Units,
@@ -35,6 +37,10 @@ class Tag(NamedTuple):
     kind: type
     read: Callable[[Fields], Any]
     write: Callable[[Any], tuple[Fields, int]]  # also gives the oldest version that can hold them
+
+
+def _differs(value: Any, usual: Any) -> bool:
+    return value is not None if usual is None else value != usual
 
 
 def _tag(kind: type, version: int, fields: str, *since: Mapping[str, Any]) -> Tag:
@@ -55,7 +61,7 @@ def _tag(kind: type, version: int, fields: str, *since: Mapping[str, Any]) -> Ta
         return kind(**later | found)
 
     def write(value: Any) -> tuple[Fields, int]:
-        added = [name for name in later if getattr(value, name) != later[name]]
+        added = [name for name in later if _differs(getattr(value, name), later[name])]
         written = {name: getattr(value, name) for name in names + added}
         return written, max([version, *(versions[name] for name in added)])
 
@@ -64,7 +70,7 @@ def _tag(kind: type, version: int, fields: str, *since: Mapping[str, Any]) -> Ta
 
 _TREATMENTS = {"treatments": ("t",), "kind": "flags", "untreated": None}
 _ROLES = {"controls": (), "control_names": (), "shared_names": None}
-_STRATA = {"strata": ()}
+_STRATA = {"strata": (), "region": None, "tested": None}
 
 TAGS = {
     "model": _tag(
@@ -111,7 +117,9 @@ TAGS = {
     ),
     "unshrunk_rates": _tag(RateErrors, 3, "step covariance own_bias instruments"),
     "stratum": _tag(Stratum, 3, "name levels role"),
-    "units": _tag(Units, 3, "keys rows noise deviations"),
+    "units": _tag(Units, 3, "keys rows noise deviations", {}, {"tested": None}),
+    "panel_rates": _tag(PanelRates, 3, "rate profile"),
+    "profile": _tag(Profile, 3, "scaler centre level slope"),
     "support": _tag(Support, 2, "location width rows empty"),
     "first_stage": _tag(FirstStage, 2, "rows rate std_error shrunk strength"),
 }

@@ -9,8 +9,17 @@ import jax
 import numpy as np
 
 from jaxuplift.models.learned import Features, Rules, Scaler, Terms
-from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates, Curves, Function, Mix, Support, Units, curves_at
+from jaxuplift.rates.fitting import KnownRates, Rates
+from jaxuplift.rates.saved import (
+    CellRates,
+    Curves,
+    Function,
+    Mix,
+    PanelRates,
+    Support,
+    Units,
+    curves_at,
+)
 
 
 def _require(holds: Any, fault: str) -> None:
@@ -63,6 +72,8 @@ def check_rates(rates: Rates) -> None:
     _shapes(rates.first_stage, rate=by_population, std_error=by_population, shrunk=by_population)
     if isinstance(rates.model, CellRates):
         groups, features = _check_cells(rates.model, count, treatments, width), 1
+    elif isinstance(rates.model, PanelRates):
+        groups, features = _check_panel(rates.model, treatments, width), 1
     else:
         assert isinstance(rates.model, Curves)
         groups, features = count, _check_curves(rates.model, count, treatments, width)
@@ -85,9 +96,15 @@ def _check_units(rates: Rates, units: Units) -> int:
     encoding, model = rates.encoding, rates.model
     roles = {stratum.role for stratum in encoding.strata}
     allowed = {"nested", "crossed", "redundant", *["additive"] * isinstance(model, Curves)}
+    if encoding.is_panel or isinstance(model, PanelRates):
+        is_sound = len(encoding.strata) == 1 and not isinstance(model, Curves)
+        allowed = {"period"} if is_sound else set()
+    if encoding.is_panel and (units.tested is not None or encoding.tested is None):
+        _require(np.asarray(units.tested).dtype == bool, "its cells are not marked")
+        _shapes(units, tested=(len(units.keys),))
     _require(roles <= allowed and roles != {"redundant"}, f"its strata have the roles {roles}")
-    own = [s.levels for s in encoding.strata if s.role in ("nested", "crossed")]
-    size = len(model.x) if isinstance(model, CellRates) else len(units.keys)
+    own = [s.levels for s in encoding.strata if s.role in ("nested", "crossed", "period")]
+    size = len(units.keys if isinstance(model, Curves | KnownRates) else model.rate)
     _shapes(units, keys=(size, 1 + len(own)), rows=(size,), noise=(size, len(encoding.treatments)))
     for column, labels in zip(np.asarray(units.keys).T, [encoding.populations, *own], strict=True):
         _indices(units._replace(keys=column), "keys", len(labels))
@@ -104,6 +121,17 @@ def _check_cells(cells: CellRates, count: int, treatments: int, width: int) -> i
     _indices(cells, "population", count)
     _indices(cells, "segment", size)
     return size
+
+
+def _check_panel(panel: PanelRates, treatments: int, width: int) -> int:
+    """Returns the number of its cells."""
+    _shapes(panel, rate=(len(panel.rate), treatments))
+    if (profile := panel.profile) is not None:
+        _require(_width(profile.scaler) >= width, "the scaler lacks some columns")
+        _shapes(profile, centre=(treatments,))
+        for function in (profile.level, profile.slope):
+            _check_function(function, treatments, _width(profile.scaler))
+    return len(panel.rate)
 
 
 def _check_curves(curves: Curves, count: int, treatments: int, width: int) -> int:

@@ -10,7 +10,7 @@ from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.scaling import scaled
-from jaxuplift.rates.fitting import Rates
+from jaxuplift.rates.fitting import KnownRates, Rates
 from jaxuplift.rates.saved import (
     CellRates,
     Curves,
@@ -55,6 +55,7 @@ def rates_at(
         found, design = curves_at(model, rows.x, rows.population, mix)
     else:
         assert known is not None
+        assert isinstance(model, KnownRates)
         found, design = known, model.design(scaled(model.scaler, rows.x).z, known.centre)
     own_bias = rates.errors.own_bias[group]
     if not isinstance(model, CellRates):

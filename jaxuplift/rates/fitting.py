@@ -23,7 +23,16 @@ from jaxuplift.rates.cells import fit_cell_rates
 from jaxuplift.rates.curves import Fitted, fit_curves, fit_design, mix_of
 from jaxuplift.rates.errors import Influence, cell_covariances, cell_errors, row_errors
 from jaxuplift.rates.layout import layout_of
-from jaxuplift.rates.saved import CellRates, Curves, Design, FirstStage, RateErrors, Support, Units
+from jaxuplift.rates.saved import (
+    CellRates,
+    Curves,
+    Design,
+    FirstStage,
+    PanelRates,
+    RateErrors,
+    Support,
+    Units,
+)
 from jaxuplift.rates.support import fit_support
 from jaxuplift.rates.units import fit_units
 
@@ -43,7 +52,7 @@ class KnownRates(NamedTuple):
 class Rates:
     """The result of `fit_rates`. Pass it in place of the treatment table, or print it."""
 
-    model: Curves | CellRates | KnownRates
+    model: Curves | CellRates | PanelRates | KnownRates
     errors: RateErrors
     support: Support | None
     first_stage: FirstStage
@@ -83,7 +92,7 @@ class Rates:
 
 
 def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | None]:
-    """The rates of the data's treatment table, whether it holds rows or cells."""
+    """The rates of a treatment table of rows or cells, unless it is a panel's."""
     rows, count = inputs(data, "treatments"), len(data.encoding.populations)
     if data.has_cells:
         return _from_cells(rows, data), None

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import apply, dot, gram, ratio
 from jaxuplift.arrays.passes import row_values
 from jaxuplift.arrays.values import Values, each, pick, sigmoid, xp
@@ -67,12 +67,29 @@ class CellRates(NamedTuple):
 
 
 class Units(NamedTuple):
-    """With strata, the groups of `RateErrors`. The rates are then net of the strata's effects."""
+    """With strata, the groups of `RateErrors`. Only a panel's rates keep the strata's effects."""
 
     keys: Values  # each one's population, and its level in each nested or crossed stratum
     rows: Values  # (groups,): their effective number
     noise: Values  # (groups, treatments): the variance of their shrunk rates
     deviations: Values | None  # (groups, treatments, features): from the population's rates
+    tested: Values | None = None  # in a panel, as in the treatment table's annex
+
+
+class Profile(NamedTuple):
+    """How a panel's rates vary with x: by level(x) + slope(x)·(the cell's rate - centre)."""
+
+    scaler: Scaler
+    centre: Values  # (treatments,)
+    level: Function
+    slope: Function
+
+
+class PanelRates(NamedTuple):
+    """From treatment rows. The units are the cells, and no effect has been taken out of them."""
+
+    rate: Values  # (cells, treatments): the mean of t
+    profile: Profile | None
 
 
 class RateErrors(NamedTuple):
@@ -227,3 +244,21 @@ def unit_terms(curves: Curves, units: Units, x: Values) -> tuple[Values, Values]
         xp.concatenate([coefficients, on_changes.reshape(*coefficients.shape[:2], -1)], axis=2),
         xp.column_stack([phi, changes.astype(phi.dtype)]),
     )
+
+
+def panel_rates_at(
+    model: CellRates | PanelRates, x: Values, cell: Values, region: Values, weight: Values
+) -> tuple[Values, Values]:
+    """A panel's rates at these rows, and their slopes in the rates of the rows' cells.
+
+    A cell's rate holds its own region's mix of people already, so a profile is centred there.
+    """
+    rate = xp.asarray(model.rate, float)[cell]
+    if isinstance(model, CellRates) or (profile := model.profile) is None:
+        return rate, xp.ones_like(rate)
+    z = scaled(profile.scaler, x).z
+    level, slope = (
+        values - segment_means(values, weight, row_codes(region[:, None]))
+        for values in (profile.level(z), profile.slope(z))
+    )
+    return rate + level + slope * (rate - profile.centre[None]), 1 + slope

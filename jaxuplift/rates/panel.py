@@ -1,0 +1,113 @@
+"""The rates of a panel: each cell's own, with nothing shrunk.
+
+A report's bands have their own rates too. Rows are too few for that in any one cell, so how the
+rates vary with x is learned from all cells together:
+
+    π(x, c) = π_c + a(x) + b(x)·(π_c - mean).
+"""
+
+import numpy as np
+
+from jaxuplift.arrays.groups import group_products, group_sums
+from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
+from jaxuplift.arrays.values import Values, as_columns, each, local
+from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.sampling import folds
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.learner.problem import CAPACITY, FOLDS
+from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.scaling import fit_columns
+from jaxuplift.rates.errors import cell_covariances
+from jaxuplift.rates.fitting import MIN_GROUP, Rates
+from jaxuplift.rates.saved import (
+    CellRates,
+    FirstStage,
+    Function,
+    PanelRates,
+    Profile,
+    RateErrors,
+    Units,
+)
+
+_EFFORT = Effort(kernel_steps=4, max_rules=6, search_rows=CAPACITY)
+_STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
+
+
+def learn_panel_rates(seed: Values, data: SeparateLabels) -> Rates:
+    rows, marks = inputs(data, "treatments"), local(data.annex("treatments").tested)
+    assert rows.strata is not None
+    model: CellRates | PanelRates
+    if data.has_cells:
+        keys, rate = np.column_stack([rows.population, rows.strata]), rows.label
+        sizes = np.asarray(data.tables()["treatments"].weight, float)
+        variance = as_columns(np.asarray(data.annex("treatments").noise, float))
+        covariance = cell_covariances(rate, variance, sizes, data.encoding.kind == "arms")
+        model = CellRates(rows.x, rows.population, np.zeros(len(rate), np.int32), rate)
+    else:
+        keys, cell = np.asarray(data.units), np.maximum(np.asarray(rows.unit), 0)
+        part = ratio(rows.weight, group_sums(rows.weight, cell, len(keys))[cell])
+        sizes, rate = (
+            1 / np.bincount(cell, part**2),
+            group_sums(part[:, None] * rows.label, cell, len(keys)),
+        )
+        covariance = _covariance_of_means(rows.label - rate[cell], part, cell, sizes)
+        marks = None if marks is None else np.bincount(cell, part * marks) > 0
+        model = PanelRates(rate, _fit_profile(seed, data, rows, part, rate[cell]))
+    errors = RateErrors(0 * rate[:, :, None], covariance, covariance, 0 * rate[0] + len(rate))
+    units = Units(keys, sizes, diagonals(covariance), None, marks)
+    summary = _summary(units, rate, len(data.encoding.populations))
+    return Rates(model, errors, None, summary, data.encoding, units)
+
+
+def _covariance_of_means(residual: Values, part: Values, cell: Values, sizes: Values) -> Values:
+    """A cell of one row gets that of the others' rows. If all have one, they are exact rates."""
+    squares = group_products(part[:, None] * residual, residual, cell, len(sizes))
+    freedom = np.maximum(sizes - 1, 0)[:, None, None]
+    pooled = ratio(np.sum(sizes[:, None, None] * squares, axis=0), freedom.sum())
+    return np.where(freedom > 1e-6, ratio(squares, freedom), pooled)
+
+
+def _fit_profile(
+    seed: Values, data: SeparateLabels, rows: Inputs, part: Values, own: Values
+) -> Profile | None:
+    """b is a slope on the cell's rate, whose noise would flatten it. So that rate is taken from the
+    cell's other rows, and calibrated."""
+    assert rows.unit is not None
+    by_cell = rows._replace(population=np.maximum(rows.unit, 0))
+    described = population_columns(by_cell, len(np.asarray(data.units)))
+    scaler, columns = fit_columns(rows.x, rows.weight, described, MIN_GROUP)
+    if not columns.nonlinear.any():
+        return None
+    columns, weight = columns.only(columns.nonlinear), rows.weight * (part < 1)
+    fold, centre = folds(seed, data, "treatments", FOLDS), mean(rows.label, rows.weight)
+    label = rows.label - centre
+    others = ratio(own - part[:, None] * rows.label, 1 - part[:, None]) - centre
+    expected = others * ratio(mean(others * label, weight), mean(others**2, weight))
+
+    def one(treatment: tuple[Values, Values]) -> tuple[Function, Function]:
+        residual, multiplier = treatment
+        level = regress(columns, residual, 1.0, weight, fold, _EFFORT)
+        slope = regress(columns, residual - level.held_out, multiplier, weight, fold, _EFFORT)
+        first, second = (Function(f.regression.terms, f.regression.alpha()) for f in (level, slope))
+        return first, second
+
+    silent = scaler._replace(values=scaler.values * columns.nonlinear[None])
+    return Profile(silent, centre, *each(one, ((label - expected).T, expected.T)))
+
+
+def _summary(units: Units, rate: Values, regions: int) -> FirstStage:
+    """Each region's mean over its periods. The strength is that of the cells' differences."""
+    region, sizes, noise = units.keys[:, 0], np.asarray(units.rows), np.asarray(units.noise)
+    totals = np.bincount(region, sizes, regions)
+    part = (sizes / totals[region])[:, None]
+    means, variances = (group_sums(v, region, regions) for v in (part * rate, part**2 * noise))
+    square = (rate - mean(rate, sizes)) ** 2
+    signal = np.maximum(sizes @ (square - noise), 0)
+    error = np.sqrt(sizes**2 @ (2 * noise**2 + 4 * noise * np.maximum(square - noise, 0)))
+    strength = ratio(signal, np.maximum(error, signal / _STRONGEST))
+    if units.tested is not None:  # a few tested cells are lost among all the others' noise
+        contrast = normalised(sizes * units.tested) - normalised(sizes * ~units.tested)
+        gap = np.abs(contrast @ rate) * (0 < np.mean(units.tested) < 1)
+        error = np.maximum(np.sqrt(contrast**2 @ noise), gap / _STRONGEST)
+        strength = np.maximum(strength, ratio(gap, error))
+    return FirstStage(totals, means, np.sqrt(variances), means, strength)
