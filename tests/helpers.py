@@ -181,3 +181,48 @@ def courts_reference(outcomes, treatments, strata=("court",), columns=("a",), **
     tables = reference_table(outcomes, "y", columns), reference_table(treatments, "t", columns)
     levels = [frame[[*strata]].to_numpy() for frame in (outcomes, treatments)]
     return reference.two_stage(*tables, strata=levels if strata else None, **options)
+
+
+def geos(seed=0, shape=(30, 20), tested=8, launch=14, uplift=3.0, noise=0.01):
+    """A total of sales and a cost for each geo and week. Budgets and the season follow size.
+
+    `launch` may be one week for each tested geo. `base` is the sales without the cost.
+    """
+    rng, week = np.random.default_rng([seed, 24]), np.arange(shape[1])
+    size = rng.lognormal(6, 0.8, (shape[0], 1))
+    shocks = rng.normal(size=shape) @ np.linalg.cholesky(0.6 ** abs(week[:, None] - week)).T
+    first = np.full((shape[0], 1), shape[1])
+    first[:tested, 0] = launch
+    base, cost = size * (1 + 0.2 * np.sin(week / 3) + noise * shocks), 0.05 * size * (week >= first)
+    panel = pd.DataFrame(np.indices(shape).reshape(2, -1).T, columns=["geo", "week"])
+    return panel.assign(base=base.ravel(), cost=cost.ravel(), sales=(base + uplift * cost).ravel())
+
+
+def panel_of(panel, report=None, unlisted=None, **options):
+    """Data from one frame like that, or from its sales and another report."""
+    report = panel[["geo", "week", "cost"]] if report is None else report
+    spend, sales = ju.cells(report, rate="cost", unlisted=unlisted), panel.drop(columns="cost")
+    return ju.from_frames(sales, spend, "sales", population="geo", period="week", **options)
+
+
+def shoppers(seed=0, rate=None, uplift=lambda d: 1 + d.a, shape=(24, 10), rows=12_000, shock=0.05):
+    """Frames of outcomes and of treatments, by region k and week, with the feature a.
+
+    By default, a third of the regions reach 70% from week 6 on. Regions and weeks have slopes in a.
+    """
+    rng = np.random.default_rng([seed, 25])
+    level, shocks = np.linspace(1, -1, shape[0]) + rng.normal(size=shape[0]), rng.normal(size=shape)
+    budget = rng.uniform(0.1, 0.5, shape)
+
+    def table():
+        k, week = np.divmod(rng.permutation(rows) % shocks.size, shape[1])
+        d = pd.DataFrame(
+            {"k": k, "week": week, "a": rng.normal(size=rows), "budget": budget[k, week]}
+        )
+        d["rate"] = rate(d) if rate else 0.7 * (k < shape[0] // 3) * (week >= 6)
+        d["t"] = 1 * (rng.random(rows) < d.rate)
+        rest = (level[k] + 0.2 * week) * (1 + 0.3 * d.a) + shock * shocks[k, week]
+        d["effect"] = d.t * uplift(d)
+        return d.assign(y=10 + rest + d.effect + 0.5 * rng.normal(size=rows))
+
+    return table().drop(columns="t"), table()[["k", "week", "a", "t"]]

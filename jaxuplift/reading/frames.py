@@ -17,6 +17,7 @@ from jaxuplift.rates.fitting import MIN_GROUP, Rates
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
+from jaxuplift.reading.panels import check_panel, with_period, with_tested_cells
 from jaxuplift.reading.populations import Given, joint_name, with_joint_labels
 from jaxuplift.reading.reports.cells import Cells, refuse_totals, refuse_used_bands
 from jaxuplift.reading.reports.treatment_side import with_cells
@@ -59,6 +60,8 @@ def from_frames(
     extra_features: Sequence[str] | None = None,
     controls: Sequence[str] | None = None,
     strata: str | Sequence[str] | None = None,
+    period: str | None = None,
+    tested: str | None = None,
 ) -> SeparateLabels:
     """Check and encode two data frames. Either may be None, for a batch or one party's side.
 
@@ -83,6 +86,10 @@ def from_frames(
             the treatment side lacks is safe if the populations do not differ in it.
         strata: columns in both tables, such as the court, within whose levels alone populations
             are compared. Several add up, as fixed effects do. One may also be in `features`.
+        period: a column of dates or numbers in both tables, which makes them a panel. Each
+            population is then a region, and is compared with its own past.
+        tested: in a panel, a yes/no column of either table that marks the cells of the test. By
+            default they run from a region's first exposure on.
 
     >>> import pandas as pd
     >>> people = {"age": [31, None, 45, 52], "city": ["Oslo", "Rome"] * 2, "wave": list("aabb")}
@@ -101,12 +108,15 @@ def from_frames(
             f"outcome= takes one column, not {checks.show(labels['outcomes'])}. "
             "Call from_frames once for each outcome."
         )
-    refuse_lists(weight=weight, cluster=cluster)
+    refuse_lists(weight=weight, cluster=cluster, period=period, tested=tested)
     cluster = None if cluster is False or cluster == "" else cluster
     parts, known = listed(population), rates.encoding if rates and encoding is None else encoding
     if not (frames or report) or not parts or not all(labels[name] for name in frames):
         raise ValueError("Give each table with the name of its label's column, and population=.")
-    placing = [*parts, *(listed(strata) or _strata_of(known))]
+    if period is not None and period in parts:
+        raise ValueError(f"{period!r} is the period, so population= takes only the region.")
+    placing = [*parts, *(listed(period) or listed(strata) or _strata_of(known))]
+    marks = known.tested if tested is None and isinstance(known, Encoding) else tested
     for name, frame in frames.items():
         require_columns(listed([*labels[name], *placing, *listed(cluster)]), frame.columns, name)
     _check_weight(weight, frames)
@@ -119,7 +129,7 @@ def from_frames(
     if report:
         report = dataclasses.replace(report, keys=with_joint_labels(report.keys, parts))
 
-    reserved = {*labels["outcomes"], *labels["treatments"], joint, weight, cluster}
+    reserved = {*labels["outcomes"], *labels["treatments"], joint, weight, cluster, marks}
     shared = None if features is None else listed(features)
     roles = Roles(shared, listed(extra_features), listed(controls), reserved, placing)
     if report:
@@ -136,7 +146,11 @@ def from_frames(
         )
     if not rates:
         layout = declared(layout, treated, untreated, dose)
-    layout = with_strata(layout, listed(strata))
+    layout = with_period(layout, period, joint, tested, listed(strata))
+    if layout.is_panel:
+        check_panel(layout, frames | ({"report": report.keys} if report else {}), rates)
+    else:
+        layout = with_strata(layout, listed(strata))
 
     raw = {
         name: _raw_table(name, frame, layout, _Names(labels[name], joint, weight, cluster))
@@ -144,13 +158,14 @@ def from_frames(
     }
     if report:
         # A report's column of the same name, such as "spend", is a metric and splits no cell.
-        measures: list[Any] = [*labels["outcomes"], weight]
+        measures: list[Any] = [*labels["outcomes"], weight, marks]
         rest = frames["outcomes"].drop(measures, strict=False) if frames else None
-        return with_cells(raw, rest, report, layout, joint)
-    data = matched(build(raw, layout, rates), raw.get("outcomes"), encoding is None)
+        data = with_cells(raw, rest, report, layout, joint)
+    else:
+        data = matched(build(raw, layout, rates), raw.get("outcomes"), encoding is None)
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
-    return data
+    return with_tested_cells(data, frames, encoding is None) if layout.is_panel else data
 
 
 def _strata_of(encoding: Any) -> list[Label]:
@@ -177,6 +192,7 @@ def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _
         for part in (encoding.columns, encoding.controls)
     )
     reader = read_numbers if name == "outcomes" or encoding.kind == "doses" else read_labels
+    kind = " (the period)" if encoding.is_panel else " (a stratum)"
     labels: dict[Label, Given] = {column: given(reader, column) for column in names.labels}
     return RawTable(
         Given(encode_on_device(columns, frame, name), name),
@@ -185,7 +201,7 @@ def _raw_table(name: str, frame: nw.DataFrame, encoding: FrameEncoding, names: _
         given(read_numbers, names.weight, " (the weight)"),
         None if names.cluster is None else given(read_labels, names.cluster, " (the cluster)"),
         encode_on_device(controls, frame, name) if controls else None,
-        tuple(given(read_labels, stratum.name, " (a stratum)") for stratum in encoding.strata),
+        tuple(given(read_labels, stratum.name, kind) for stratum in encoding.strata),
     )
 
 

@@ -13,9 +13,11 @@ from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.data.inputs import placed
+from jaxuplift.data.labels import positions
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
 from jaxuplift.reading.keys import positions_among, row_keys
+from jaxuplift.reading.periods import in_time
 from jaxuplift.reading.populations import Given, Kind, are_nested, label_codes
 
 # Of the treatment rows, that may be alone in their unit. By Good and Turing's rule, that part of
@@ -59,6 +61,10 @@ def strata_codes(
         levels, rows = label_codes(
             given, stratum.levels, kind, of_cells=of_cells, of_report=of_report
         )
+        if stratum.role == "period":
+            ordered = tuple(in_time(levels, given[-1].name))
+            rank = np.append(positions(levels, ordered), -1)
+            levels, rows = ordered, [rank[own] for own in rows]
         strata.append(dataclasses.replace(stratum, levels=levels))
         codes.append(rows)
     tables = [np.column_stack(own) for own in zip(*codes, strict=True)]
@@ -95,7 +101,7 @@ def _roles(populations: list[np.ndarray], tables: list[np.ndarray], of_cells: bo
 
 def with_units(data: SeparateLabels) -> SeparateLabels:
     """The data with the units that the treatment rows have, and each row's among them."""
-    own = data.encoding.has_role("nested", "crossed")
+    own = data.encoding.has_role("nested", "crossed", "period")
     keys = {
         name: np.column_stack([table.population, np.asarray(data.annex(name).strata)[:, own]])
         for name, table in data.tables().items()
@@ -115,7 +121,7 @@ def with_units(data: SeparateLabels) -> SeparateLabels:
 
 def check_variation(data: SeparateLabels) -> None:
     """Refuse strata within which no populations differ."""
-    if is_transformed(data):
+    if is_transformed(data) or data.encoding.is_panel:
         return
     names = checks.show(stratum.name for stratum in data.encoding.strata)
     for name in data.tables():

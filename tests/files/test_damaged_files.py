@@ -17,12 +17,13 @@ def counted(key):
     return ju.fit_rates(key, ju.from_frames(None, side, population="k", features=["age"]))
 
 
-@pytest.fixture(params=["rows", "cells", "strata", "model", "policy", "moments"])
+@pytest.fixture(params=["rows", "cells", "strata", "panel", "model", "policy", "moments"])
 def members(request, key, data, draw, model, tmp_path):
     saved = {
         "rows": lambda: ju.load(RELEASED / "arms.npz"),
         "cells": lambda: counted(key),
         "strata": lambda: ju.load(RELEASED.with_name("format_3") / "strata.npz"),
+        "panel": lambda: ju.load(RELEASED.with_name("format_3") / "panel.npz"),
         "model": lambda: model,
         "policy": lambda: ju.choose_policy(model, draw.x_test),
         "moments": lambda: ju.moments(data, ju.concatenate(model.basis, ju.ConstantBasis())),
@@ -51,7 +52,7 @@ def test_every_index_is_checked(members, tmp_path):
             assert is_refused(members, name, wrong, tmp_path), name
 
 
-@pytest.mark.parametrize("members", ["rows", "cells", "strata"], indirect=True)
+@pytest.mark.parametrize("members", ["rows", "cells", "strata", "panel"], indirect=True)
 def test_every_array_of_rates_has_its_shape_and_is_finite(members, tmp_path):
     for name, array in members.items():
         if name != "header" and array.size:

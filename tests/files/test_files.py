@@ -18,6 +18,7 @@ from jaxuplift.arrays.groups import group_products
 from jaxuplift.data.inputs import Inputs, inputs
 from jaxuplift.files import archive, tags
 from jaxuplift.rates.at_rows import rates_at, rates_at_outcomes
+from jaxuplift.rates.saved import panel_rates_at
 from tests.helpers import ROOT, finish, labels, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
@@ -166,6 +167,18 @@ def test_rates_with_strata_keep_their_meaning(monkeypatch):
     assert relative(found.rates.apart()[:, 0], wanted.lever.to_numpy()) < 1e-3
     assert relative(found.rates.variance[:, 0, 0], wanted.variance.to_numpy()) < 1e-3
     assert relative(found.step[:, 0], wanted.step.to_numpy()) < 1e-3
+
+
+def test_rates_of_a_panel_keep_their_meaning(monkeypatch):
+    double_constants(monkeypatch, learner, rate_fits)
+    wanted = pd.read_csv(THIRD / "panel.csv")
+    data = ju.from_frames(wanted, ju.load(THIRD / "panel.npz"), "rate", population="k")
+    rows = inputs(data, "outcomes")
+    found, _ = panel_rates_at(
+        jax.device_get(data.rates.model), rows.x, rows.unit, rows.population, rows.weight
+    )
+    assert relative(found[:, 0], wanted.rate.to_numpy()) < 1e-3
+    assert np.array_equal(data.annex("outcomes").tested, (wanted.k < 2) & (wanted.week > 2))
 
 
 def test_released_rates_with_no_features_give_the_wald_ratio(key):

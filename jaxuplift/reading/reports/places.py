@@ -105,7 +105,8 @@ def _check_unlisted(
     """Labels and bands that the two tables write differently must not pass for unlisted ones."""
     nouns = ["population", *(f"{stratum.name!r} level" for stratum in encoding.strata)]
     if not encoding.populations:  # a batch may lack any of them
-        for column in zip(nouns, labels, report.codes.T, outcomes.codes.T, strict=True):
+        columns = [*zip(nouns, labels, report.codes.T, outcomes.codes.T, strict=True)]
+        for column in columns[:1] if encoding.is_panel else columns:  # periods have their own check
             _check_labels(*column)
     if (is_listed := np.isin(outcomes.codes[:, 0], report.codes[:, 0])).any():
         check_bands(encoding, outcomes.x[is_listed], report.x)

@@ -105,7 +105,8 @@ def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:
         f"{found} They differ in {checks.show(columns)}. If those rows count different people, as "
         f"age groups do, pass bands={checks.show(columns)} to cells{weights}. If they may count "
         "the same people again, as days and ads do, export the report without that breakdown. If "
-        "they are several treatments, give each a column."
+        "they are several treatments, give each a column. If they are periods that the outcomes "
+        "have too, pass period= to from_frames."
     )
 
 

@@ -1,6 +1,7 @@
 """A report as the treatment table, with a row for each cell that the encoding can tell apart."""
 
 import dataclasses
+from typing import Any
 
 import narwhals as nw
 import numpy as np
@@ -14,17 +15,20 @@ from jaxuplift.data.treatments import check_same_treatments
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encoded_names
 from jaxuplift.reading.matching import matched, unlisted_remedy
+from jaxuplift.reading.panels import marks_by_cell, read_marks
 from jaxuplift.reading.populations import Given
 from jaxuplift.reading.reports.absent import (
     with_absent_bands,
     with_absent_cells,
 )
 from jaxuplift.reading.reports.cells import Cells, refuse_used_bands
-from jaxuplift.reading.reports.places import cut_into_cells
+from jaxuplift.reading.reports.places import Cut, cut_into_cells
 from jaxuplift.reading.reports.sums import Totals, summed
-from jaxuplift.reading.reports.values import check_sums, check_values
+from jaxuplift.reading.reports.values import check_sums, check_values, largest_noise
 from jaxuplift.reading.reports.variance import rate_variance
 from jaxuplift.reading.roles import listed
+
+_FALSE_LAUNCH = 0.01  # the chance that the noise in some cell of a panel passes for an exposure
 
 
 def with_cells(
@@ -58,8 +62,19 @@ def with_cells(
         Given(own[known], f"column {column!r} of the report")
         for column, own in zip(placing, cut.labels, strict=True)
     ]
-    data = _built(raw, report, cut.x[known], labels, pick(totals, known), encoding)
+    tested = _tested(report, cut, totals, encoding.tested) if encoding.is_panel else None
+    data = _built(raw, report, cut.x[known], labels, *pick((totals, tested), known), encoding)
     return matched(data, raw.get("outcomes"), whole=not given.populations)
+
+
+def _tested(report: Cells, cut: Cut, totals: Totals, column: Any) -> np.ndarray | None:
+    """Each cell's mark, or with no such column, whether it was exposed beyond any added noise."""
+    if column is None:
+        return np.any(np.abs(totals.treated) > largest_noise(totals, _FALSE_LAUNCH), axis=1)
+    marks = read_marks(report.shown_keys(), column, "report")
+    return (
+        None if marks is None else marks_by_cell(marks, cut.cell[report.shown], cut.cells, column)
+    )
 
 
 def _built(
@@ -68,6 +83,7 @@ def _built(
     x: np.ndarray,
     labels: list[Given],
     totals: Totals,
+    tested: np.ndarray | None,
     encoding: FrameEncoding,
 ) -> SeparateLabels:
     rate = totals.treated / totals.people[:, None]
@@ -87,6 +103,9 @@ def _built(
     )
     data = build(raw | {"treatments": table}, encoding, counted=True)
     noise = checks.on_device(rate_variance(report, totals, encoding.kind == "doses"))
-    data = data.map_annexes(lambda name, a: a._replace(noise=noise) if name == "treatments" else a)
+    marks = None if tested is None else checks.on_device(tested, bool)
+    data = data.map_annexes(
+        lambda n, a: a._replace(noise=noise, tested=marks) if n == "treatments" else a
+    )
     # A cell of a population that the encoding lacks has no weight, and must match no row.
     return take(data, {"treatments": np.asarray(data.tables()["treatments"].weight) > 0})

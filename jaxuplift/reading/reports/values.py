@@ -58,13 +58,17 @@ def check_sums(totals: Totals, report: Cells, cut: Cut, kind: str) -> None:
         )
 
 
+def largest_noise(totals: Totals, chance: float) -> np.ndarray:
+    """For each cell, what Laplace noise exceeds in any of them with at most this chance."""
+    return np.log(totals.treated.size / chance) * np.sqrt(totals.noise_variance / 2)[:, None]
+
+
 def _refuse_impossible(
     totals: Totals, kind: str, first_of: Callable[[np.ndarray], str], out_of: Any
 ) -> None:
     """Counts below 0 or above their people, by more than their noise allows. NaN passes."""
     counts, people = totals.treated, np.where(totals.people > 0, totals.people, np.inf)[:, None]
-    tail = np.log(counts.size / _FALSE_ALARM) / 2**0.5
-    slack = tail * np.sqrt(totals.noise_variance)[:, None]
+    slack = largest_noise(totals, _FALSE_ALARM)
     impossible = (counts < -slack) | ((counts > people + slack) & (kind != "doses"))
     if (bad := impossible.any(axis=1)).any():
         row = bad.argmax()
