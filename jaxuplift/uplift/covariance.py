@@ -49,9 +49,8 @@ def pointwise_covariance(
     z, fold = pick((columns.z, rows.fold), sample_rows(rows.weight, _SAMPLE))
     own_levers = rows.lever.information * apply(rows.lever.precision, rows.lever.value)
 
-    def one(treatment: tuple[Regression, Values, Values]) -> tuple[Values, Values]:
-        regression, lever, strength = treatment
-        level = _level_variance(fitted, lever, data)
+    def one(treatment: tuple[Regression, Values, Values, _Level]) -> tuple[Values, Values]:
+        regression, lever, strength, level = treatment
         sandwich = _sandwich(fitted, regression, columns.z, lever, level.is_clustered, data)
         constant = (np.arange(len(sandwich)) == 0) / regression.terms.kernel.intercept
         bias = regression.bias - evaluate(regression.terms, regression.bias, z).mean() * constant
@@ -62,7 +61,17 @@ def pointwise_covariance(
         )
         return sandwich + dot(directions.T, directions), level.freedom
 
-    return each(one, (fitted.pilot.regressions, own_levers.T, rows.strength))
+    if rows.panel is None:
+        levels = each(lambda lever: _level_variance(fitted, lever, data), own_levers.T)
+    else:
+        levels = each(lambda cells: _panel_level(fitted, cells), rows.panel.whole.contrasts)
+    return each(one, (fitted.pilot.regressions, own_levers.T, rows.strength, levels))
+
+
+def _panel_level(fitted: CrossFit, contrast: np.ndarray) -> _Level:
+    assert fitted.rows.panel is not None
+    errors = fitted.rows.panel.errors(contrast, fitted.pilot.residual, fitted.pilot.uplift)
+    return _Level(*map(np.asarray, (errors.std_error() ** 2, errors.freedom, False)))
 
 
 def _level_variance(fitted: CrossFit, lever: Values, data: SeparateLabels) -> _Level:
@@ -118,6 +127,10 @@ def _sandwich(
         sign = xp.asarray(np.random.default_rng(0).choice([-1, 1], len(rows.fixed.basis)))
         effect = ratio(xp.sqrt(fitted.effects.spread) * sign[population], size * pilot.noise)
         meat = meat + _clustered_gram(kernel, z, rows.weight * lever * effect, population)
+    if rows.panel is not None:  # a region's shocks move the shape along columns that describe it
+        grid = rows.panel.grid
+        shock = ratio(grid.at_rows(grid.means(pilot.residual)), size * pilot.noise)
+        meat = meat + _clustered_gram(kernel, z, rows.weight * lever * shock, rows.fixed.population)
 
     bread = inverse(add_ridge(information, 1 + 1e-5 * xp.diag(information)))
     # The intercept gives way so that the level, which has its own term, stays as it is.

@@ -8,12 +8,26 @@ from jax import Array
 
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import apply, ratio
+from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.uplift.effects import Effects, PopulationMeans, fit_effects, means_within_strata
+from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.uplift.effects import (
+    Effects,
+    PopulationMeans,
+    fit_effects,
+    means_within_strata,
+    no_effects,
+)
+from jaxuplift.uplift.panel import fit_panel_pilot, panel_rows
 from jaxuplift.uplift.pilot import Pilot, backfitted_with_strata, fit_pilot
-from jaxuplift.uplift.rows import ResidualizedRows, Tick, feature_columns, residualized_rows
+from jaxuplift.uplift.rows import (
+    FEWEST_ROWS,
+    ResidualizedRows,
+    Tick,
+    cross_sectional_rows,
+    feature_columns,
+)
 
 STAGES = 4  # how often `fit_nuisances` reports progress
 
@@ -31,12 +45,28 @@ def outcome_range(data: SeparateLabels) -> Values:
     return xp.where(xp.all((y == y.min()) | (y == y.max())), xp.ptp(y), np.inf)
 
 
+def residualized_rows(
+    key: Array, data: SeparateLabels, tick: Tick = lambda: None
+) -> ResidualizedRows:
+    check_complete(data, FEWEST_ROWS)
+    data.outcome_table()
+    if data.encoding.is_panel:
+        host_only("Fitting a panel", key, data)
+    if data.fitted is not None:
+        return local(data.fitted.rows)
+    return (panel_rows if data.encoding.is_panel else cross_sectional_rows)(key, data, tick)
+
+
 def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> CrossFit:
     """Estimate everything that the data do not carry yet, calling `tick` after each stage."""
     rows = residualized_rows(key, data, tick)
     if data.fitted is not None:
         return local(data.fitted)
     columns, two_valued = feature_columns(rows, data)[1], xp.isfinite(outcome_range(data))
+    if rows.panel is not None:  # the regions' own effects are fixed ones there
+        rows, pilot = fit_panel_pilot(rows, columns, two_valued)
+        tick()
+        return CrossFit(rows, pilot, no_effects(len(data.encoding.populations)))
     pilot = fit_pilot(rows, columns, two_valued)
     if data.encoding.strata:
         rows, pilot = backfitted_with_strata(rows, pilot, columns, two_valued)

@@ -15,7 +15,8 @@ from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import LEAST_OVERLAP
-from jaxuplift.rates.saved import Curves
+from jaxuplift.panels.doubts import hidden_periods, panel_doubts
+from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.leaks import leak_doubts
 from jaxuplift.uplift.rows import ResidualizedRows
@@ -49,14 +50,26 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
             yield from _unidentified_rows(rows, outcomes, data, j, subject)
         else:
             yield _not_identified(rows, outcomes, data, j, subject)
+    yield from doubts_of_the_table(data)
+    if rows.panel is not None:
+        yield from panel_doubts(rows.panel, data)
+        return
     if rows.has_small_strata() and is_identified(rows.strength).any():
         yield small_strata(data.encoding)
-    yield from _dominant_weights(data)
-    yield from _dominant_population(outcomes, data)
-    yield from _few_events(outcomes)
     yield from _one_sided_columns(rows, outcomes, data)
     yield from _leaking_mean(rows, data)
     yield from codes_of_strata(rows, outcomes, data.encoding)
+    if isinstance(cells := rows.rates.model, CellRates):
+        rate = (cells.rate + rows.rates.errors.step[:, :, 0])[rows.first_stage.group]
+        yield from hidden_periods(data, *map(np.asarray, (rate, rows.label, rows.weight)))
+
+
+def doubts_of_the_table(data: SeparateLabels) -> Iterator[str]:
+    """Those that need no fit."""
+    outcomes = inputs(data, "outcomes")
+    yield from _dominant_weights(data)
+    yield from _dominant_population(outcomes, data)
+    yield from _few_events(outcomes)
 
 
 def _explained(outcomes: Inputs, label: Values) -> np.ndarray:
@@ -81,6 +94,12 @@ def _not_identified(
     rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
 ) -> str:
     count, width = len(data.encoding.populations), outcomes.x.shape[1]
+    if rows.panel is not None:
+        return (
+            f"The {subject} is not identified: beyond each region's level and what all regions "
+            "share in a period, the rates vary by no more than noise, or only as other treatments' "
+            "do. If a test began with the first period, add earlier periods."
+        )
     if rows.rates.first_stage.rows.max() == 1 and isinstance(rows.rates.model, Curves):
         return (
             f"The {subject} is not identified: each population has one treatment row, so its rate "

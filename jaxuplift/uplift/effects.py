@@ -25,6 +25,11 @@ class Effects(NamedTuple):
     variance: Values  # (populations,): of that mean by chance, or 0 for an absent population
 
 
+def no_effects(populations: int) -> Effects:
+    zero, zeros = np.zeros(()), np.zeros(populations)
+    return Effects(zero, zero, zero, zero, zeros, zeros)
+
+
 class PopulationMeans(NamedTuple):
     """Each has a row per population. The levers and the columns each get a slope."""
 

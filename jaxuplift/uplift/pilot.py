@@ -13,7 +13,7 @@ from jaxuplift.learner.scaling import Columns
 from jaxuplift.uplift.rows import ResidualizedRows
 
 EFFORT = Effort(kernel_steps=8, max_rules=RULES, robust=True)
-# Among several treatments, a first fit has only to take most of each out of the others' way.
+# A first fit has only to take most of an uplift out of the way, as among several treatments.
 _FIRST_EFFORT = Effort(kernel_steps=3, max_rules=3, search_rows=CAPACITY, robust=True)
 MORE_CENTERS = 160  # on a long table, whose error would otherwise stop falling
 LARGEST_GAIN = 3.0  # a first stage that is off by more is noise, and must not reverse a fit
@@ -32,14 +32,22 @@ def gain(seen: Values | float, real: Values) -> Values:
     return ratio(seen, xp.clip(real, seen / LARGEST_GAIN, seen * LARGEST_GAIN))
 
 
-def fit_pilot(rows: ResidualizedRows, columns: Columns, two_valued: Values) -> Pilot:
+def fit_pilot(
+    rows: ResidualizedRows, columns: Columns, two_valued: Values, *, is_rough: bool = False
+) -> Pilot:
     """Regress ỹ on the lever, and rescale each treatment's fit by instrumental variables."""
     stage, lever = rows.corrected(), rows.lever
     # The part of each treatment's lever that no other shares.
     own = stage.along(lever.information[:, :, None] * lever.precision)
     # A lever that is mostly noise would make any estimate huge.
     shrinkage = xp.minimum(rows.strength / IDENTIFIED, 1) ** 2
-    found = _backfitted(rows, columns, own.lever, shrinkage, two_valued)
+    effort = _FIRST_EFFORT if is_rough else EFFORT
+    if len(shrinkage) == 1 and len(rows.label) > CAPACITY and not is_rough:
+        effort = effort._replace(centers=MORE_CENTERS)
+    # An outcome of two values is quiet where it is certain. Weights would let those rows set the
+    # length scales, to the cost of all others.
+    effort = effort._replace(weighted=xp.logical_not(two_valued))
+    found = _backfitted(rows, columns, own.lever, shrinkage, effort)
     noise = xp.exp(xp.log(found.noise).mean(axis=0))
     precision = rows.weight / noise**2
 
@@ -82,19 +90,15 @@ def backfitted_with_strata(
 
 
 def _backfitted(
-    rows: ResidualizedRows, columns: Columns, own: Values, shrinkage: Values, two_valued: Values
+    rows: ResidualizedRows, columns: Columns, own: Values, shrinkage: Values, effort: Effort
 ) -> Fit:
     """Each treatment's fit, to what the others' leave. They start from their `own` levers."""
     d, treatments = rows.lever.value, own.shape[1]
-    # An outcome of two values is quiet where it is certain. Weights would let those rows set the
-    # length scales, to the cost of all others.
-    effort = EFFORT._replace(weighted=xp.logical_not(two_valued))
 
     def fitted(label: Values, multiplier: Values, effort: Effort) -> Fit:
         return regress(columns, label, multiplier, rows.weight, rows.fold, effort)
 
     if treatments == 1:
-        effort = effort._replace(centers=MORE_CENTERS) if len(d) > CAPACITY else effort
         return stack([fitted(rows.label, d[:, 0], effort)])
     first = each(lambda column: fitted(rows.label, column, _FIRST_EFFORT).held_out, own.T)
     uplifts, fits = list(shrinkage[:, None] * first), []

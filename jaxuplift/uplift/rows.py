@@ -11,7 +11,7 @@ from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import placed, population_columns, separating_columns
 from jaxuplift.data.sampling import folds, seed_of
-from jaxuplift.data.tables import RowRates, SeparateLabels, check_complete
+from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
 from jaxuplift.lever.centring import Lever, fit_lever
@@ -20,6 +20,7 @@ from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
 from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
 from jaxuplift.models.learned import Scaler
+from jaxuplift.panels.comparison import Comparison
 from jaxuplift.rates.at_rows import rates_at_outcomes
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, learn_rates
@@ -28,7 +29,7 @@ from jaxuplift.uplift.baseline import fit_baseline, strata_slopes
 FEWEST_ROWS = FOLDS  # in each population of each table, if there are two
 # The rates and the lever decide what can be estimated, which must not hang on the key. So their
 # folds come from this seed, and the key draws those of the outcome's regressions.
-_LEVER_SEED = np.arange(1, 5, dtype=np.uint32)
+LEVER_SEED = np.arange(1, 5, dtype=np.uint32)
 _LEAST_IDENTIFIED = 0.05  # of the rows: fewer are what the learner leaves of a place that has none
 
 Tick = Callable[[], Any]
@@ -51,6 +52,7 @@ class ResidualizedRows(NamedTuple):
     fixed: FixedEffects
     taper: Taper | None  # with strata
     has_lever: Values  # (rows, treatments): whether the row's strata have one
+    panel: Comparison | None = None
 
     def corrected(self) -> FirstStageRows:
         """The first stage, for one ratio of sums over the rows."""
@@ -72,16 +74,11 @@ class ResidualizedRows(NamedTuple):
         return stage.along(scale[:, :, None] * self.lever.precision)
 
 
-def residualized_rows(
-    key: Array, data: SeparateLabels, tick: Tick = lambda: None
-) -> ResidualizedRows:
+def cross_sectional_rows(key: Array, data: SeparateLabels, tick: Tick) -> ResidualizedRows:
     """Three stages, with a `tick` after each: the rates, the lever and the baseline."""
-    check_complete(data, FEWEST_ROWS)
     table, count = data.outcome_table(), len(data.encoding.populations)
-    if data.fitted is not None:
-        return local(data.fitted.rows)
     rates, influence = (
-        learn_rates(_LEVER_SEED, data) if data.rates is None else (local(data.rates), None)
+        learn_rates(LEVER_SEED, data) if data.rates is None else (local(data.rates), None)
     )
     rows = placed(data, "outcomes")
     found = rates_at_outcomes(rates, data, rows)
@@ -92,7 +89,7 @@ def residualized_rows(
     described = population_columns(rows, count)
     scaler, columns = fit_columns(rows.x, rows.weight, described)
     fixed = fixed_effects(columns.z, described, covered, data.encoding)
-    fold = folds(_LEVER_SEED, data, "outcomes", FOLDS)
+    fold = folds(LEVER_SEED, data, "outcomes", FOLDS)
     lever = fit_lever(found.rates, columns, fixed, weight, fold)
     first_stage = first_stage_rows(lever.value, found, fixed)
     is_separated = xp.any(separating_columns(rows, count) & ~described) | (fixed.contrasts() <= 0)

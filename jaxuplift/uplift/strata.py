@@ -20,6 +20,8 @@ _CHANCE = 1e-4  # that codes which mean nothing seem to explain the disagreement
 def strata_without_a_lever(rows: ResidualizedRows, unknown: Values, encoding: Encoding) -> str:
     """A sentence for each stratum that has levels in which no row is identified."""
     strata, said = rows.fixed.strata, ""
+    if not strata.codes:
+        return said
     for stratum, code, total in zip(encoding.effective_strata(), *strata[:2], strict=True):
         known = np.bincount(code, strata.weight * ~unknown, len(total))
         if len(levels := np.flatnonzero((total > 0) & (known == 0))):

@@ -1,0 +1,179 @@
+"""A panel's outcome and rates, each less its prediction, and the effect per unit that follows."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.arrays.values import Values
+from jaxuplift.panels.grid import Grid
+from jaxuplift.panels.kriging import Kriging, fit_kriging
+from jaxuplift.panels.placebos import RegionErrors, RegionParts, placebo_test, region_errors
+from jaxuplift.panels.two_way import TwoWay, two_way
+from jaxuplift.rates.fitting import Rates
+
+_ROUNDING = 1e-5  # of the rates that a contrast adds up: what float32 leaves where they cancel
+_STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
+
+
+class PanelRowRates(NamedTuple):
+    """The rates at the outcome rows."""
+
+    fitted: Rates
+    group: np.ndarray  # each row's among the fitted rates' errors
+    value: np.ndarray  # (rows, treatments)
+    own_bias: np.ndarray  # (rows, treatments, treatments): their covariance with the cell's mean
+
+    def variances(self, exposure: np.ndarray) -> np.ndarray:
+        """By region, that of a sum of the rates with these weights by row and treatment."""
+        errors, regions = self.fitted.errors, len(self.fitted.encoding.populations)
+        sums = group_sums(exposure, self.group, len(errors.step))
+        return np.bincount(self.fitted.owners(), errors.group_variances(sums[:, :, None]), regions)
+
+
+class PerUnit(NamedTuple):
+    """Each treatment's effect per unit in some cells, by instrumental variables."""
+
+    value: np.ndarray  # (treatments,)
+    contrasts: np.ndarray  # (treatments, regions, periods): the weights on the cells that give it
+    strength: np.ndarray  # by how many standard errors the added treatment stands from 0
+
+    def of(self, cells: np.ndarray) -> np.ndarray:
+        return np.tensordot(self.contrasts, cells, 2)
+
+
+class Comparison(NamedTuple):
+    grid: Grid
+    rates: PanelRowRates
+    outcome: np.ndarray  # (rows,): less what x explains of it in the untested cells
+    treatment: np.ndarray  # (rows, treatments): the rates, likewise
+    kriging: Kriging
+    added: np.ndarray  # (regions, periods, treatments): the rates less their prediction
+    placebo: float
+    whole: Any = None  # the PerUnit of all cells
+
+    @property
+    def is_always_on(self) -> bool:
+        return not self.grid.tested.any()
+
+    def placebo_or_none(self) -> float | None:
+        return None if np.isnan(self.placebo) else float(self.placebo)
+
+    def targets(self, effects: TwoWay) -> np.ndarray:
+        """For each treatment, the weights on the cells' differences that make its instrument.
+
+        A tested cell counts by its size, and is shared among the treatments as its region's amounts
+        so far are. If the budget is always on, the instrument is what the effects leave of it.
+        """
+        if self.is_always_on:
+            rates = np.moveaxis(self.grid.means(self.treatment), 2, 0)
+            varies = np.reshape(self.added.any(axis=(0, 1)), (-1, 1, 1))
+            return varies * np.stack([effects.weight * effects.residuals(rate) for rate in rates])
+        size = self.grid.size * self.grid.tested
+        so_far = np.abs(np.cumsum(size[:, :, None] * self.added, axis=1))
+        so_far = ratio(so_far, so_far.max(axis=(0, 1))) + _ROUNDING**2
+        return np.moveaxis(so_far / so_far.sum(axis=2, keepdims=True), 2, 0) * size
+
+    def own_bias(self, effects: TwoWay) -> np.ndarray:
+        """At each row, the covariance of the rates with an instrument that has seen their noise."""
+        periods = or_one(np.sum(effects.weight > 0, axis=1, keepdims=True))
+        left = self.is_always_on * (1 - effects.leverage()) * (1 - 1 / periods)
+        return self.grid.at_rows(left)[:, None, None] * self.rates.own_bias
+
+    def per_unit(self, cells: np.ndarray | bool = True) -> PerUnit:
+        grid, effects = self.grid, self.kriging.effects
+        contrasts = np.stack([self.kriging.contrast(cells * t) for t in self.targets(effects)])
+        own_bias = np.tensordot(cells * effects.weight, grid.means(self.own_bias(effects)), 2)
+        response = np.tensordot(contrasts, grid.means(self.treatment), 2) - own_bias
+        gross = np.tensordot(np.abs(contrasts), np.abs(grid.means(self.rates.value)), 2)
+        response = response * (np.abs(response) > _ROUNDING * gross)
+        left = or_one(np.abs(contrasts).sum(axis=(1, 2)))
+        right = or_one(mean(np.abs(self.rates.value), grid.weight))
+        solver = np.linalg.pinv(response / np.outer(left, right), _ROUNDING) / np.outer(right, left)
+        contrasts = np.tensordot(solver, contrasts, 1)
+
+        on_rows = [grid.at_rows(contrast) * grid.parts() for contrast in contrasts]
+        units = np.eye(len(on_rows))
+        noise = [
+            self.rates.variances(np.outer(*pair)).sum() for pair in zip(on_rows, units, strict=True)
+        ]
+        # An instrument that holds the same noise doubles its variance (Bekker, 1994).
+        noise = (1 + self.is_always_on) * np.array(noise) + _STRONGEST**-2
+        strength = np.isclose(np.diag(solver @ response), 1, 1e-3) / np.sqrt(noise)
+        return PerUnit(np.tensordot(contrasts, grid.means(self.outcome), 2), contrasts, strength)
+
+    def residuals(self, uplift: Values) -> np.ndarray:
+        """What an uplift, by row or the same for all, and the two-way effects leave of y."""
+        left = self.outcome - np.sum(self.treatment * uplift, axis=1)
+        return without_effects(left, self.grid, self.kriging.effects)
+
+    def errors(
+        self,
+        contrast: np.ndarray,
+        residual: Values,
+        uplift: Values,
+        within_cells: "WithinCells | None" = None,
+        *,
+        is_total: bool = False,
+    ) -> RegionErrors:
+        """Those of an estimate with these weights on the cells' means, and any within the cells.
+
+        The tested regions also have noise in their rates, and in who is treated among the outcome
+        rows. A total has none from either, since it is what really happened to those rows.
+        """
+        grid, inner = self.grid, self.grid.within_cells(residual)
+        on_rows, by_region = within_cells or (0.0, 0.0)
+        amounts = np.abs(ratio(self.added, np.abs(self.added).max(axis=(0, 1)))).sum(axis=2)
+        on_cells, tested = grid.at_rows(contrast) * grid.parts(), grid.at_rows(grid.tested)
+        usual = ratio(*(grid.by_region(~tested * grid.weight * v) for v in (inner**2, 1)))
+        excess = grid.by_region(tested * (on_cells * inner) ** 2)
+        excess = np.maximum(excess - usual * grid.by_region(tested * on_cells**2), 0)
+        parts = RegionParts(
+            contrast,
+            value=np.sum(contrast * grid.means(residual), axis=1) + by_region,
+            dose=np.sum(contrast * grid.tested * amounts, axis=1),
+            row_variance=grid.by_region((on_rows * inner) ** 2),
+            tested_variance=excess + self.rates.variances((on_cells + on_rows)[:, None] * uplift),
+        )
+        return region_errors(self.kriging, parts, is_total=is_total)
+
+    def within_cells(self, on_rows: np.ndarray, residual: Values, lever: Values) -> "WithinCells":
+        """What is left of weights on the rows, once those on their cells' means are set apart.
+
+        A period may move the outcome differently at each x. That cancels in the estimate, but not
+        in one region's part of it, so it is fitted among the untested cells and taken out.
+        """
+        grid = self.grid
+        on_rows = on_rows - grid.at_rows(grid.sums(on_rows)) * grid.parts()
+        sums = grid.sums(on_rows * grid.within_cells(residual))
+        for instrument in np.moveaxis(grid.sums(grid.weight[:, None] * lever), 2, 0):
+            untested = instrument * ~grid.tested
+            effects = two_way(untested**2, self.kriging.level)
+            sums = sums - instrument * effects.fitted(untested * sums)
+        return WithinCells(on_rows, sums.sum(axis=1))
+
+
+class WithinCells(NamedTuple):
+    on_rows: np.ndarray  # weights whose sum is 0 in each cell
+    by_region: np.ndarray  # each region's part in their sum with the residuals
+
+
+def without_effects(values: np.ndarray, grid: Grid, effects: TwoWay) -> np.ndarray:
+    """Values by row, less the effects that are fitted to their cells' means."""
+    if values.ndim == 2:
+        return np.column_stack([without_effects(column, grid, effects) for column in values.T])
+    means = grid.means(values)
+    return (grid.weight > 0) * (values - grid.at_rows(means - effects.residuals(means)))
+
+
+def compared(
+    grid: Grid, rates: PanelRowRates, y: np.ndarray, outcome: np.ndarray, treatment: np.ndarray
+) -> Comparison:
+    panel = grid.means(outcome), grid.means(y), grid.size, grid.tested
+    kriging = fit_kriging(*panel)
+    added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
+    gross = np.abs(rates.value).max(axis=0)
+    added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
+    found = Comparison(grid, rates, outcome, treatment, kriging, added, placebo_test(*panel))
+    return found._replace(whole=found.per_unit())
