@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxuplift.arrays.blocks import pad_rows
 from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import or_one
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, is_needed, local, needed, xp
@@ -111,6 +111,10 @@ def split(
     Both parts get the whole of a report's cells, or of fitted rates. The sizes depend on the
     values, so this runs outside `jit`.
 
+    A panel's customers are split within each region and period, so that both parts keep the whole
+    design. If its rows are totals, whole regions are held out, of the tested and of the others.
+    Both parts get its whole treatment side.
+
     >>> train, test = ju.split(key, data, holdout=0.25)
     >>> len(test.outcomes.x) / len(data.outcomes.x)
     0.25
@@ -125,6 +129,9 @@ def split(
             return rng.random(1) < holdout
         return rng.permutation(size) < np.clip(round(holdout * size), 1, size - 1)
 
+    if data.encoding.is_panel:
+        held_out = _held_out_of_panel(rng, data, holdout)
+        return take(data, {"outcomes": ~held_out}), take(data, {"outcomes": held_out})
     tables = {n: t for n, t in data.tables().items() if n == "outcomes" or not data.has_cells}
     held_clusters = np.zeros(data.clusters, bool)
     if data.clusters:
@@ -140,3 +147,19 @@ def split(
         else:
             held[name] = held_clusters[np.asarray(table.cluster)]
     return take(data, {name: ~rows for name, rows in held.items()}), take(data, held)
+
+
+def _held_out_of_panel(rng: np.random.Generator, data: SeparateLabels, share: float) -> np.ndarray:
+    def within(group: np.ndarray) -> np.ndarray:
+        """That share of each group, rounded at random, but never all or none of several."""
+        order, sizes = np.lexsort((rng.random(len(group)), group)), np.bincount(group)
+        wanted = np.floor(share * sizes + rng.random(len(sizes)))
+        wanted = np.where(sizes > 1, np.clip(wanted, 1, sizes - 1), wanted)
+        return np.argsort(order) - (np.cumsum(sizes) - sizes)[group] < wanted[group]
+
+    annex, region = data.annex("outcomes"), np.asarray(data.outcome_table().population)
+    cell = row_codes(np.column_stack([region, np.asarray(annex.strata)]))
+    if np.median(np.bincount(cell)) > 1:
+        return within(np.asarray(cell))
+    marks = np.zeros(len(region)) if annex.tested is None else np.asarray(annex.tested)
+    return within(1 * (np.bincount(region, marks) > 0))[region]
