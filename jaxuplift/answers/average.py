@@ -7,10 +7,11 @@ import numpy as np
 from jax import Array
 from scipy import special
 
-from jaxuplift.answers.errors import count_clusters
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
-from jaxuplift.answers.groups import Groups, groups_of
-from jaxuplift.answers.scores import Mean, Measured, Scores, moment, response, row_scores
+from jaxuplift.answers.groups import MAX_GROUPS, Groups, groups_of
+from jaxuplift.answers.panel import cells_of, per_unit_in
+from jaxuplift.answers.scores import Mean, Measured, Scores, moment, response
+from jaxuplift.answers.scoring import row_scores
 from jaxuplift.arrays.linalg import as_diagonals, or_one, ratio
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.tracing import host_only
@@ -41,6 +42,7 @@ def average_uplift(
     Args:
         by: the name of a feature or a stratum, a function of the encoded x that returns labels, or
             labels for the outcome rows. A row's group must follow from its features and strata.
+            On a panel it may also be the region or the period, and gives the tested ones.
         target: "all rows", "trimmed rows", "gap-weighted" (the LATE) or "squared-gap-weighted".
             Left open, it is all rows of the outcome table if the data can bear that, and `.target`
             says what was chosen. The key has no part in the choice.
@@ -73,6 +75,11 @@ def check_request(
     critical_value(level)
     if target is not None and target not in TARGETS:
         raise ValueError(f"target must be one of {list(TARGETS)}, not {target!r}.")
+    if target in TARGETS[2:] and data.encoding.is_panel:
+        raise ValueError(
+            f"A panel has no target {target!r}. For the average that is weighted by the added "
+            "treatment, see lift(...).per_unit."
+        )
 
 
 def measure(scores: Scores, treatment: int, target: str | None, level: float) -> Measured:
@@ -101,7 +108,7 @@ class _Averages:
         possible, kept = scores.domain([j], rows)
         if target is None and scores.fitted.rows.has_small_strata():
             target = "squared-gap-weighted"
-        elif target is None and strength >= CLEAR:
+        elif target is None and (strength >= CLEAR or scores.data.encoding.is_panel):
             target = possible
         elif target is None:
             # Policies that cross have an average gap near zero, but not a squared one.
@@ -182,10 +189,18 @@ def _by_group(
     scores: Scores, treatment: int, groups: Groups, target: str | None, level: float
 ) -> Results:
     averages = _Averages(scores, treatment, level)
-    present = np.flatnonzero(np.bincount(groups.codes, scores.mass) > 0)
     found = {}
+    panel = scores.fitted.rows.panel
+    if (cells := panel and cells_of(groups.codes, panel)) is None:
+        present = np.flatnonzero(np.bincount(groups.codes, scores.mass) > 0)
+    else:
+        present = np.unique(cells[cells >= 0])
+    checks.refuse_past(MAX_GROUPS, len(present), "groups")
     for i in present:
-        estimate, error = averages.within(1.0 * (groups.codes == i), target)
+        if panel is None or cells is None:
+            estimate, error = averages.within(1.0 * (groups.codes == i), target)
+        else:
+            estimate, error = per_unit_in(panel, cells == i, treatment, level)
         found[groups.labels[i]] = Measured(estimate, error.compact())
     if lone := [label for label, (estimate, _) in found.items() if np.isinf(estimate.std_error)]:
         warn(
@@ -202,8 +217,7 @@ def _p_value(scores: Scores, groups: list[Measured], limit: float) -> float | No
     if len(groups) < 2:
         return None
     errors, contrast = [group.error for group in groups], np.diff(np.eye(len(groups)), axis=0)
-    rows = np.diag([error.rows @ error.rows for error in errors])
-    covariance, freedom = scores.covariance(errors, count_clusters(errors), contrast[0], rows)
+    covariance, freedom = scores.covariance_of_groups(errors, contrast[0])
     differences, tested = contrast @ [group.estimate.value for group in groups], len(contrast)
     statistic = differences @ np.linalg.pinv(contrast @ covariance @ contrast.T) @ differences
     if np.isinf(freedom):

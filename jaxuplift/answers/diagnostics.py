@@ -12,7 +12,8 @@ from scipy import special
 from jaxuplift.answers.average import CLEAR, overall
 from jaxuplift.answers.balance import FEW_ROWS, imbalance
 from jaxuplift.answers.estimate import Estimate, by_treatment
-from jaxuplift.answers.scores import Scores, row_scores
+from jaxuplift.answers.scores import Scores
+from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.two_stage import two_stage
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
@@ -22,6 +23,7 @@ from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, number
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import SMALL_LEVER
+from jaxuplift.panels.comparison import Comparison
 from jaxuplift.paper.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
 from jaxuplift.rates.fitting import PRINTED_POPULATIONS
 from jaxuplift.rates.support import FEW_POPULATIONS
@@ -33,6 +35,10 @@ _CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the 
 _DISAGREE = 0.01  # the p-value below which the populations' disagreement is worth a warning
 _STANDS_OUT = 0.05  # the chance that any population stands out by luck
 _LEVEL = 0.95  # of both estimates' intervals, as `average_uplift` has by default
+_PANEL_ASSUMPTION = (
+    "No data can check this assumption in full: without the test, the tested regions would have "
+    "moved as control regions of their level did. Anything else that began with it breaks that."
+)
 _ASSUMPTION = (
     "No data can check this assumption in full: given x, the populations differ in the outcome "
     "only because they differ in who is treated. A different season, region or offer breaks it."
@@ -81,6 +87,8 @@ class Diagnosis:
     average: Any = None  # the Estimate that `average_uplift` gives
     two_stage: Any = None  # the textbook Estimate: two-sample two-stage least squares
     first_stage_f: Any = None  # its first stage's F statistic
+    placebo: float | None = None  # on a panel, the p-value of the same estimate before the test
+    is_panel: bool = False
 
     def table(self) -> dict[str, list[Any]]:
         """A row per population, as columns for a pandas or Polars `DataFrame`."""
@@ -102,10 +110,6 @@ class Diagnosis:
     def __repr__(self) -> str:
         column = max(self.imbalance, key=self.imbalance.__getitem__, default="no column")
         several = self.gap.ndim > 1 and self.unidentified
-        agreement = "cannot be tested with so few populations"
-        if self.agreement is not None:
-            spread = number(self.population_spread, 2)
-            agreement = f"p = {number(self.agreement, 2)}; own effects of about {spread}"
         lines = [
             f"The uplift is {'identified' if self.identified else 'not identified'}"
             + (f" for {checks.show(self.unidentified, 10)}." if several else "."),
@@ -113,15 +117,24 @@ class Diagnosis:
             f"  rows where the data cannot tell: {1 - np.mean(self.identified_rows):.1%}",  # type: ignore[arg-type]
             f"  balance: samples differ most in {column}, by {self.imbalance.get(column, 0):.2f} "
             f"standard deviations; the least overlap is {min(self.overlap.values()):.0%}",
-            f"  agreement: {agreement}"
-            + f"; {checks.show(self.standouts)} stand out" * bool(self.standouts),
+            self._check() + f"; {checks.show(self.standouts)} stand out" * bool(self.standouts),
             *self._estimates(),
             textwrap.indent(aligned(self.table(), PRINTED_POPULATIONS), "  "),
         ]
-        notes = [*(f"Warning: {warning}" for warning in self.warnings), _ASSUMPTION]
+        notes = [f"Warning: {warning}" for warning in self.warnings]
+        notes.append(_PANEL_ASSUMPTION if self.is_panel else _ASSUMPTION)
         return "\n".join(
             lines + [textwrap.fill(note, LINE_WIDTH, subsequent_indent="  ") for note in notes]
         )
+
+    def _check(self) -> str:
+        if self.is_panel:
+            found = "none" if self.placebo is None else f"p = {number(self.placebo, 2)}"
+            return f"  placebo test on the periods before: {found}"
+        if self.agreement is None:
+            return "  agreement: cannot be tested with so few populations"
+        spread = number(self.population_spread, 2)
+        return f"  agreement: p = {number(self.agreement, 2)}; own effects of about {spread}"
 
     def _estimates(self) -> Iterator[str]:
         if self.average is None:
@@ -146,6 +159,9 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     alone. It takes more populations than treatments plus one, and cannot see an effect that is
     proportional to the rate. `.two_stage` is the textbook estimate, to set beside `.average`.
 
+    On a panel, `.placebo` takes the place of `.agreement`, and `.two_stage` has two-way fixed
+    effects and errors clustered by region.
+
     >>> ju.diagnose(key, data).identified
     True
     """
@@ -154,7 +170,8 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     gap, weakest = np.asarray(policy_gap(rows)), int(rows.strength.argmin())
     typical = float(np.sqrt(mean(gap[:, weakest] ** 2, scores.mass)))
     clustering = _clustering(scores)
-    populations = _populations(scores, clustering)
+    panel = rows.panel
+    populations = _populations(scores, clustering) if panel is None else _regions(scores, panel)
     z = np.abs(ratio(effects.misfit, populations.std_error))
     critical = -special.ndtri(_STANDS_OUT / 2 / len(z))
     standouts = [k for k in np.argsort(-z) if z[k] > critical and effects.freedom]
@@ -185,6 +202,8 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         ),
         two_stage=by_treatment(names, textbook),
         first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),
+        placebo=None if panel is None else panel.placebo_or_none(),
+        is_panel=panel is not None,
     )
     return dataclasses.replace(found, warnings=(*doubts(rows, data), *_warnings(found, data)))
 
@@ -227,6 +246,29 @@ def _populations(scores: Scores, clustering: float) -> Populations:
     )
 
 
+def _regions(scores: Scores, panel: Comparison) -> Populations:
+    """Each region's own contrast over the periods, such as after the launch less before it."""
+    encoding, grid, contrast = scores.data.encoding, panel.grid, panel.whole.contrasts[0]
+    residual, slope = panel.residuals(panel.whole.value), panel.whole.value
+    errors = panel.errors(contrast, residual, slope).sizes
+    # A control region's weights are negative where the tested regions' are positive.
+    sign = np.sign(contrast @ grid.tested.sum(axis=0) + panel.is_always_on)
+    size = sign * np.abs(contrast).sum(axis=1) / 2
+    rates = grid.means(scores.fitted.rows.first_stage.unshrunk)
+    lever = ratio(np.einsum("rs,rsj->rj", contrast, rates), size[:, None])
+    misfit = ratio(np.sum(contrast * grid.means(residual), axis=1), size)
+    return Populations(
+        encoding.populations,
+        encoding.treatments,
+        np.asarray(panel.rates.fitted.first_stage.rate, float),
+        lever,
+        np.where(size != 0, lever @ slope + misfit, np.nan),
+        ratio(errors, np.abs(size)),
+        misfit,
+        slope,
+    )
+
+
 def _warnings(found: Diagnosis, data: SeparateLabels) -> tuple[str, ...]:
     sizes, many = found.effective_sizes, len(data.encoding.populations) > 2
     if (
@@ -243,7 +285,8 @@ def _warnings(found: Diagnosis, data: SeparateLabels) -> tuple[str, ...]:
         "The policy gap is weak, so only a gap-weighted average is well measured. Add treatment "
         "rows, or make the policies differ more.": found.identified and found.gap_z < CLEAR,
         f"The samples differ in {', '.join(uneven[:5])}. fit adjusts for that where they overlap; "
-        "call reweight before fit_minimax, sweep or fit_saddle.": bool(uneven),
+        "call reweight before fit_minimax, sweep or fit_saddle.": bool(uneven)
+        and not found.is_panel,
         "The samples overlap poorly. Restrict the tables to the range of x that all cover.": (
             min(found.overlap.values()) < POOR_OVERLAP
         ),

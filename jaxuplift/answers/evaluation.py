@@ -9,7 +9,8 @@ from jax import Array
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.joint import Curve
-from jaxuplift.answers.scores import Score, Scores, row_scores
+from jaxuplift.answers.scores import Score, Scores
+from jaxuplift.answers.scoring import row_scores
 from jaxuplift.arrays.linalg import mean, normalised
 from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.data import checks

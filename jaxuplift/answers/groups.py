@@ -20,7 +20,10 @@ class Groups(NamedTuple):
 def groups_of(data: SeparateLabels, by: Any) -> Groups:
     x = np.asarray(data.outcome_table().x)
     strata = data.encoding.effective_strata()
-    if isinstance(by, str) and by in (names := [stratum.name for stratum in strata]):
+    if isinstance(by, str | int) and by == data.encoding.region:
+        codes = np.asarray(data.outcome_table().population)
+        groups = Groups(str(by), [*data.encoding.populations], codes)
+    elif isinstance(by, str) and by in (names := [stratum.name for stratum in strata]):
         codes = np.asarray(data.annex("outcomes").strata)[:, names.index(by)]
         groups = Groups(by, [*strata[names.index(by)].levels], codes)
     elif isinstance(by, str):
@@ -37,7 +40,8 @@ def groups_of(data: SeparateLabels, by: Any) -> Groups:
                 )
     else:
         groups = Groups("group", *_labelled(x, by(x) if callable(by) else by))
-    checks.refuse_past(MAX_GROUPS, len(groups.labels), "groups")
+    if not data.encoding.is_panel:  # where only the tested groups count
+        checks.refuse_past(MAX_GROUPS, len(groups.labels), "groups")
     return groups
 
 

@@ -10,7 +10,8 @@ from jax import Array
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Estimate
 from jaxuplift.answers.evaluation import predictions
-from jaxuplift.answers.scores import Score, row_scores
+from jaxuplift.answers.scores import Score
+from jaxuplift.answers.scoring import row_scores
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks

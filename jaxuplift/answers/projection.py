@@ -8,7 +8,8 @@ from jax import Array
 
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Results, by_treatment
-from jaxuplift.answers.scores import Scores, row_scores
+from jaxuplift.answers.scores import Scores
+from jaxuplift.answers.scoring import row_scores
 from jaxuplift.arrays.linalg import gram, mean, normalised, ratio
 from jaxuplift.data import checks
 from jaxuplift.data.tables import SeparateLabels

@@ -12,26 +12,26 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
-from jaxuplift.answers.errors import Error, cluster_products, products, rate_covariance
+from jaxuplift.answers.errors import (
+    Error,
+    cluster_products,
+    count_clusters,
+    products,
+    rate_covariance,
+)
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, normalised
-from jaxuplift.arrays.matrices import orthonormal
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data.status import is_identified
-from jaxuplift.data.tables import SeparateLabels, check_data
+from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.strength import strength
-from jaxuplift.uplift.crossfit import CrossFit, fit_nuisances
-from jaxuplift.uplift.doubts import FEW, warn_of_doubts
+from jaxuplift.uplift.crossfit import CrossFit
+from jaxuplift.uplift.doubts import FEW
 from jaxuplift.uplift.effects import satterthwaite
 from jaxuplift.uplift.pilot import gain
-from jaxuplift.uplift.rows import ResidualizedRows
-
-_MOST_LEVERAGE = 0.9  # a row with more has next to no residual that could be scaled back up
 
 
 class Score(NamedTuple):
@@ -63,7 +63,7 @@ class Mean(NamedTuple):
 
 class Measured(NamedTuple):
     estimate: Estimate
-    error: Error
+    error: Any  # an Error, or a panel's kind of one
 
 
 class Scores(NamedTuple):
@@ -159,6 +159,13 @@ class Scores(NamedTuple):
             return total, min(freedom, left)
         return clustered, left
 
+    def covariance_of_groups(
+        self, errors: Sequence[Error], along: np.ndarray
+    ) -> tuple[np.ndarray, float]:
+        """`covariance`, for estimates that share no row."""
+        rows = np.diag([error.rows @ error.rows for error in errors])
+        return self.covariance(errors, count_clusters(errors), along, rows)
+
     def ratio(self, top: Mean, bottom: Mean | None, target: str, level: float) -> Measured:
         """The ratio of two means over the same rows. With no `bottom`, the first mean itself."""
         bottom = bottom or Mean(1.0, jax.tree.map(np.zeros_like, top.error), top.clusters)
@@ -197,39 +204,3 @@ def _row_freedom(weights: np.ndarray) -> float:
     if not weights.any():
         return np.inf
     return max(float(effective_size(weights**2)) - 1, 1)
-
-
-def _leverage(rows: ResidualizedRows) -> np.ndarray:
-    on_lever = np.sum(orthonormal(rows.lever.value, rows.weight) ** 2, axis=1)
-    on_effects = rows.fixed.leverages()[rows.fixed.population]
-    own = np.minimum(rows.fixed.weight * (on_lever + on_effects), _MOST_LEVERAGE)
-    # For the strata's effects HC2 is unbiased, where HC3 would double the variance of pairs.
-    return 1 - (1 - own) * np.sqrt(rows.fixed.left())
-
-
-def _strata_within_clusters(rows: ResidualizedRows, data: SeparateLabels) -> int:
-    if not data.nested:
-        return 0
-    found, counted = 0, np.asarray(rows.weight) > 0
-    for code in rows.fixed.strata.only(data.encoding.has_role("nested")).codes:
-        pairs = np.unique(np.c_[code, data.outcome_table().cluster][counted], axis=0)
-        found += max(np.sum(np.bincount(pairs[:, 0]) == 1) - 1, 0)
-    return found
-
-
-def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = False) -> Scores:
-    """Cross-fit the data for the answer `name`, and warn of whatever gives reason to doubt it."""
-    check_data(data)
-    host_only(name, key, data)
-    fitted, table = jax.device_get(fit_nuisances(key, data)), data.outcome_table()
-    if not quiet:
-        warn_of_doubts(fitted.rows, data)
-    mass = np.asarray(jax.device_get(table).mass, float)
-    return Scores(
-        fitted,
-        data,
-        mass,
-        np.asarray(table.population),
-        _leverage(fitted.rows),
-        _strata_within_clusters(fitted.rows, data),
-    )

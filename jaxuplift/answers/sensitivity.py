@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxuplift.answers.average import check_request, measure
 from jaxuplift.answers.estimate import Estimate, by_treatment
-from jaxuplift.answers.scores import row_scores
+from jaxuplift.answers.scoring import row_scores
 from jaxuplift.data import checks
 from jaxuplift.data.printing import LINE_WIDTH, number
 from jaxuplift.data.tables import SeparateLabels

@@ -108,6 +108,16 @@ def _from_rates(rows: ResidualizedRows, data: SeparateLabels) -> _FirstStage:
     return _FirstStage(predicted, _f(explained, rows.fixed.contrasts(), noise), error)
 
 
+def _from_panel(rows: ResidualizedRows, second: _Regression) -> _FirstStage:
+    """Each cell has its own rate. The errors are clustered by region, which covers its noise."""
+    assert rows.panel is not None
+    rates, cells = rows.panel.rates, np.count_nonzero(rows.panel.grid.size)
+    noise = mean(diagonals(rates.own_bias), rows.weight)
+    explained = cells * mean(second.residuals(rates.value) ** 2, rows.weight)
+    f = _f(explained, cells - 1 - second.effects.rank(), noise)
+    return _FirstStage(rates.value, f, lambda *_: (np.zeros(0), 0.0))
+
+
 def _f(explained: Values, contrasts: Values, noise: Values) -> Values:
     return np.where(noise > 0, ratio(explained, max(int(contrasts), 0) * noise), np.inf)
 
@@ -116,13 +126,19 @@ def two_stage(
     rows: ResidualizedRows, data: SeparateLabels, level: float
 ) -> tuple[list[Estimate], list[float]]:
     """For each treatment, the estimate with its robust error, and the first stage's classical F."""
-    first = (_from_rates if data.treatments is None else _from_table)(rows, data)
     outcomes = inputs(data, "outcomes")
     has_rate = rows.rates.first_stage.rows[outcomes.population] > 0
     if (cell := data.annex("outcomes").cell) is not None:
         has_rate = has_rate & (np.asarray(cell) >= 0)
-    weight = outcomes.weight * has_rate
-    second = _regression(outcomes._replace(weight=weight).within(data.encoding), outcomes.x)
+    weight = outcomes.weight * (has_rate if rows.panel is None else rows.weight > 0)
+    effects = outcomes._replace(weight=weight).within(data.encoding)
+    if rows.panel is None:
+        second = _regression(effects, outcomes.x)
+        first = (_from_rates if data.treatments is None else _from_table)(rows, data)
+    else:
+        regions = effects.beside(outcomes.population, len(data.encoding.populations))
+        second = _regression(regions, outcomes.x)
+        first = _from_panel(rows, second)
     size = np.sqrt(mean(np.asarray(first.predicted, float) ** 2, weight))
     d, y = second.residuals(ratio(first.predicted, size)), second.residuals(outcomes.label[:, None])
     matrix = gram(d, weight, d)
@@ -136,7 +152,9 @@ def two_stage(
     def estimate(value: float, weights: Values) -> Estimate:
         pulls_t, variance = first.error(weights, uplift)
         pulls = np.concatenate([weights * residual, pulls_t])
-        if data.clusters:
+        if rows.panel is not None:
+            pulls = np.bincount(outcomes.population, pulls)
+        elif data.clusters:
             tables = [*data.tables().values()][: 1 + bool(len(pulls_t))]
             pulls = np.bincount(np.concatenate([table.cluster for table in tables]), pulls)
         covariance = np.diag([variance + pulls @ pulls, 0])
