@@ -1,8 +1,9 @@
-"""Simulated separate-label problems with a known uplift, in four suites.
+"""Simulated separate-label problems with a known uplift, in five suites.
 
 `SCENARIOS` have two populations and one flag. `STUDIES` have many populations, several treatments,
-doses or cells. `ROUGH` have outcomes like real revenue, and `STRATA` have judges and lotteries. The
-draws take a NumPy seed, not a JAX key, so that they are the same under every version of JAX.
+doses or cells. `ROUGH` have outcomes like real revenue, `STRATA` have judges and lotteries, and
+`PANELS` have regions by weeks. The draws take a NumPy seed, not a JAX key, so that they are the
+same under every version of JAX.
 
 >>> from jaxuplift.scenarios import SCENARIOS, STUDIES
 >>> SCENARIOS["linear"].draw(seed=0).outcomes.x.shape
@@ -25,11 +26,13 @@ from jaxuplift.scenarios.pairs import (
     expit,
     normal,
 )
+from jaxuplift.scenarios.panels import PANELS
 from jaxuplift.scenarios.rough import ROUGH, Rough
 from jaxuplift.scenarios.strata import STRATA
 from jaxuplift.scenarios.studies import STUDIES, Study, StudyDraw, count_cells
 
 __all__ = [
+    "PANELS",
     "ROUGH",
     "SCENARIOS",
     "STRATA",

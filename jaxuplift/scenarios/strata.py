@@ -9,8 +9,8 @@ from scipy.special import expit
 from jaxuplift.scenarios.pairs import Field
 
 Columns = dict[str, np.ndarray]
-_FEATURES = ["x0", "x1", "x2", "x3", "x4"]
-_TEST_ROWS, _MANY_ROWS = 4000, 200_000
+FEATURES = ["x0", "x1", "x2", "x3", "x4"]
+TEST_ROWS, MANY_ROWS = 4000, 200_000
 
 
 class DesignDraw(NamedTuple):
@@ -24,7 +24,7 @@ class DesignDraw(NamedTuple):
     average: float  # of the uplift, over the outcome table's distribution
 
 
-def _uplift(x: np.ndarray) -> np.ndarray:
+def usual_uplift(x: np.ndarray) -> np.ndarray:
     return 0.5 + np.tanh(x[:, 0]) + 0.6 * (x[:, 2] > 0.5)
 
 
@@ -37,7 +37,7 @@ class Courts:
     rows: tuple[int, int]
     years: int = 1  # more than one makes a second stratum, which cuts across the courts
     lottery: bool = False  # the same two "judges" everywhere, drawn with each court's own chance
-    uplift: Field = _uplift
+    uplift: Field = usual_uplift
 
     def draw(self, seed: int, scale: float = 1.0) -> DesignDraw:
         rng = np.random.default_rng(seed)
@@ -52,28 +52,28 @@ class Courts:
             (court, judge), year = np.divmod(seat, self.judges), rng.integers(self.years, size=rows)
             if self.lottery:
                 judge = 1 * (rng.random(rows) < expit(strict[court]))
-            x = rng.normal(size=(rows, len(_FEATURES)))
+            x = rng.normal(size=(rows, len(FEATURES)))
             x[:, -1] += 0.4 * strict[court]
             rate = expit(0.7 * strict[court] + lenient[court, judge] + trend[year] + 0.5 * x[:, 1])
             t = 1.0 * (rng.random(rows) < rate)
             baseline = 3 + np.sin(2 * x[:, 0]) + 1.5 * x[:, -1]
             untreated = baseline + own[court] * (1 + 0.3 * x[:, 0]) + 2 * trend[year]
             labels = {"judge": judge if self.lottery else seat, "court": court, "year": year}
-            columns = dict(zip(_FEATURES, x.T, strict=True)) | labels
+            columns = dict(zip(FEATURES, x.T, strict=True)) | labels
             return columns, x, t, untreated + rng.normal(size=rows)
 
         (first, x, t, untreated), (second, _, given, _) = (
             people(int(n * scale)) for n in self.rows
         )
-        many = people(_MANY_ROWS)[1]
+        many = people(MANY_ROWS)[1]
         roles: dict[str, Any] = {"outcome": "y", "treatment": "t", "population": "judge"}
-        roles |= {"features": _FEATURES, "strata": ["court", "year"] if self.years > 1 else "court"}
+        roles |= {"features": FEATURES, "strata": ["court", "year"] if self.years > 1 else "court"}
         return DesignDraw(
             first | {"y": untreated + t * self.uplift(x)},
             second | {"t": given},
             roles,
-            many[:_TEST_ROWS],
-            self.uplift(many[:_TEST_ROWS]),
+            many[:TEST_ROWS],
+            self.uplift(many[:TEST_ROWS]),
             self.uplift(many).mean(),
         )
 
