@@ -32,6 +32,7 @@ from jaxuplift.answers.joint import (
     rank_score,
     uplift_curve,
 )
+from jaxuplift.answers.lift import Lift, lift
 from jaxuplift.answers.planning import Plan, plan
 from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
 from jaxuplift.answers.projection import linear_projection
@@ -46,6 +47,7 @@ from jaxuplift.edges.plots import (
     plot_feature,
     plot_gap,
     plot_history,
+    plot_lift,
     plot_populations,
     plot_sensitivity,
     plot_sweep,
@@ -91,6 +93,7 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "GaussianBasis",
+    "Lift",
     "LinearBasis",
     "Model",
     "Moments",
@@ -128,6 +131,7 @@ __all__ = [
     "from_frames",
     "gaussian_basis",
     "held_out_loss",
+    "lift",
     "linear_bound",
     "linear_projection",
     "load",
@@ -140,6 +144,7 @@ __all__ = [
     "plot_feature",
     "plot_gap",
     "plot_history",
+    "plot_lift",
     "plot_populations",
     "plot_sensitivity",
     "plot_sweep",

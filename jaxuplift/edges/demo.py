@@ -9,7 +9,8 @@ import numpy as np
 
 from jaxuplift.answers.diagnostics import diagnose
 from jaxuplift.answers.evaluation import evaluate
-from jaxuplift.edges.plots import plot_curve, plot_gap, pyplot
+from jaxuplift.edges.drawing import pyplot
+from jaxuplift.edges.plots import plot_curve, plot_gap
 from jaxuplift.models.model import predict
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.scenarios import SCENARIOS

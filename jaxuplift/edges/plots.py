@@ -9,10 +9,22 @@ from jaxuplift.answers.diagnostics import Diagnosis
 from jaxuplift.answers.evaluation import Evaluation
 from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std_error_of
 from jaxuplift.answers.joint import Curve
+from jaxuplift.answers.lift import Lift
 from jaxuplift.answers.sensitivity import Sensitivity
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.printing import number
+from jaxuplift.edges.drawing import (
+    BAND,
+    GUIDE,
+    PLAIN_TEXT,
+    add_legend,
+    by_name,
+    draw_line,
+    draw_points,
+    labelled_axes,
+    pyplot,
+)
 from jaxuplift.estimators.sweep import Sweep
 from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
 from jaxuplift.reading.columns import SECONDS_PER_DAY
@@ -20,48 +32,9 @@ from jaxuplift.reading.columns import SECONDS_PER_DAY
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_GUIDE: dict[str, Any] = {"color": "0.5", "linestyle": "--", "linewidth": 1}
-_BAND: dict[str, Any] = {"alpha": 0.2, "linewidth": 0}
-_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 _AVERAGED_ROWS = 500
+_NAMED_PERIODS = 8
 _MOST_POINTS, _NAMED_POPULATIONS, _BINS = 100, 8, 25  # more bars or names would overlap
-
-
-def pyplot() -> Any:
-    try:
-        import matplotlib.pyplot
-    except ImportError as error:
-        raise ImportError('Plots need matplotlib: install the extra "jaxuplift[plot]".') from error
-    return matplotlib.pyplot
-
-
-def _axes(ax: "Axes | None", x_label: str, y_label: str) -> "Axes":
-    ax = ax or pyplot().subplots(figsize=(5, 3.6), layout="constrained")[1]
-    ax.set_xlabel(x_label, **_PLAIN_TEXT)
-    ax.set_ylabel(y_label)
-    return ax
-
-
-def _legend(ax: "Axes", artists: list[Any]) -> None:
-    """Matplotlib would drop a label that starts with _, and set one with $ as a formula."""
-    for text in ax.legend(artists, [str(artist.get_label()) for artist in artists]).get_texts():
-        text.set(**_PLAIN_TEXT)
-
-
-def _by_name(result: Any, label: str = "") -> Mapping[Any, Any]:
-    return result if isinstance(result, Mapping) else {label: result}
-
-
-def _points(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
-    """An unbounded interval has a hollow point and no bar."""
-    value, lower, upper = ends
-    bounded = np.isfinite(upper - lower)
-    errors = np.where(bounded, np.maximum([value - lower, upper - value], 0), np.nan)
-    bars = ax.errorbar(along, value, errors, fmt="o", capsize=3)
-    bars.set_label(str(label))
-    if not bounded.all():
-        ax.scatter(along[~bounded], value[~bounded], 16, "white", zorder=3)
-    return bars
 
 
 def plot_curve(curve: Any, ax: "Axes | None" = None, label: str = "model") -> "Axes":
@@ -72,18 +45,18 @@ def plot_curve(curve: Any, ax: "Axes | None" = None, label: str = "model") -> "A
     >>> ju.plot_curve(ju.uplift_curve([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0])).get_ylabel()
     'outcome gained per row'
     """
-    ax = _axes(ax, "share treated, best first", "outcome gained per row")
+    ax = labelled_axes(ax, "share treated, best first", "outcome gained per row")
     named: list[Any] = [line for line in ax.lines if line.get_gid() != "guide"]
-    for name, one in _by_name(curve, label).items():
+    for name, one in by_name(curve, label).items():
         share, value, lower, upper = one.curve if isinstance(one, Evaluation) else Curve(*one)
         if not named:
-            named += ax.plot([0, 1], [0, value[-1]], label="random", **_GUIDE)
+            named += ax.plot([0, 1], [0, value[-1]], label="random", **GUIDE)
         elif isinstance(curve, Mapping):
-            ax.plot([0, 1], [0, value[-1]], gid="guide", **_GUIDE)
+            ax.plot([0, 1], [0, value[-1]], gid="guide", **GUIDE)
         named += ax.plot(share, value, label=str(name))
         if lower is not None:
-            ax.fill_between(share, lower, upper, color=named[-1].get_color(), **_BAND)
-    _legend(ax, named)
+            ax.fill_between(share, lower, upper, color=named[-1].get_color(), **BAND)
+    add_legend(ax, named)
     return ax
 
 
@@ -93,13 +66,13 @@ def plot_calibration(evaluation: Any, ax: "Axes | None" = None) -> "Axes":
     >>> ju.plot_calibration(ju.evaluate(key, SCENARIOS["linear"].uplift, data)).get_xlabel()
     'predicted uplift'
     """
-    found = {name: one.calibration for name, one in _by_name(evaluation).items()}
-    ax = _axes(ax, "predicted uplift", "measured uplift")
+    found = {name: one.calibration for name, one in by_name(evaluation).items()}
+    ax = labelled_axes(ax, "predicted uplift", "measured uplift")
     predicted = np.concatenate([one.predicted for one in found.values()])
-    ax.plot(*2 * [[predicted.min(), predicted.max()]], **_GUIDE)
-    drawn = [_points(ax, one.predicted, one[1:], name) for name, one in found.items()]
+    ax.plot(*2 * [[predicted.min(), predicted.max()]], **GUIDE)
+    drawn = [draw_points(ax, one.predicted, one[1:], name) for name, one in found.items()]
     if len(drawn) > 1:
-        _legend(ax, drawn)
+        add_legend(ax, drawn)
     return ax
 
 
@@ -133,17 +106,19 @@ def plot_feature(
     uplift, lower, upper = _partial_dependence(model, rows, varied, settings, level)
     curves = zip(encoding.treatments, uplift.T, lower.T, upper.T, strict=True)
 
-    ax = _axes(ax, name, "uplift")
+    ax = labelled_axes(ax, name, "uplift")
     if ticks is not None:
-        drawn = [_points(ax, np.arange(len(ticks)), ends, treatment) for treatment, *ends in curves]
-        ax.set_xticks(range(len(ticks)), ticks, **_PLAIN_TEXT)
+        drawn = [
+            draw_points(ax, np.arange(len(ticks)), ends, treatment) for treatment, *ends in curves
+        ]
+        ax.set_xticks(range(len(ticks)), ticks, **PLAIN_TEXT)
     else:
         along = settings[:, 0].astype(float) + encoding.origins()[varied[0]]
         if isinstance(encoding.label_at(varied[0], settings[0, 0]), str):
             along = (along * SECONDS_PER_DAY).astype("datetime64[s]")
-        drawn = [_line(ax, along, ends, treatment) for treatment, *ends in curves]
+        drawn = [draw_line(ax, along, ends, treatment) for treatment, *ends in curves]
     if len(drawn) > 1:
-        _legend(ax, drawn)
+        add_legend(ax, drawn)
     return ax
 
 
@@ -170,24 +145,13 @@ def _partial_dependence(
     return uplift, *interval(model, uplift, error, unknown, level)
 
 
-def _line(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
-    value, lower, upper = ends
-    (line,) = ax.plot(along, value, label=str(label))
-    unbounded = np.isinf(upper - lower)
-    style: dict[str, Any] = _BAND | {"color": line.get_color()}
-    ax.fill_between(along, lower, upper, ~unbounded, **style)
-    if unbounded.any():
-        ax.fill_between(along, 0, 1, unbounded, transform=ax.get_xaxis_transform(), **style)
-    return line
-
-
 def plot_gap(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
     """The estimated policy gap over the outcome rows, with the zone where it is too small.
 
     >>> ju.plot_gap(ju.diagnose(key, data)).get_xlabel()
     'policy gap'
     """
-    ax, gap = _axes(ax, "policy gap", "outcome rows"), as_columns(diagnosis.gap)
+    ax, gap = labelled_axes(ax, "policy gap", "outcome rows"), as_columns(diagnosis.gap)
     bins = (np.linspace(-1, 1, 81) * max(np.abs(gap).max(), 1)).tolist()
     names = diagnosis.populations.treatments if diagnosis.populations else ("",)
     drawn: list[Any] = []
@@ -195,9 +159,9 @@ def plot_gap(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
         ax.hist(column, bins=bins, alpha=1 if len(names) == 1 else 0.5, label=str(name))
         drawn += ax.patches[-len(bins) + 1 :][: len(names) > 1]
     zone = ax.axvspan(
-        -diagnosis.small_gap, diagnosis.small_gap, color="C3", label="too small", **_BAND
+        -diagnosis.small_gap, diagnosis.small_gap, color="C3", label="too small", **BAND
     )
-    _legend(ax, [*drawn, zone])
+    add_legend(ax, [*drawn, zone])
     return ax
 
 
@@ -214,7 +178,7 @@ def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
     found = diagnosis.populations
     if found is None:
         raise ValueError("plot_populations takes the result of diagnose.")
-    ax, drawn = _axes(ax, "mean lever", "mean residual outcome"), []
+    ax, drawn = labelled_axes(ax, "mean lever", "mean residual outcome"), []
     left = found.outcome - found.lever @ found.slope
     few = len(found.labels) <= _MOST_POINTS
     for name, lever, slope in zip(found.treatments, found.lever.T, found.slope, strict=True):
@@ -227,10 +191,10 @@ def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
         for label in diagnosis.standouts[: _NAMED_POPULATIONS * few]:
             k = found.labels.index(label)
             point = lever[k], outcome[k]
-            ax.annotate(str(label), point, (4, 2), textcoords="offset points", **_PLAIN_TEXT)
+            ax.annotate(str(label), point, (4, 2), textcoords="offset points", **PLAIN_TEXT)
     if not few:
         ax.set_title(f"{len(found.labels):,} populations in {_BINS} bins")
-    _legend(ax, drawn)
+    add_legend(ax, drawn)
     return ax
 
 
@@ -253,17 +217,62 @@ def plot_sensitivity(bounds: Any, ax: "Axes | None" = None) -> "Axes":
     >>> ju.plot_sensitivity(ju.sensitivity(key, data, direct=0.1)).get_ylabel()
     'average uplift'
     """
-    found: Mapping[Any, Sensitivity] = _by_name(bounds, "average")
-    ax = _axes(ax, "largest difference between the populations' own effects", "average uplift")
+    found: Mapping[Any, Sensitivity] = by_name(bounds, "average")
+    ax = labelled_axes(
+        ax, "largest difference between the populations' own effects", "average uplift"
+    )
     direct = np.linspace(0, 1.3 * max(max(b.direct, b.breakdown) for b in found.values()) or 1, 50)
     drawn = []
     for name, one in found.items():
         value, _, lower, upper = one.average[:4]
         ends = value + 0 * direct, lower - one.reach * direct, upper + one.reach * direct
-        drawn.append(_line(ax, direct, ends, name))
+        drawn.append(draw_line(ax, direct, ends, name))
         drawn += ax.plot(one.breakdown, 0, "o", color=drawn[-1].get_color(), label="breakdown")
-    ax.axhline(0, **_GUIDE)
-    _legend(ax, drawn)
+    ax.axhline(0, **GUIDE)
+    add_legend(ax, drawn)
+    return ax
+
+
+def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
+    """A panel's actual and predicted outcome in the tested regions, over the running total.
+
+    The periods of the test are shaded. `ax` gives up its lower part to the running total and its
+    band. With several treatments, pass one treatment's lift.
+
+    >>> import pandas as pd
+    >>> geo = ju.scenarios.PANELS["campaign"].draw(0, scale=0.1)
+    >>> sales, reach = pd.DataFrame(geo.outcomes), ju.cells(pd.DataFrame(geo.report), **geo.cells)
+    >>> ju.plot_lift(ju.lift(key, ju.from_frames(sales, reach, **geo.roles))).get_ylabel()
+    'outcome of the tested regions'
+    """
+    if not isinstance(lift, Lift) or (series := lift.series) is None:
+        raise ValueError("plot_lift takes one treatment's lift, from data that have period=.")
+    ax = ax or pyplot().subplots(figsize=(6.4, 4.8), layout="constrained")[1]
+    figure, place = ax.figure, ax.get_subplotspec()
+    assert place is not None
+    halves, is_text = (
+        place.subgridspec(2, 1, height_ratios=(3, 2)),
+        isinstance(series.period[0], str),
+    )
+    ax.set_subplotspec(halves[0])
+    below = figure.add_subplot(halves[1], sharex=ax)
+    along: Any = np.arange(len(series.period)) if is_text else np.array(series.period)
+    drawn = ax.plot(along, series.actual, label="actual")
+    drawn += ax.plot(along, series.predicted, "--", label="predicted without the test")
+    draw_line(below, along, (series.running_total, series.lower, series.upper), "running total")
+    below.axhline(0, **GUIDE)
+    ax.fill_between(
+        along, 0, 1, series.tested_regions > 0, transform=ax.get_xaxis_transform(), color="0.92"
+    )
+    if is_text:
+        step = -(-len(along) // _NAMED_PERIODS)
+        below.set_xticks(along[::step], series.period[::step], **PLAIN_TEXT)
+    if not isinstance(series.period[0], int | float):
+        below.tick_params(axis="x", labelrotation=30)
+    ax.tick_params(labelbottom=False)
+    ax.set_ylabel("outcome of the tested regions")
+    below.set(xlabel="period", ylabel="running total")
+    add_legend(ax, drawn)
     return ax
 
 
@@ -275,7 +284,7 @@ def plot_sweep(result: Sweep, ax: "Axes | None" = None) -> "Axes":
     """
     row, column, depth = np.asarray(result.best)
     loss = np.ma.masked_invalid(np.asarray(result.loss)[:, :, depth])
-    ax = _axes(ax, "ridge_f", "bandwidth scale")
+    ax = labelled_axes(ax, "ridge_f", "bandwidth scale")
     excess = loss - loss.min()
     top = np.ma.median(excess) * 2 or None
     image = ax.imshow(excess, origin="lower", aspect="auto", cmap="viridis_r", vmin=0, vmax=top)
@@ -296,7 +305,7 @@ def plot_history(model: Model, ax: "Axes | None" = None) -> "Axes":
     if model.history is None:
         raise ValueError("Only a model from fit_saddle has a history.")
     step, objective, loss = model.history
-    ax = _axes(ax, "step", "objective" if loss is None else "held-out loss")
+    ax = labelled_axes(ax, "step", "objective" if loss is None else "held-out loss")
     ax.plot(step, objective if loss is None else loss)
     if loss is not None:
         ax.plot(step[np.argmin(loss)], loss.min(), "r*", markersize=12, label="kept")

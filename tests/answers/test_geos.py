@@ -47,6 +47,13 @@ def test_a_skewed_control_gives_least_squares_with_its_hc3_error(key):
     assert weighted[:4] == pytest.approx(found[:4], abs=0.05 * error)
 
 
+def test_the_lift_is_that_slope_times_the_cost(key):
+    regions = experiment(0)
+    data = ju.cross_fit(key, data_of(regions))
+    average, total = ju.average_uplift(key, data), ju.lift(key, data).total
+    assert total[:4] == pytest.approx(regions.cost.sum() * np.array(average[:4]), rel=0.01)
+
+
 def test_two_controls_that_nearly_agree_are_both_adjusted_for(key):
     regions, growth = experiment(1), np.random.default_rng(2).normal(size=60)
     growth = growth + 0.01 * regions.cost

@@ -1,3 +1,4 @@
+import dataclasses
 from functools import partial
 
 import matplotlib.pyplot as plt
@@ -7,7 +8,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.edges import demo
-from tests.helpers import build, campaign, courts, warns, within_courts
+from tests.helpers import build, campaign, courts, geos, panel_of, warns, within_courts
 
 
 @pytest.fixture
@@ -123,3 +124,24 @@ def test_the_demo_prints_its_error_and_saves_a_plot(tmp_path, capsys):
     demo.main(["--output", str(tmp_path / "demo.png")])
     assert "RMSE against the true uplift: 0." in capsys.readouterr().out
     assert plt.imread(tmp_path / "demo.png").std() > 0
+
+
+@pytest.mark.parametrize("labels", ["numbers", "dates", "text"])
+def test_the_lift_is_drawn_from_its_table(key, labels):
+    panel = geos()
+    weeks = {
+        "numbers": panel.week,
+        "dates": np.datetime64("2025-01-06") + np.timedelta64(7, "D") * panel.week.to_numpy(),
+        "text": "$w_{" + panel.week.astype(str) + "$",
+    }
+    lift = ju.lift(key, panel_of(panel.assign(week=weeks[labels])))
+    above, table = ju.plot_lift(lift), lift.table()
+    below = above.figure.axes[1]
+    above.figure.canvas.draw()
+    drawn = [line.get_ydata().tolist() for line in (*above.lines, below.lines[0])]
+    assert drawn == [table[name] for name in ("actual", "predicted", "running_total")]
+    band = below.collections[0].get_paths()[0].vertices[:, 1]
+    assert band.max() == pytest.approx(lift.total.upper)
+    plt.close(above.figure)
+    with pytest.raises(ValueError, match="period="):
+        ju.plot_lift(dataclasses.replace(lift, series=None))

@@ -1,0 +1,254 @@
+"""The lift: what the treatment added in total, per unit, and relative to the rest."""
+
+import dataclasses
+import datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax import Array
+
+from jaxuplift.answers.average import check_request
+from jaxuplift.answers.estimate import Estimate, Results, by_treatment
+from jaxuplift.answers.panel import TESTED, estimate_of, per_unit_in
+from jaxuplift.answers.scores import Score, Scores
+from jaxuplift.answers.scoring import row_scores
+from jaxuplift.arrays.groups import group_lines
+from jaxuplift.arrays.linalg import mean, normalised, ratio
+from jaxuplift.data.inputs import inputs
+from jaxuplift.data.labels import Label, iso_moment
+from jaxuplift.data.printing import aligned, number
+from jaxuplift.data.status import is_identified, warn
+from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.panels.comparison import Comparison
+from jaxuplift.panels.doubts import panel_doubts
+from jaxuplift.panels.grid import Grid
+from jaxuplift.uplift.doubts import doubts_of_the_table
+from jaxuplift.uplift.panel import adjusted_for_features
+
+# Periods at which the running total's band is computed, at a pass over the cells each. It is
+# interpolated between them, and they lie closer at the start, where it bends most.
+_BAND_PERIODS = 8
+
+
+class Series(NamedTuple):
+    """By period, summed over the tested regions."""
+
+    period: list[Any]
+    tested_regions: np.ndarray
+    actual: np.ndarray
+    predicted: np.ndarray
+    added_treatment: np.ndarray
+    running_total: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Lift:
+    """What the treatment added to the outcome of the tested cells. Print it for a report."""
+
+    total: Estimate  # the actual outcome less the predicted one
+    per_unit: Estimate  # that over the added treatment
+    relative: Estimate  # and over the predicted outcome, as a fraction
+    placebo: float | None = None  # the p-value of the same estimate before the test
+    series: Series | None = None
+
+    def table(self) -> dict[str, list[Any]]:
+        """A row per period, or with no periods one per figure, as columns for a `DataFrame`."""
+        if self.series is None:
+            return self._figures().table()
+        return {name: np.asarray(part).tolist() for name, part in self.series._asdict().items()}
+
+    def _figures(self) -> Results:
+        return Results({n: getattr(self, n) for n in ("total", "per_unit", "relative")}, "lift")
+
+    def __repr__(self) -> str:
+        columns = self._figures().table()
+        shown = {name: columns[name] for name in ("lift", "value", "std_error", "lower", "upper")}
+        lines = [aligned(shown)]
+        lines.append(
+            f"The intervals are at {100 * self.total.level:g}%, over the {self.total.target}."
+        )
+        if self.placebo is not None:
+            lines.append(
+                f"The placebo test on the periods before gives p = {number(self.placebo, 2)}."
+            )
+        return "\n".join(lines)
+
+
+def lift(key: Array, data: SeparateLabels, *, level: float = 0.95) -> Any:
+    """The added outcome in total, per unit of treatment and relative to the rest, as a `Lift`.
+
+    On a panel, the tested cells' outcomes and rates are predicted from the untested cells, and the
+    lift is what they exceed that by. Otherwise, and for a budget that is always on, it is what the
+    whole treatment added to the outcome rows. Weights are scaled to average 1. With several
+    treatments, the result is a dict.
+
+    >>> found = ju.lift(key, data)
+    >>> found.per_unit.lower > 0, found.placebo
+    (True, None)
+    """
+    check_request("lift", key, data, None, level)
+    check_complete(data)
+    treatments = range(len(data.encoding.treatments))
+    if data.annex("outcomes").tested is None:
+        scores = row_scores("lift", key, data)
+        found = [_of_all_treatment(scores, j, level) for j in treatments]
+    else:
+        fitted = data.fitted
+        comparison = fitted.rows.panel if fitted else adjusted_for_features(key, data).comparison
+        for doubt in (*panel_doubts(comparison, data), *doubts_of_the_table(data)):
+            warn(doubt)
+        found = [_of_a_test(comparison, data, j, level) for j in treatments]
+    return by_treatment(data.encoding.treatments, found)
+
+
+def _times(estimate: Estimate, factor: float) -> Estimate:
+    value, error, *ends = (float(factor) * part if factor else part for part in estimate[:4])
+    return estimate._replace(value=value, std_error=abs(error), lower=min(ends), upper=max(ends))
+
+
+def _relative(total: Estimate, actual: float) -> Estimate:
+    """The actual outcome is known, so this is a function of the total alone."""
+    value, lower, upper = (
+        float(ratio(t, actual - t)) for t in np.nan_to_num(total[:1] + total[2:4])
+    )
+    error = float(ratio(total.std_error * abs(actual), (actual - total.value) ** 2))
+    found = total._replace(
+        value=value, std_error=error, lower=min(lower, upper), upper=max(lower, upper)
+    )
+    return found.unbounded() if total.lower <= actual <= total.upper else found
+
+
+def _of_a_test(comparison: Comparison, data: SeparateLabels, treatment: int, level: float) -> Lift:
+    grid, kriging, is_alone = comparison.grid, comparison.kriging, comparison.added.shape[2] == 1
+    size, y = grid.size * grid.tested, grid.means(np.asarray(inputs(data, "outcomes").label))
+    target = TESTED if np.all(grid.weight[inputs(data, "outcomes").weight > 0]) else "trimmed rows"
+    per_unit = per_unit_in(comparison, True, treatment, level).estimate._replace(target=target)
+    added = np.sum(size * comparison.added[:, :, treatment], axis=0)
+    differences = kriging.differences(grid.means(comparison.outcome))
+    if not is_identified(comparison.whole.strength[treatment]):
+        warn(
+            f"The test added no {data.encoding.treatments[treatment]!r} that can be told from "
+            "noise, or from the other treatments. So its lift per unit is not identified."
+        )
+    if is_alone:
+        gains = np.sum(size * differences, axis=0)
+        total, half_widths = _running_total(comparison, gains, target, level)
+        band = np.cumsum(gains) - half_widths, np.cumsum(gains) + half_widths
+    else:
+        total, gains = _times(per_unit, added.sum()), per_unit.value * added
+        band = _band(total, gains)
+
+    shown = grid.size * grid.tested.any(axis=1, keepdims=True)
+    fit = np.where(grid.tested.any(axis=0), gains, np.sum(shown * differences, axis=0))
+    actual, counts = np.sum(shown * y, axis=0), grid.tested.sum(axis=0)
+    series = _series(data, grid, counts, actual, actual - fit, added, np.cumsum(gains), *band)
+    placebo = comparison.placebo_or_none()
+    return Lift(total, per_unit, _relative(total, np.sum(size * y)), placebo, series)
+
+
+def _running_total(
+    comparison: Comparison, gains: np.ndarray, target: str, level: float
+) -> tuple[Estimate, np.ndarray]:
+    """The total, and the half-width of the interval up to each period."""
+    grid, uplift = comparison.grid, comparison.whole.value
+    # What a running budget would have brought is a part of what has to be predicted.
+    running = ~grid.tested * (comparison.added @ uplift)
+    residual = comparison.residuals(uplift) + grid.at_rows(running)
+
+    def up_to(last: int) -> Estimate:
+        weights = grid.size * grid.tested * (np.arange(len(gains)) <= last)
+        errors = comparison.errors(
+            comparison.kriging.contrast(weights), residual, uplift, is_total=True
+        )
+        return estimate_of(gains[: last + 1].sum(), errors, target, level)
+
+    in_test = grid.tested.any(axis=0)
+    steps = np.linspace(1, in_test.sum() ** 0.5, _BAND_PERIODS) ** 2
+    steps = np.unique(steps.round().astype(int))
+    totals = [up_to(last) for last in np.flatnonzero(in_test)[steps - 1]]
+    widths = [total.upper - total.value for total in totals]
+    return totals[-1], np.interp(np.cumsum(in_test), [0, *steps], [0, *widths])
+
+
+def _band(total: Estimate, gains: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where the periods share one effect, each has its share of the total's interval."""
+    share = ratio(np.cumsum(gains), gains.sum())
+    ends = np.where(share != 0, [[total.lower], [total.upper]], 0) * share
+    return ends.min(axis=0), ends.max(axis=0)
+
+
+def _series(data: SeparateLabels, grid: Grid, *columns: np.ndarray) -> Series:
+    labels = _as_dates(data.encoding.strata[0].levels)
+    return Series([labels[s] for s in grid.periods], *columns)
+
+
+def _as_dates(labels: tuple[Label, ...]) -> list[Any]:
+    moments = [moment for label in labels if (moment := iso_moment(str(label)))]
+    if len(moments) < len(labels):
+        return [*labels]
+    are_days = all(moment.time() == datetime.time() for moment in moments)
+    return [moment.date() if are_days else moment for moment in moments]
+
+
+def _of_all_treatment(scores: Scores, treatment: int, level: float) -> Lift:
+    """Σ π·u: the fitted uplift at each row's own rate, plus its score's correction at E[π | x]."""
+    rows, data, j = scores.fitted.rows, scores.data, treatment
+    target, kept = scores.domain([j], np.ones(len(scores.mass)))
+    target = TESTED if target == "all rows" else target
+    rates = _rates(scores)
+    rate, uplift = rates[:, j], np.asarray(scores.fitted.pilot.uplift[:, j])
+    weight = kept * scores.mass / scores.mass[scores.mass > 0].mean()
+    expected = _expected_rates(scores, rates)[:, j]
+
+    def mean_of(factor: Any) -> Score:
+        """Of the rates times a factor, over these very rows. So their scatter is no error."""
+        zero = np.zeros(len(rate))
+        on_rates = np.outer(factor + zero, np.eye(rows.strength.size)[j])
+        return Score(zero + mean(rate * factor, weight), zero, on_rates, zero)
+
+    score = scores.gamma(j).plus(-uplift).times(expected).plus(mean_of(uplift))
+    strength, added = float(rows.strength[j]), weight @ rate
+    total = _times(scores.average(score, kept, target, level, strength).estimate, weight.sum())
+    slope = ratio(total.value, added)
+    at_slope = score.plus(mean_of(-slope)).plus(slope * mean(rate, weight))
+    per_unit = scores.average(at_slope, kept, target, level, strength).estimate
+    per_unit = _times(per_unit, ratio(weight.sum(), added))
+
+    y = np.asarray(inputs(data, "outcomes").label)
+    exposed = rows.rates.first_stage.rate[scores.population, j] != 0
+    found = Lift(total, per_unit, _relative(total, weight @ (exposed * y)))
+    if rows.panel is None:
+        return found
+    grid = rows.panel.grid
+    actual, doses, gains = (
+        grid.sums(weight * exposed * v).sum(axis=0) for v in (y, rate, rate * uplift)
+    )
+    gains = gains + (total.value - gains.sum()) * normalised(doses)
+    counts = np.sum(grid.sums(weight * exposed) > 0, axis=0)
+    columns = counts, actual, actual - gains, doses, np.cumsum(gains), *_band(total, gains)
+    return dataclasses.replace(found, series=_series(data, grid, *columns))
+
+
+def _rates(scores: Scores) -> np.ndarray:
+    """The unshrunk rates at the outcome rows."""
+    rows = scores.fitted.rows
+    stage, summary = rows.first_stage, rows.rates.first_stage
+    rate = rows.row_rates.own + group_lines(rows.rates.errors.step, (stage.design, stage.group))
+    if rows.fixed.strata.codes:  # their effects were taken out, but each population's mean is known
+        population = rows.fixed.strata.beside(scores.population, len(summary.rate))
+        rate = rate - population.means(rate, 0) + summary.rate[scores.population]
+    return np.asarray(rate, float)
+
+
+def _expected_rates(scores: Scores, rates: np.ndarray) -> np.ndarray:
+    """E[π | x], which says how much the uplift at x counts in the total."""
+    rows = scores.fitted.rows
+    if rows.panel is not None:
+        return rates - rows.panel.treatment
+    expected, features = rates - rows.first_stage.unshrunk, len(scores.data.encoding.names)
+    if (~rows.columns.nonlinear & rows.columns.z.any(axis=0))[:features].any():
+        return expected
+    # The uplift does not vary with a control, and a region's size as a weight would only add noise.
+    return expected - rows.fixed.fitted(expected) + rows.fixed.strata.fitted(expected)

@@ -1,0 +1,188 @@
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+
+import jaxuplift as ju
+from tests.helpers import build, geos, panel_of, shoppers, warns
+
+PANEL = geos()
+MONDAYS = pd.date_range("2024-11-04", periods=20, freq="7D")
+ISO_WEEKS = MONDAYS.isocalendar()
+
+
+@pytest.fixture(scope="module")
+def total(key):
+    return pytest.approx(ju.lift(key, panel_of(PANEL)).total[:4], rel=1e-5)
+
+
+def with_weeks(labels, panel=PANEL):
+    return panel.assign(week=[labels[week] for week in panel.week])
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        MONDAYS,
+        MONDAYS.date,
+        MONDAYS.tz_localize("Europe/Oslo"),
+        MONDAYS.strftime("%Y-%m-%d"),
+        MONDAYS.strftime("%Y/%m/%d"),
+        MONDAYS.to_period("W"),
+        pd.period_range("2023-07", periods=20, freq="M"),
+        [f"{year}-W{week}" for year, week in zip(ISO_WEEKS.year, ISO_WEEKS.week, strict=True)],
+        [f"Week {i}" for i in range(20)],
+        [str(i - 14) for i in range(20)],
+        2020 + np.arange(20) / 4,
+        np.arange(20) ** 2,
+    ],
+    ids=lambda labels: str(labels[-1]),
+)
+def test_periods_of_any_type_and_rows_in_any_order_give_one_answer(key, total, labels):
+    shuffled = with_weeks(labels).sample(frac=1, random_state=0)
+    assert ju.lift(key, panel_of(shuffled)).total[:4] == total
+    sparse = shuffled[shuffled.cost > 0][["geo", "week", "cost"]]
+    assert ju.lift(key, panel_of(shuffled, sparse, unlisted=0)).total[:4] == total
+
+
+def test_the_tables_may_spell_their_dates_differently(key, total):
+    report = pl.from_pandas(with_weeks(MONDAYS.strftime("%Y-%m-%d"))[["geo", "week", "cost"]])
+    found = ju.lift(key, panel_of(with_weeks(MONDAYS), report))
+    assert found.total[:4] == total
+    assert found.table()["period"] == [*MONDAYS.date]
+
+
+@pytest.mark.parametrize("form", ["%d/%m/%Y", "%b %d", "%d.%m.%y"])
+def test_text_whose_order_is_not_clear_is_refused(form):
+    with pytest.raises(ValueError, match="order in time is not clear"):
+        panel_of(with_weeks(MONDAYS.strftime(form)))
+
+
+@pytest.mark.parametrize("unlisted", [None, 0])
+@pytest.mark.parametrize("fault", ["weekly report", "daily report", "sundays", "numbers", "months"])
+def test_periods_that_are_cut_differently_are_refused(fault, unlisted):
+    daily = with_weeks(
+        pd.date_range("2024-11-04", periods=140), geos(shape=(8, 140), tested=2, launch=98)
+    )
+    weekly = daily[daily.week.dt.day_of_week == 0]
+    sales, report = {
+        "weekly report": (daily, weekly),
+        "daily report": (weekly, daily),
+        "sundays": (weekly, daily[daily.week.dt.day_of_week == 6]),
+        "numbers": (weekly, weekly.assign(week=weekly.week.dt.isocalendar().week)),
+        "months": (weekly, daily[daily.week.dt.day == 1]),
+    }[fault]
+    report = report[(report.cost > 0) | (unlisted is None)][["geo", "week", "cost"]]
+    with pytest.raises(ValueError, match="periods are cut differently"):
+        panel_of(sales, report, unlisted)
+
+
+def test_a_period_that_only_the_report_has_is_told_and_left_out(key):
+    with warns(r"No outcome row has the 'week' level\(s\) \[5, 19\]"):
+        data = panel_of(kept := PANEL[~PANEL.week.isin([5, 19])], PANEL[["geo", "week", "cost"]])
+    assert ju.lift(key, data).total[:4] == pytest.approx(ju.lift(key, panel_of(kept)).total[:4])
+
+
+@pytest.mark.parametrize(
+    ("panel", "cause"),
+    [
+        (geos(launch=[0] + [14] * 7), r"\[0\] are tested from their first period on"),
+        (geos(launch=0), "are tested from their first period on"),
+        (geos(launch=2), "too few earlier periods: 2"),
+        (geos(tested=27), "too few control regions: at most 3"),
+        (geos(tested=30), "too few control regions: at most 0"),
+        (PANEL[(PANEL.geo > 0) | (PANEL.week > 13)], r"\[0\] are tested from their first"),
+    ],
+)
+def test_a_design_that_cannot_work_is_refused_with_its_cause(panel, cause):
+    with pytest.raises(ValueError, match=cause):
+        panel_of(panel)
+
+
+def test_a_report_without_its_zeros_is_pointed_to_unlisted():
+    report = PANEL[PANEL.cost > 0][["geo", "week", "cost"]]
+    with warns("unlisted=0"):
+        panel_of(PANEL, report)
+    with warns("unlisted=0"), pytest.raises(ValueError, match=r"first period on.*unlisted=0"):
+        panel_of(PANEL, PANEL[PANEL.week >= 14][["geo", "week", "cost"]])
+
+
+def test_the_marks_may_be_on_either_side_in_any_form(key, total):
+    marked = PANEL.assign(test=np.where(PANEL.cost > 0, "Yes", "no "))
+    report = PANEL[["geo", "week", "cost"]].assign(test=PANEL.cost > 0)
+    for sides in (
+        (marked, None),
+        (PANEL, report),
+        (marked, report),
+        (marked, report[report.test], 0),
+    ):
+        assert ju.lift(key, panel_of(*sides, tested="test")).total[:4] == total
+
+
+@pytest.mark.parametrize(
+    ("marks", "cause"),
+    [
+        (PANEL.week, "other than yes/no"),
+        (PANEL.geo < 8, "tested from their first period on"),
+        (PANEL.geo < 0, "No outcome row is in a tested cell"),
+    ],
+)
+def test_marks_that_mark_no_test_are_refused(marks, cause):
+    with pytest.raises(ValueError, match=cause):
+        panel_of(PANEL.assign(test=marks), tested="test")
+
+
+def test_arguments_that_do_not_go_with_a_panel_are_refused(key):
+    sales, ads = shoppers(rows=1200)
+    with pytest.raises(ValueError, match="both yes and no"):
+        build(sales.assign(test=sales.a > 0), ads, period="week", tested="test")
+    with pytest.raises(ValueError, match=r"lacks the column\(s\) \['test'\]"):
+        build(sales, ads, period="week", tested="test")
+    with pytest.raises(ValueError, match="takes only the region"):
+        ju.from_frames(sales, ads, "y", "t", ["k", "week"], period="week")
+    with pytest.raises(ValueError, match="needs period="):
+        build(sales.assign(test=True), ads, tested="test")
+    sales, ads = (table.assign(state=table.k // 4, store=2 * table.k) for table in (sales, ads))
+    with pytest.raises(ValueError, match="cannot be combined"):
+        build(sales, ads, period="week", strata="state")
+    with pytest.raises(ValueError, match="clusters span several"):
+        build(sales, ads, period="week", cluster="state", features=[])
+    data = build(sales, ads, period="week", cluster="store", features=[])
+    with pytest.raises(ValueError, match="use from_frames"):
+        ju.separate_labels(([0.0], [1.0], [0]), encoding=data.encoding)
+    with pytest.raises(ValueError, match="those of its cells"):
+        ju.with_nuisances(data, treatment_mean=0.5)
+
+
+@pytest.mark.parametrize(
+    ("regions", "periods", "limit"), [(2, 2001, "2,000"), (1001, 2000, "2,000,000")]
+)
+def test_a_panel_past_a_limit_is_refused(regions, periods, limit):
+    rows = np.arange(max(regions, periods))
+    panel = pd.DataFrame({"geo": rows % regions, "week": rows % periods, "cost": rows, "sales": 1})
+    with pytest.raises(ValueError, match=f"past the limit of {limit}\\."):
+        panel_of(panel)
+
+
+def test_noise_that_is_declared_is_no_launch(key):
+    rng, panel = np.random.default_rng(0), PANEL.assign(people=1000, cost=500 * (PANEL.cost > 0))
+    report = panel[["geo", "week", "people"]].assign(
+        reached=panel.cost + rng.laplace(0, 7, len(panel))
+    )
+    reach = ju.cells(report, "reached", "people", noise=10)
+    data = ju.from_frames(PANEL, reach, "sales", population="geo", period="week")
+    assert np.array_equal(data.annex("outcomes").tested, PANEL.cost > 0)
+
+
+def test_a_file_keeps_its_own_marks_or_takes_those_of_the_outcomes(key, total):
+    marked = PANEL.assign(test=PANEL.cost > 0)
+    report = ju.cells(marked[["geo", "week", "cost", "test"]], rate="cost")
+    roles = {"population": "geo", "period": "week"}
+    with_marks = ju.fit_rates(key, ju.from_frames(None, report, tested="test", **roles))
+    assert ju.lift(key, ju.from_frames(PANEL, with_marks, "sales", **roles)).total[:4] == total
+    for data in (panel_of(PANEL), panel_of(marked, tested="test")):
+        rates = ju.fit_rates(key, data)
+        found = ju.lift(key, ju.from_frames(marked, rates, "sales", tested="test", **roles))
+        assert found.total[:4] == total
+        with pytest.raises(ValueError, match="tested= needs it"):
+            ju.from_frames(PANEL, rates, "sales", tested="test", **roles)
