@@ -1,4 +1,4 @@
-"""Does the interval of the average uplift cover the truth on designs that are drawn at random?"""
+"""Do the intervals of the average uplift and the total lift cover the truth on random designs?"""
 
 import re
 import warnings
@@ -26,26 +26,30 @@ def outcome(seed):
         try:
             design, key = simulate(seed), jax.random.key(seed)
             data = ju.cross_fit(key, design.data)
-            found = ju.average_uplift(key, data)
+            found, lift = ju.average_uplift(key, data), ju.lift(key, data)
         except ValueError as error:
             return row | {"said": f"Refused: {error}", "error": np.nan, "score": np.nan}
     said = [str(w.message) for w in caught if w.category is ju.UpliftWarning]
     if row["export"] == "suppressed":
         said = [message for message in said if not _SUPPRESSED.search(message)]
     treatment = seed % design.uplift.shape[1]
-    found = list(found.values())[treatment] if isinstance(found, dict) else found
+    if isinstance(found, dict):
+        found, lift = ([*results.values()][treatment] for results in (found, lift))
     identified = None
-    if found.target == "trimmed rows":
+    if "trimmed rows" in (found.target, lift.total.target):
         identified = ju.diagnose(key, data).identified_rows
         identified = identified.reshape(len(identified), -1)[:, treatment]
     miss = found.value - design.truth(treatment, found.target, identified)
     half_width = found.value - found.lower if miss > 0 else found.upper - found.value
+    kept = identified if lift.total.target == "trimmed rows" else 1
+    total = np.sum(kept * design.weight * design.added[:, treatment]) / design.weight.mean()
     said += ["The interval is unbounded."] * bool(np.isinf(found.upper - found.lower))
     return row | {
-        "said": " ".join(message for message in said if _PRIVACY not in message),
+        "said": " ".join(dict.fromkeys(message for message in said if _PRIVACY not in message)),
         "error": abs(miss) / half_width,
         "score": miss / found.std_error,
         "target": found.target,
+        "total covered": lift.total.lower <= total <= lift.total.upper,
     }
 
 
@@ -54,6 +58,7 @@ def summary(rows):
     return {
         "designs": len(rows),
         "covered": (rows.error <= 1).mean(),
+        "total covered": rows["total covered"].eq(True).mean(),
         "beyond twice the half-width": (rows.error > 2).sum(),
         "warned, refused or unbounded": (rows.said != "").mean(),
     }

@@ -56,6 +56,7 @@ class Design(NamedTuple):
     weight: np.ndarray
     lever: np.ndarray  # (outcome rows, treatments): the part that the population sets
     strength: np.ndarray  # and the factor on it that x sets
+    added: np.ndarray  # (outcome rows, treatments): the uplift times the rate
 
     def truth(self, treatment, target, identified):
         """The average uplift over the outcome rows, as the target weights them."""
@@ -314,7 +315,15 @@ def simulate(seed):
     if drawn.encoding:
         roles["encoding"] = data.encoding
         data = ju.from_frames(sales, side, "y", population="k", **roles, **declared)
-    return Design(drawn, data, uplift * y_unit / t_units, weight, world.lever[sales_k], strength)
+    added = (
+        y_unit
+        * uplift
+        * world.rates[sales_k]
+        * strength[:, None]
+        * (_DOSE if drawn.kind == "dose" else 1)
+    )
+    uplift = uplift * y_unit / t_units
+    return Design(drawn, data, uplift, weight, world.lever[sales_k], strength, added)
 
 
 def _rows(world, ads, rates, shared):
