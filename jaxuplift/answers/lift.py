@@ -124,7 +124,7 @@ def _of_a_test(comparison: Comparison, data: SeparateLabels, treatment: int, lev
     grid, kriging, is_alone = comparison.grid, comparison.kriging, comparison.added.shape[2] == 1
     size, y = grid.size * grid.tested, grid.means(np.asarray(inputs(data, "outcomes").label))
     target = TESTED if np.all(grid.weight[inputs(data, "outcomes").weight > 0]) else "trimmed rows"
-    per_unit = per_unit_in(comparison, True, treatment, level).estimate._replace(target=target)
+    per_unit = per_unit_in(comparison, None, treatment, level).estimate._replace(target=target)
     added = np.sum(size * comparison.added[:, :, treatment], axis=0)
     differences = kriging.differences(grid.means(comparison.outcome))
     if not is_identified(comparison.whole.strength[treatment]):

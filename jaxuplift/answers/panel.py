@@ -71,15 +71,15 @@ class PanelScores(Scores):
 
 
 def per_unit_in(
-    comparison: Comparison, cells: np.ndarray | bool, treatment: int, level: float
+    comparison: Comparison, cells: np.ndarray | None, treatment: int, level: float
 ) -> Measured:
     """The effect per unit of treatment in some of the cells, with no model of its shape."""
-    own: PerUnit = comparison.whole if cells is True else comparison.per_unit(cells)
-    grid, contrast = comparison.grid, own.contrasts[treatment]
-    further = (cells & (grid.tested | comparison.is_always_on))[:, :, None] * comparison.added
-    residual = comparison.residuals(comparison.whole.value)
-    residual = residual - grid.at_rows(further @ (own.value - comparison.whole.value))
-    errors = comparison.errors(contrast, residual, own.value)
+    own: PerUnit = comparison.whole if cells is None else comparison.per_unit(cells)
+    uplift = comparison.whole.value
+    if cells is not None and comparison.is_always_on:
+        uplift = np.where(comparison.grid.at_rows(cells)[:, None], *np.split(own.value, 2))
+    residual = comparison.residuals(uplift)
+    errors = comparison.errors(own.contrasts[treatment], residual, own.value[: len(own.strength)])
     estimate = estimate_of(own.value[treatment], errors, TESTED, level)
     if not is_identified(own.strength[treatment]):
         estimate = estimate.unbounded()

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import linalg
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
@@ -81,27 +82,45 @@ class Comparison(NamedTuple):
         left = self.is_always_on * (1 - effects.leverage()) * (1 - 1 / periods)
         return self.grid.at_rows(left)[:, None, None] * self.rates.own_bias
 
-    def per_unit(self, cells: np.ndarray | bool = True) -> PerUnit:
+    def per_unit(self, cells: np.ndarray | None = None) -> PerUnit:
+        """In the marked cells, or in all.
+
+        An always-on budget's other cells are the controls, so they get effects of their own too.
+        Those come after the marked cells'.
+        """
         grid, effects = self.grid, self.kriging.effects
-        contrasts = np.stack([self.kriging.contrast(cells * t) for t in self.targets(effects)])
-        own_bias = np.tensordot(cells * effects.weight, grid.means(self.own_bias(effects)), 2)
-        response = np.tensordot(contrasts, grid.means(self.treatment), 2) - own_bias
-        gross = np.tensordot(np.abs(contrasts), np.abs(grid.means(self.rates.value)), 2)
+        everywhere = np.ones(grid.size.shape, bool)
+        parts = [everywhere] if cells is None else [cells, ~cells][: 1 + self.is_always_on]
+        targets, biases = self.targets(effects), grid.means(self.own_bias(effects))
+        contrasts = np.stack(
+            [self.kriging.contrast(p * target) for p in parts for target in targets]
+        )
+        own_bias = linalg.block_diag(*(np.tensordot(p * effects.weight, biases, 2) for p in parts))
+
+        def applied(weights: np.ndarray, rates: np.ndarray) -> np.ndarray:
+            masks = parts if self.is_always_on else [everywhere]
+            return np.hstack([np.tensordot(weights * mask, rates, 2) for mask in masks])
+
+        response = applied(contrasts, grid.means(self.treatment)) - own_bias
+        gross = applied(np.abs(contrasts), np.abs(grid.means(self.rates.value)))
         response = response * (np.abs(response) > _ROUNDING * gross)
         left = or_one(np.abs(contrasts).sum(axis=(1, 2)))
-        right = or_one(mean(np.abs(self.rates.value), grid.weight))
+        right = np.tile(or_one(mean(np.abs(self.rates.value), grid.weight)), len(parts))
         solver = np.linalg.pinv(response / np.outer(left, right), _ROUNDING) / np.outer(right, left)
         contrasts = np.tensordot(solver, contrasts, 1)
+        is_solved = np.isclose(np.diag(solver @ response), 1, 1e-3)[: len(targets)]
+        value = np.tensordot(contrasts, grid.means(self.outcome), 2)
+        return PerUnit(value, contrasts, is_solved * self._strengths(contrasts))
 
-        on_rows = [grid.at_rows(contrast) * grid.parts() for contrast in contrasts]
-        units = np.eye(len(on_rows))
+    def _strengths(self, contrasts: np.ndarray) -> np.ndarray:
+        """Each contrast of its own treatment's rates is 1, so this is one over that's error."""
+        grid, units = self.grid, np.eye(self.treatment.shape[1])
         noise = [
-            self.rates.variances(np.outer(*pair)).sum() for pair in zip(on_rows, units, strict=True)
+            self.rates.variances(np.outer(grid.at_rows(contrast) * grid.parts(), unit)).sum()
+            for contrast, unit in zip(contrasts, units, strict=False)
         ]
         # An instrument that holds the same noise doubles its variance (Bekker, 1994).
-        noise = (1 + self.is_always_on) * np.array(noise) + _STRONGEST**-2
-        strength = np.isclose(np.diag(solver @ response), 1, 1e-3) / np.sqrt(noise)
-        return PerUnit(np.tensordot(contrasts, grid.means(self.outcome), 2), contrasts, strength)
+        return ((1 + self.is_always_on) * np.array(noise) + _STRONGEST**-2) ** -0.5
 
     def residuals(self, uplift: Values) -> np.ndarray:
         """What an uplift, by row or the same for all, and the two-way effects leave of y."""
