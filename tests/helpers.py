@@ -226,3 +226,13 @@ def shoppers(seed=0, rate=None, uplift=lambda d: 1 + d.a, shape=(24, 10), rows=1
         return d.assign(y=10 + rest + d.effect + 0.5 * rng.normal(size=rows))
 
     return table().drop(columns="t"), table()[["k", "week", "a", "t"]]
+
+
+def report_of(sales, columns=()):
+    keys = ["k", "week", *columns]
+    return ju.cells(sales.groupby(keys, as_index=False).rate.mean(), rate="rate")
+
+
+def with_exact_rates(sales, **options):
+    options = {"extra_features": ["a"], "period": "week"} | options
+    return build(sales, report_of(sales), **options)

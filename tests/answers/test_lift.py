@@ -201,6 +201,14 @@ def test_a_column_of_the_cells_is_adjusted_for(key):
     assert ju.lift(key, panel_of(panel)).per_unit.lower > 3.5
 
 
+def test_a_column_that_an_always_on_budget_follows_is_adjusted_for(key):
+    panel, rng = geos(tested=30, launch=0), np.random.default_rng(0)
+    price = rng.normal(size=len(panel))
+    cost = 30 + 5 * price + 3 * rng.normal(size=len(panel))
+    panel = panel.assign(price=price, cost=cost, sales=panel.base + 3 * cost - 20 * price)
+    assert is_near(ju.lift(key, panel_of(panel, controls=["price"])).per_unit, 3, 0.03)
+
+
 def test_with_a_holdout_and_no_period_the_total_is_the_difference_in_means(key):
     sales, ads = campaign(rates=lambda d: 0.6 * d.k)
     found = ju.lift(key, build(sales, ads, features=[]))

@@ -8,22 +8,12 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import build, geos, panel_of, shoppers, warns
+from tests.helpers import build, geos, panel_of, report_of, shoppers, warns, with_exact_rates
 
 POINTS = pd.DataFrame({"a": np.linspace(-1.5, 1.5, 31)})
 # Of a difference in differences of unit shocks, in 24 of 72 regions and 4 of 10 weeks. The
 # controls' part grows by 0.73 for reaching the tested regions' level.
 ERROR_OF_SHOCKS = np.sqrt((1 / 24 + 1.73 / 48) * (1 / 4 + 1 / 6)) / 0.7
-
-
-def report_of(sales, columns=()):
-    keys = ["k", "week", *columns]
-    return ju.cells(sales.groupby(keys, as_index=False).rate.mean(), rate="rate")
-
-
-def exact(sales, **options):
-    options = {"extra_features": ["a"], "period": "week"} | options
-    return build(sales, report_of(sales), **options)
 
 
 def error_of(model):
@@ -37,7 +27,7 @@ def is_near(estimate, truth, at_most):
 @pytest.fixture(scope="module")
 def launched(key):
     sales, _ = shoppers()
-    return sales, ju.cross_fit(key, exact(sales))
+    return sales, ju.cross_fit(key, with_exact_rates(sales))
 
 
 def test_the_uplift_is_found_although_regions_and_weeks_have_slopes_of_their_own(key, launched):
@@ -48,7 +38,10 @@ def test_the_uplift_is_found_although_regions_and_weeks_have_slopes_of_their_own
     assert np.all((lower < 1 + POINTS.a.to_numpy()) & (1 + POINTS.a.to_numpy() < upper))
     assert np.mean(upper - lower) < 0.6
     assert is_near(ju.linear_projection(key, data)["a"], 1, 0.07)
-    assert error_of(ju.fit(key, exact(sales[sales.week == 8], period=None, features=[]))) > 0.3
+    assert (
+        error_of(ju.fit(key, with_exact_rates(sales[sales.week == 8], period=None, features=[])))
+        > 0.3
+    )
 
 
 def test_tested_regions_may_have_another_mix_of_people(key):
@@ -56,7 +49,7 @@ def test_tested_regions_may_have_another_mix_of_people(key):
     sales, _ = shoppers()
     sales = sales.assign(y=sales.y + 0.2 * sales.week * sales.a)
     sales = sales[(sales.k >= 8) | (sales.a > -0.5) | (np.arange(len(sales)) % 4 == 0)]
-    data = ju.cross_fit(key, exact(sales))
+    data = ju.cross_fit(key, with_exact_rates(sales))
     average, lift = ju.average_uplift(key, data), ju.lift(key, data)
     assert is_near(average, 1 + sales.a.mean(), 0.1)
     assert is_near(ju.linear_projection(key, data)["a"], 1, 0.1)
@@ -64,11 +57,11 @@ def test_tested_regions_may_have_another_mix_of_people(key):
     assert lift.per_unit.value - average.value == pytest.approx(
         sales.a[sales.k < 8].mean() - sales.a.mean(), abs=0.06
     )
-    assert lift.total == ju.lift(key, exact(sales)).total
+    assert lift.total == ju.lift(key, with_exact_rates(sales)).total
 
 
 def test_the_errors_are_those_of_the_regions_and_not_of_the_rows(key):
-    data = ju.cross_fit(key, exact(shoppers(shock=1.0, shape=(72, 10))[0]))
+    data = ju.cross_fit(key, with_exact_rates(shoppers(shock=1.0, shape=(72, 10))[0]))
     error = ERROR_OF_SHOCKS
     assert ju.average_uplift(key, data).std_error == pytest.approx(error, rel=0.35)
     lower, upper = ju.predict_interval(ju.fit(key, data), POINTS)
@@ -81,7 +74,7 @@ def test_the_errors_are_those_of_the_regions_and_not_of_the_rows(key):
 def test_a_shock_to_one_segment_of_a_region_counts_too(key):
     sales, _ = shoppers(uplift=lambda d: 1, shape=(72, 10))
     shocks = np.random.default_rng(0).normal(size=(72, 10))[sales.k, sales.week]
-    data = ju.cross_fit(key, exact(sales.assign(y=sales.y + shocks * sales.a)))
+    data = ju.cross_fit(key, with_exact_rates(sales.assign(y=sales.y + shocks * sales.a)))
     error = ERROR_OF_SHOCKS
     assert ju.linear_projection(key, data)["a"].std_error == pytest.approx(error, rel=0.35)
 

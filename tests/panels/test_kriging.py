@@ -30,9 +30,13 @@ def test_the_effects_are_weighted_least_squares_on_flags():
     assert found.ravel() == pytest.approx(values.ravel() - fitted, abs=1e-6)
 
 
-def test_staggered_launches_get_the_best_linear_unbiased_prediction():
+WINDOW = (np.arange(REGIONS) < 3)[:, None] & np.isin(np.arange(PERIODS), [4, 5])
+
+
+@pytest.mark.parametrize("tested", [staggered(), WINDOW], ids=["staggered", "window"])
+def test_the_prediction_is_the_best_linear_unbiased_one(tested):
     values = np.random.default_rng(1).normal(size=ONES.shape).cumsum(axis=1)
-    kriging, known = fit_kriging(values, values, ONES, staggered()), ~staggered().ravel()
+    kriging, known = fit_kriging(values, values, ONES, tested), ~tested.ravel()
     covariance = np.kron(np.diag(kriging.scale**2), kriging.root @ kriging.root.T)
     design, y = flags(kriging.level, PERIODS), values.ravel()
     white = np.linalg.inv(np.linalg.cholesky(covariance[np.ix_(known, known)]))
@@ -57,6 +61,15 @@ def test_with_any_pattern_and_missing_cells_the_prediction_is_unbiased(pattern):
     assert np.sum(contrast * values) == pytest.approx(np.sum(target * kriging.differences(values)))
     assert contrast.ravel() @ flags(kriging.level, PERIODS) == pytest.approx(0, abs=1e-6)
     assert contrast[tested | (size == 0)] == pytest.approx(target[tested | (size == 0)])
+
+
+def test_a_missing_cell_in_the_test_changes_no_other_cells_prediction():
+    values, size = np.random.default_rng(7).normal(size=ONES.shape).cumsum(axis=1), ONES.copy()
+    size[0, 5] = 0
+    whole, gapped = (fit_kriging(values, values, n, staggered() & (n > 0)) for n in (ONES, size))
+    assert gapped.differences(values)[0, 6:] == pytest.approx(
+        whole.differences(values)[0, 6:], abs=0.05
+    )
 
 
 def test_the_covariance_of_lasting_shocks_is_found():
@@ -102,5 +115,5 @@ def test_a_regions_scale_is_shrunk_as_far_as_it_is_noise():
     noise, earlier = rng.normal(size=(300, 12)), np.ones((300, 12), bool)
     assert np.log(region_scales(noise, earlier, level)).std() < 0.08  # unshrunk, it is 0.26
     truth = rng.lognormal(0, 1, 300)
-    found = region_scales(truth[:, None] * noise, earlier, level)
-    assert np.log(found / truth).std() < 0.3
+    found = region_scales(truth[:, None] * noise + 10 * rng.normal(size=12), earlier, level)
+    assert np.log(found / truth).std() < 0.35

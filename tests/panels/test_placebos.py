@@ -40,6 +40,23 @@ def test_one_tested_region_is_covered_where_clustered_errors_fail():
     assert np.mean(clustered) < 0.6
 
 
+def test_few_controls_that_fit_their_own_covariance_are_held_out():
+    def draw(seed):
+        rng = np.random.default_rng(seed)
+        values = rng.normal(size=(14, 40)) + rng.normal(size=(14, 2)) @ rng.normal(size=(2, 40))
+        parts, errors = total_of(values, (np.arange(14) < 1)[:, None] & (np.arange(40) >= 32))
+        return is_covered(parts, errors)
+
+    assert np.mean([*map(draw, range(DRAWS))]) > 0.95 - CHANCE
+
+
+def test_heavy_tails_cost_degrees_of_freedom():
+    rng = np.random.default_rng(4)
+    normal, heavy = rng.normal(size=(200, 12)), rng.standard_t(2.5, (200, 12))
+    tested = launch(1, normal.shape)
+    assert total_of(heavy, tested)[1].freedom < total_of(normal, tested)[1].freedom / 2
+
+
 def test_with_many_equal_regions_the_error_is_that_of_a_difference_in_differences():
     values = np.random.default_rng(0).normal(size=(3000, 12)) + 5 * np.sin(np.arange(3000))[:, None]
     _, errors = total_of(values, launch(2, values.shape))
