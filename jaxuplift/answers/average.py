@@ -208,10 +208,15 @@ def _by_group(
             "or rows, or no lever."
         )
     estimates: dict[Any, Estimate] = {label: estimate for label, (estimate, _) in found.items()}
-    return Results(estimates, groups.name, _p_value(scores, [*found.values()], averages.limit))
+    # Groups of whole regions are independent but for the controls, so only a scale is estimated.
+    are_apart = cells is not None and bool(
+        np.all((cells < 0) | (cells == cells.max(axis=1)[:, None]))
+    )
+    p_value = _p_value(scores, [*found.values()], averages.limit, are_apart)
+    return Results(estimates, groups.name, p_value)
 
 
-def _p_value(scores: Scores, groups: list[Measured], limit: float) -> float | None:
+def _p_value(scores: Scores, groups: list[Measured], limit: float, are_apart: bool) -> float | None:
     """Wald's test that the groups which have an interval all have the same uplift."""
     groups = [g for g in groups if g.estimate.upper - g.estimate.lower < 2 * limit]
     if len(groups) < 2:
@@ -222,6 +227,8 @@ def _p_value(scores: Scores, groups: list[Measured], limit: float) -> float | No
     statistic = differences @ np.linalg.pinv(contrast @ covariance @ contrast.T) @ differences
     if np.isinf(freedom):
         return float(special.chdtrc(tested, statistic))
+    if are_apart:
+        return float(special.fdtrc(tested, freedom, statistic / tested))
     # Hotelling's correction, for a covariance that rests on few clusters or populations.
     left = freedom - tested + 1
     if left < 1:

@@ -70,3 +70,13 @@ def test_rates_that_differ_by_noise_alone_have_a_strength_of_about_1(key):
         return adjusted_for_features(key, data).comparison.whole.strength[0]
 
     assert np.mean([strength(seed) ** 2 for seed in range(100)]) == pytest.approx(1, abs=0.42)
+
+
+def test_more_tested_regions_than_controls_are_tested_for_one_effect(key):
+    def p_value(seed, spread):
+        panel = geos(seed, shape=(50, 20), tested=30)
+        panel["sales"] += spread * (-1) ** panel.geo * panel.cost
+        return ju.average_uplift(key, panel_of(panel), by="geo").p_value
+
+    assert 0.25 < np.mean([p_value(seed, 0) for seed in range(12)]) < 0.75
+    assert p_value(0, 0.3) < 0.001
