@@ -257,8 +257,8 @@ def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
     ax.set_subplotspec(halves[0])
     below = figure.add_subplot(halves[1], sharex=ax)
     along: Any = np.arange(len(series.period)) if is_text else np.array(series.period)
-    drawn = ax.plot(along, series.actual, label="actual")
-    drawn += ax.plot(along, series.predicted, "--", label="predicted without the test")
+    ax.plot(along, series.actual, label="actual")
+    ax.plot(along, series.predicted, "--", label="predicted without the test")
     draw_line(below, along, (series.running_total, series.lower, series.upper), "running total")
     below.axhline(0, **GUIDE)
     ax.fill_between(
@@ -272,7 +272,7 @@ def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
     ax.tick_params(labelbottom=False)
     ax.set_ylabel("outcome of the tested regions")
     below.set(xlabel="period", ylabel="running total")
-    add_legend(ax, drawn)
+    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     return ax
 
 
