@@ -115,7 +115,9 @@ TAGS = {
         2,
         "step covariance stepped owner calibration calibration_covariance dual_calibration",
     ),
-    "unshrunk_rates": _tag(RateErrors, 3, "step covariance own_bias instruments"),
+    "unshrunk_rates": _tag(
+        RateErrors, 3, "step covariance own_bias instruments", {}, {"bias_form": None}
+    ),
     "stratum": _tag(Stratum, 3, "name levels role"),
     "units": _tag(Units, 3, "keys rows noise deviations", {}, {"tested": None}),
     "panel_rates": _tag(PanelRates, 3, "rate profile"),

@@ -87,6 +87,8 @@ def check_rates(rates: Rates) -> None:
         own_bias=(groups, treatments, treatments),
         instruments=(treatments,),
     )
+    if errors.bias_form is not None:
+        _shapes(errors, bias_form=(treatments, features, features))
     if rates.support is not None:
         _check_support(rates.support, count, width)
 

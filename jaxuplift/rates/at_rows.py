@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_lines, group_sums
+from jaxuplift.arrays.groups import group_forms, group_lines, group_sums
 from jaxuplift.arrays.linalg import diagonals, normalised, unit_columns
-from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.scaling import scaled
@@ -59,8 +59,7 @@ def rates_at(
         found, design = known, model.design(scaled(model.scaler, rows.x).z, known.centre)
     own_bias = rates.errors.own_bias[group]
     if not isinstance(model, CellRates):
-        # A population has one B, which is spread over its rows as the lever's variance is.
-        root = unit_columns(xp.sqrt(xp.maximum(diagonals(found.variance), 0)), rows.weight)
+        root = unit_columns(xp.sqrt(xp.maximum(_bias_shape(rates, found, design), 0)), rows.weight)
         own_bias = own_bias * root[:, :, None] * root[:, None]
     if rates.support is not None:
         covered = covered & is_supported(rates.support, rows.x, rows.population, rows.weight)
@@ -72,6 +71,17 @@ def rates_at(
             rates, units, rows._replace(weight=rows.weight * covered), group, found
         )
     return RatesAtRows(found, covered, design, group, step, own_bias, shares, noise)
+
+
+def _bias_shape(rates: Rates, found: RowRates, design: Values) -> Values:
+    """How a population's one B is spread over its rows, as rows by treatments.
+
+    It is flatter than V, and a score divides by V at each x, so V is only a rough stand-in.
+    """
+    if rates.errors.bias_form is None:
+        return diagonals(found.variance)
+    anywhere = xp.zeros(len(design), np.int32)
+    return each(lambda form: group_forms(form[None], (design, anywhere)), rates.errors.bias_form).T
 
 
 def _within(

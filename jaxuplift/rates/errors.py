@@ -79,6 +79,11 @@ def row_errors(
     prior_part = _block_diagonal(dot(bias * prior[:, None, None], bias.swapaxes(2, 3)))
     shrunk = dot(_block_diagonal(shrinker), meat).reshape(count, *2 * (treatments, features))
     own_bias = xp.sum(shrunk * dot(pooled[None], solver)[:, None, :, None], axis=(2, 4))
+    # Its form in ψ is pooled over the populations, so that a file need not hold each one's.
+    blocks = xp.diagonal(shrunk, axis1=1, axis2=3).transpose(3, 0, 1, 2)
+    bias_form = (
+        xp.sum(dot(blocks, solver[None]) * grams[None, :, :1, :1], axis=1) / rows.weight.sum()
+    )
     spread = dot(pooled[None, None], shrinker).swapaxes(0, 1)[:, None].swapaxes(2, 3)
     shrunk_noise = diagonals(xp.sum(shrunk * spread, axis=(2, 4)))
 
@@ -89,7 +94,10 @@ def row_errors(
         left = weighted - rows.weight[:, None] * group_lines(step, (design, rows.population))
         influence = Influence(solver, design, left, rows.population, rows.cluster)
     covariance = across * covariance + prior_part
-    errors = RateErrors(step, covariance, within * own_bias, _instruments(rows, fitted, count))
+    instruments = _instruments(rows, fitted, count)
+    errors = RateErrors(
+        step, covariance, within * own_bias, instruments, ratio(bias_form, unit[:, None, None] ** 2)
+    )
     return errors, across, influence, within * shrunk_noise
 
 

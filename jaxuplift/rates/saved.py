@@ -99,6 +99,8 @@ class RateErrors(NamedTuple):
     covariance: Values  # (groups, treatments·features, the same): of the unshrunk rates' error
     own_bias: Values  # (groups, treatments, treatments): its mean covariance with the shrunk rates
     instruments: Values  # (treatments,): the effective number of coefficients in the lever
+    # (treatments, features, features): B at x is in proportion to ψᵀ·this·ψ, or with none to V(x).
+    bias_form: Values | None = None
 
     def group_variances(self, exposure: Values) -> Values:
         flat = exposure.reshape(len(exposure), -1)

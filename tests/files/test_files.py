@@ -167,6 +167,7 @@ def test_rates_with_strata_keep_their_meaning(monkeypatch):
     assert relative(found.rates.apart()[:, 0], wanted.lever.to_numpy()) < 1e-3
     assert relative(found.rates.variance[:, 0, 0], wanted.variance.to_numpy()) < 1e-3
     assert relative(found.step[:, 0], wanted.step.to_numpy()) < 1e-3
+    assert relative(found.own_bias[:, 0, 0], wanted.own_bias.to_numpy()) < 1e-3
 
 
 def test_rates_of_a_panel_keep_their_meaning(monkeypatch):

@@ -31,3 +31,21 @@ def test_the_covariance_and_the_own_bias_of_tiny_populations_are_the_real_ones(k
     assert found.own_bias.mean() == pytest.approx(seen, rel=0.15)
     # Least squares on so few rows would be several times as noisy as t itself.
     assert np.mean(error**2) < 0.7
+
+
+@pytest.mark.filterwarnings("ignore:.*can expose a person")
+def test_the_own_bias_is_near_the_real_one_at_each_x(key):
+    """The rates spread twice as far where x is 1, but so few rows hardly show that to the step.
+
+    In proportion to V, the bias would be 28% too small where x is 0. The prior does not know that
+    level and slope go together, which leaves about half of that error.
+    """
+    rng, k = np.random.default_rng(1), np.repeat(range(COUNT), ROWS)
+    level, (x, other_x) = rng.normal(size=COUNT)[k], 1.0 * rng.integers(2, size=(2, len(k), 1))
+    t = (5 + level) * (1 + x[:, 0]) + 2 * rng.normal(size=len(k))
+    rates = jax.device_get(ju.fit_rates(key, ju.separate_labels(treatments=(x, t, k), dose=True)))
+    found = rates_at(rates, Inputs(other_x, t, k, np.ones(len(k)), None))
+    error = (found.rates.own + found.step)[:, 0] - (5 + level) * (1 + other_x[:, 0])
+    for rows in (other_x[:, 0] == 0, other_x[:, 0] == 1):
+        seen = np.mean(found.rates.apart()[rows, 0] * error[rows])
+        assert found.own_bias[rows].mean() == pytest.approx(seen, rel=0.2)
