@@ -61,6 +61,23 @@ def stratified(strata):
     return {"strata": strata or "none"} | found
 
 
+def panel(regions, periods):
+    """A total for each cell. A fifth of the regions are tested in the last fifth of the periods."""
+    rng, (region, period) = np.random.default_rng(0), np.indices((regions, periods)).reshape(2, -1)
+    cost = 1.0 * (region < regions / 5) * (period >= 0.8 * periods)
+    sales = rng.lognormal(size=regions)[region] * rng.normal(10, 1, len(cost)) + cost
+    table = pd.DataFrame({"region": region, "period": period, "cost": cost, "sales": sales})
+
+    def read():
+        spend = ju.cells(table, rate="cost")
+        return ju.from_frames(table, spend, "sales", population="region", period="period")
+
+    data = read()
+    calls = read, lambda: ju.lift(KEY, data).total, lambda: ju.fit(KEY, data, progress=False)
+    times = dict(zip(("read s", "lift s", "fit s"), warm(*calls, repeats=3), strict=True))
+    return {"regions": regions, "periods": periods} | times | {"peak MB": peak_megabytes()}
+
+
 def shortcuts():
     """A report's size does not matter, and cross-fitted data are not fitted again."""
     (x, y, k), (_, t, k_t) = tables(40_000, 5, populations=1000)
@@ -104,7 +121,9 @@ def main():
     fits = [apart(fitted, rows) for rows in (20_000, 200_000, 2_000_000)]
     fits += [apart(fitted, 40_000, 6, populations) for populations in (2, 2000)]
     strata = [apart(stratified, name) for name in (None, "court")]
-    results = {"stream_moments": streams, "fit": fits, "Strata": strata, "Shortcuts": shortcuts()}
+    panels = [apart(panel, *shape) for shape in ((210, 365), (10_000, 200), (1000, 2000))]
+    results = {"stream_moments": streams, "fit": fits, "Strata": strata, "Panels": panels}
+    results["Shortcuts"] = shortcuts()
     report.publish(results, given.json)
 
 
