@@ -48,6 +48,7 @@ def check_panel(encoding: Encoding, frames: Mapping[str, nw.DataFrame], rates: A
     if encoding.tested is not None and (rates is None or _marks_of(rates, encoding) is None):
         present = dict.fromkeys(column for frame in frames.values() for column in frame.columns)
         require_columns([encoding.tested], present, "Each table", " tested= needs it in one.")
+    region: Any = encoding.region
     period: Any = encoding.strata[0].name
     sides = []
     for table, frame in frames.items():
@@ -57,6 +58,11 @@ def check_panel(encoding: Encoding, frames: Mapping[str, nw.DataFrame], rates: A
     if rates is not None:
         sides.append(Given(np.array(encoding.strata[0].levels, object), "The rates' period"))
     labels = [*map(periods_of, sides)]
+    regions = max(
+        len(encoding.populations), *(f.get_column(region).n_unique() for f in frames.values())
+    )
+    cells = regions * max(map(len, labels))
+    checks.refuse_past(checks.MAX_CELLS, cells, "cells, counting every region in every period,")
     if len(labels) == 2:
         check_cut_alike(*labels)
 
@@ -93,8 +99,6 @@ def with_tested_cells(
     """Mark each table's rows. The outcomes get no marks if the budget is always on."""
     host_only("Reading a panel", data)
     encoding = data.encoding
-    cells = len(encoding.populations) * len(encoding.strata[0].levels)
-    checks.refuse_past(checks.MAX_CELLS, cells, "cells, counting every region in every period,")
     marks = {name: read_marks(frame, encoding.tested, name) for name, frame in frames.items()}
     _check_clusters(data)
     data = dataclasses.replace(data, clusters=0, nested=False)
