@@ -51,7 +51,7 @@ class Lift:
     per_unit: Estimate  # that over the added treatment
     relative: Estimate  # and over the predicted outcome, as a fraction
     placebo: float | None = None  # the p-value of the same estimate before the test
-    series: Series | None = None
+    series: Series | None = dataclasses.field(default=None, compare=False)
 
     def table(self) -> dict[str, list[Any]]:
         """A row per period, or with no periods one per figure, as columns for a `DataFrame`."""

@@ -57,7 +57,7 @@ def test_tested_regions_may_have_another_mix_of_people(key):
     assert lift.per_unit.value - average.value == pytest.approx(
         sales.a[sales.k < 8].mean() - sales.a.mean(), abs=0.06
     )
-    assert lift.total == ju.lift(key, with_exact_rates(sales)).total
+    assert lift == ju.lift(key, with_exact_rates(sales))
 
 
 def test_the_errors_are_those_of_the_regions_and_not_of_the_rows(key):
