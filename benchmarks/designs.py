@@ -71,13 +71,10 @@ def main():
     given = parser.parse_args()
     seeds = range(given.first, given.first + given.designs)
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
-    levels = [
-        {"option": option, "level": level} | summary(part)
-        for option in Options._fields
-        for level, part in rows.groupby(option)
-    ]
     flagged = rows[(rows.error > 2) | (rows.said != "")][["seed", "error", "said"]]
-    tables = {"All": [summary(rows)], "By option": levels, "Flagged": flagged.to_dict("records")}
+    tables = report.by_option(rows, Options._fields, summary) | {
+        "Flagged": flagged.to_dict("records")
+    }
     report.publish(tables, given.json)
 
 

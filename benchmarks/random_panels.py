@@ -170,13 +170,10 @@ def main():
     given = parser.parse_args()
     seeds = range(given.first, given.first + given.panels)
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
-    levels = [
-        {"option": option, "level": level} | summary(part)
-        for option in Options._fields
-        for level, part in rows.groupby(option)
-    ]
     flagged = rows[rows.said != ""][["seed", "total", "said"]].to_dict("records")
-    report.publish({"All": [summary(rows)], "By option": levels, "Flagged": flagged}, given.json)
+    report.publish(
+        report.by_option(rows, Options._fields, summary) | {"Flagged": flagged}, given.json
+    )
 
 
 if __name__ == "__main__":

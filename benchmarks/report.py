@@ -30,6 +30,16 @@ def hardware():
     }
 
 
+def by_option(rows, options, summary):
+    """A frame's summary, over all its rows and in each level of the columns `options`."""
+    levels = [
+        {"option": option, "level": level} | summary(part)
+        for option in options
+        for level, part in rows.groupby(option)
+    ]
+    return {"All": [summary(rows)], "By option": levels}
+
+
 def publish(tables, path):
     """Print each list of rows as a Markdown table."""
 
