@@ -38,6 +38,11 @@ def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
             f"have fewer than {FEWEST_CONTROLS} control regions, so their rows are left out: "
             f"{dropped.mean():.1%} of all."
         )
+    if len(lone := np.flatnonzero(np.count_nonzero(grid.size, axis=1) == 1)):
+        yield (
+            f"The region(s) {checks.show(data.encoding.populations[r] for r in lone)} have only "
+            "one period each, so they are compared with nothing. If they are mistyped, mend them."
+        )
     if comparison.placebo < _CHANCE:
         yield (
             f"The placebo test fails (p = {number(comparison.placebo, 2)}): the tested regions "

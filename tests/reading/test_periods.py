@@ -186,3 +186,9 @@ def test_a_file_keeps_its_own_marks_or_takes_those_of_the_outcomes(key, total):
         assert found.total[:4] == total
         with pytest.raises(ValueError, match="tested= needs it"):
             ju.from_frames(PANEL, rates, "sales", tested="test", **roles)
+
+
+def test_a_region_that_is_mistyped_once_is_told(key):
+    regions = ("r" + PANEL.geo.astype(str)).mask(PANEL.index == 3, "r0.")
+    with warns(r"\['r0\.'\] have only one period"):
+        ju.lift(key, panel_of(PANEL.assign(geo=regions)))
