@@ -189,10 +189,17 @@ def without_effects(values: np.ndarray, grid: Grid, effects: TwoWay) -> np.ndarr
 def compared(
     grid: Grid, rates: PanelRowRates, y: np.ndarray, outcome: np.ndarray, treatment: np.ndarray
 ) -> Comparison:
-    panel = grid.means(outcome), grid.means(y), grid.size, grid.tested
-    kriging = fit_kriging(*panel)
-    added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
-    gross = np.abs(rates.value).max(axis=0)
-    added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
-    found = Comparison(grid, rates, outcome, treatment, kriging, added, placebo_test(*panel))
-    return found._replace(whole=found.per_unit())
+    design = grid.means(y), grid.size, grid.tested
+    placebo, gross = placebo_test(grid.means(outcome), *design), np.abs(rates.value).max(axis=0)
+
+    def with_shocks_of(values: np.ndarray) -> Comparison:
+        kriging = fit_kriging(grid.means(values), *design)
+        added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
+        added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
+        found = Comparison(grid, rates, outcome, treatment, kriging, added, placebo)
+        return found._replace(whole=found.per_unit())
+
+    found = with_shocks_of(outcome)
+    # An always-on budget's effect would pass for noise, and the weights would then favour regions
+    # in which it happens to be small. So this is two-step generalised least squares.
+    return with_shocks_of(outcome - treatment @ found.whole.value) if found.is_always_on else found

@@ -80,3 +80,14 @@ def test_more_tested_regions_than_controls_are_tested_for_one_effect(key):
 
     assert 0.25 < np.mean([p_value(seed, 0) for seed in range(12)]) < 0.75
     assert p_value(0, 0.3) < 0.001
+
+
+def test_an_always_on_budgets_own_effect_is_no_part_of_the_regions_noise(key):
+    panel = geos(tested=30, launch=0)
+    cost = panel.cost * np.random.default_rng(0).lognormal(0, 0.4, len(panel))
+    without, found = (
+        adjusted_for_features(key, panel_of(panel.assign(cost=cost, sales=panel.base + u * cost)))
+        for u in (0, 3)
+    )
+    ratios = found.comparison.kriging.scale / without.comparison.kriging.scale
+    assert np.median(ratios) == pytest.approx(1, abs=0.15)
