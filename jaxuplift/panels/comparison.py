@@ -8,6 +8,7 @@ from scipy import linalg
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.arrays.values import Values
+from jaxuplift.data.status import is_identified
 from jaxuplift.panels.grid import Grid
 from jaxuplift.panels.kriging import Kriging, fit_kriging
 from jaxuplift.panels.placebos import RegionErrors, RegionParts, placebo_test, region_errors
@@ -200,6 +201,10 @@ def compared(
         return found._replace(whole=found.per_unit())
 
     found = with_shocks_of(outcome)
+    if not (found.is_always_on and is_identified(found.whole.strength).any()):
+        return found
     # An always-on budget's effect would pass for noise, and the weights would then favour regions
-    # in which it happens to be small. So this is two-step generalised least squares.
-    return with_shocks_of(outcome - treatment @ found.whole.value) if found.is_always_on else found
+    # in which it happens to be small. So this is two-step generalised least squares. An effect
+    # that is not identified is wild, and would put the rates' noise into the weights.
+    effects = found.whole.value * is_identified(found.whole.strength)
+    return with_shocks_of(outcome - treatment @ effects)
