@@ -17,6 +17,7 @@ from jax.typing import ArrayLike
 from jaxuplift.arrays.tracing import is_traced
 
 IDENTIFIED = 3.0  # standard errors that the first stage must stand from zero
+STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
 NOT_IDENTIFIED = (
     "The uplift is not identified: the populations' treatment policies cannot be told apart, "
     "so the estimate is noise. Use populations whose policies differ more, or more treatment rows."

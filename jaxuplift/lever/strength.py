@@ -4,11 +4,10 @@ from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
 from jaxuplift.arrays.matrices import eigenpairs
 from jaxuplift.arrays.values import Values, each, xp
-from jaxuplift.data.status import IDENTIFIED, is_identified
+from jaxuplift.data.status import IDENTIFIED, STRONGEST, is_identified
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.rates.fitting import Rates
 
-_STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
 # A treatment is mixed up with others if this much of it lies along a direction that the rates do
 # not move in: a small part, plus what three standard errors of that direction would explain.
 _MIXED, _MIXED_AT_MOST = 0.002, 0.3
@@ -37,7 +36,7 @@ def strength(rows: FirstStageRows, weight: Values, rates: Rates) -> Values:
         return linear.sum() + xp.sum(dot(dot(biases, v), v) ** 2)
 
     variance = each(variance_along, vectors.T * unit[None])
-    z = xp.maximum(values, 0) / xp.sqrt(variance + (values.max() / _STRONGEST) ** 2 + 1e-30)
+    z = xp.maximum(values, 0) / xp.sqrt(variance + (values.max() / STRONGEST) ** 2 + 1e-30)
 
     moves, loading = is_identified(z), vectors**2
     unmoved = dot(loading, 1.0 * ~moves)

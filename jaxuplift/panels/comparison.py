@@ -8,7 +8,7 @@ from scipy import linalg
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.arrays.values import Values
-from jaxuplift.data.status import is_identified
+from jaxuplift.data.status import STRONGEST, is_identified
 from jaxuplift.panels.grid import Grid
 from jaxuplift.panels.kriging import Kriging, fit_kriging
 from jaxuplift.panels.placebos import RegionErrors, RegionParts, placebo_test, region_errors
@@ -16,7 +16,6 @@ from jaxuplift.panels.two_way import TwoWay, two_way
 from jaxuplift.rates.fitting import Rates
 
 _ROUNDING = 1e-5  # of the rates that a contrast adds up: what float32 leaves where they cancel
-_STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
 
 
 class PanelRowRates(NamedTuple):
@@ -121,7 +120,7 @@ class Comparison(NamedTuple):
             for contrast, unit in zip(contrasts, units, strict=False)
         ]
         # An instrument that holds the same noise doubles its variance (Bekker, 1994).
-        return ((1 + self.is_always_on) * np.array(noise) + _STRONGEST**-2) ** -0.5
+        return ((1 + self.is_always_on) * np.array(noise) + STRONGEST**-2) ** -0.5
 
     def residuals(self, uplift: Values) -> np.ndarray:
         """What an uplift, by row or the same for all, and the two-way effects leave of y."""

@@ -13,6 +13,7 @@ from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.arrays.values import Values, as_columns, each, local
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.sampling import folds
+from jaxuplift.data.status import STRONGEST
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import CAPACITY, FOLDS
 from jaxuplift.learner.regression import Effort, regress
@@ -30,7 +31,6 @@ from jaxuplift.rates.saved import (
 )
 
 _EFFORT = Effort(kernel_steps=4, max_rules=6, search_rows=CAPACITY)
-_STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number
 
 
 def learn_panel_rates(seed: Values, data: SeparateLabels) -> Rates:
@@ -104,10 +104,10 @@ def _summary(units: Units, rate: Values, regions: int) -> FirstStage:
     square = (rate - mean(rate, sizes)) ** 2
     signal = np.maximum(sizes @ (square - noise), 0)
     error = np.sqrt(sizes**2 @ (2 * noise**2 + 4 * noise * np.maximum(square - noise, 0)))
-    strength = ratio(signal, np.maximum(error, signal / _STRONGEST))
+    strength = ratio(signal, np.maximum(error, signal / STRONGEST))
     if units.tested is not None:  # a few tested cells are lost among all the others' noise
         contrast = normalised(sizes * units.tested) - normalised(sizes * ~units.tested)
         gap = np.abs(contrast @ rate) * (0 < np.mean(units.tested) < 1)
-        error = np.maximum(np.sqrt(contrast**2 @ noise), gap / _STRONGEST)
+        error = np.maximum(np.sqrt(contrast**2 @ noise), gap / STRONGEST)
         strength = np.maximum(strength, ratio(gap, error))
     return FirstStage(totals, means, np.sqrt(variances), means, strength)
