@@ -75,8 +75,16 @@ def fit_lever(
     value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
 
     root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP))
-    variance = with_ridge(variance * root[:, :, None] * root[:, None], weight)
-    information = (typical > 0) / diagonals(inverse(variance))
+    variance = variance * root[:, :, None] * root[:, None]
+    return lever_of(value, variance, overlap, typical > 0, weight)
+
+
+def lever_of(
+    value: Values, variance: Values, overlap: Values, varies: Values, weight: Values
+) -> Lever:
+    """The lever d with this V. A treatment has no information unless its lever `varies`."""
+    variance = with_ridge(variance, weight)
+    information = varies / diagonals(inverse(variance))
     floor = xp.maximum(SMALL_LEVER**2 * mean(information, weight)[None] - information, 0)
     return Lever(value, inverse(variance + as_diagonals(floor)), information, overlap)
 

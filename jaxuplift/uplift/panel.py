@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.linalg import as_counts, as_diagonals, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import gram_inverse, inverse
+from jaxuplift.arrays.linalg import as_counts, gram, mean, normalised, ratio
+from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.values import Values, local, pick, stack
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.sampling import folds, seed_of
@@ -20,7 +20,7 @@ from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.problem import CAPACITY, FOLDS
 from jaxuplift.learner.regression import Effort, regress, shifted
 from jaxuplift.learner.scaling import Columns, fit_columns
-from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
+from jaxuplift.lever.centring import Lever, lever_of
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.fixed_effects import fixed_effects
 from jaxuplift.models.learned import Scaler
@@ -158,11 +158,8 @@ def _lever(
         spread[:, j] = np.sqrt(np.maximum(square.held_out, 0))
     spread = spread * np.abs(factor)
     variance = gram(lever, weight, lever) * spread[:, :, None] * spread[:, None]
-    safe = with_ridge(variance, weight)
-    information = lever.any(axis=0) / np.diagonal(inverse(safe), axis1=1, axis2=2)
-    floor = np.maximum(SMALL_LEVER**2 * mean(information, weight) - information, 0)
-    precision = inverse(safe + as_diagonals(floor))
-    found = Lever(factor * lever, precision, information, np.ones(lever.shape))
+    varies = np.asarray(lever.any(axis=0))
+    found = lever_of(factor * lever, variance, np.ones(lever.shape), varies, weight)
     return found, variance, factor[:, :, None] * own_bias
 
 
