@@ -1,9 +1,10 @@
 """The shocks that the two-way effects leave: their size in each region, and how long they last."""
 
 import numpy as np
-from scipy import fft, linalg, optimize, special, stats
+from scipy import fft, linalg, optimize, special
 
 from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.panels.grid import nearest_earlier
 from jaxuplift.panels.two_way import two_way
 
@@ -15,7 +16,8 @@ MOST_LEVERAGE = 0.95  # a region with more has next to no residual that could be
 
 def size_scores(level: np.ndarray) -> np.ndarray:
     """The levels' normal scores. They act as logarithms, but depend on no offset of the outcome."""
-    return special.ndtri(stats.rankdata(level) / (len(level) + 1))
+    below, through = sums_from_the_top(-level, np.ones(len(level)))
+    return special.ndtri((below + through + 1) / 2 / (len(level) + 1))
 
 
 def carried_forward(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
