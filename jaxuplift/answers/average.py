@@ -18,7 +18,7 @@ from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.status import IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import SeparateLabels, check_data
-from jaxuplift.lever.centring import LEAST_OVERLAP, with_ridge
+from jaxuplift.lever.centring import LEAST_OVERLAP, mean_diagonal, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.uplift.automatic import uplift_limit
 
@@ -137,7 +137,7 @@ class _Averages:
         """
         rows = self.scores.fitted.rows
         slopes = rows.row_rates.with_overall @ inverse(
-            with_ridge(rows.row_rates.variance, rows.weight)
+            with_ridge(rows.row_rates.variance, mean_diagonal(rows.row_rates.variance, rows.weight))
         )
         return self._balanced.along(slopes)
 

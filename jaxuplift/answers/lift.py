@@ -22,8 +22,8 @@ from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.panels.doubts import panel_doubts
 from jaxuplift.panels.grid import Grid
+from jaxuplift.uplift.crossfit import panel_comparison
 from jaxuplift.uplift.doubts import doubts_of_the_table
-from jaxuplift.uplift.panel import adjusted_for_features
 
 # Periods at which the running total's band is computed, at a pass over the cells each. It is
 # interpolated between them, and they lie closer at the start, where it bends most.
@@ -95,8 +95,7 @@ def lift(key: Array, data: SeparateLabels, *, level: float = 0.95) -> Any:
         scores = row_scores("lift", key, data)
         found = [_of_all_treatment(scores, j, level) for j in treatments]
     else:
-        fitted = data.fitted
-        comparison = fitted.rows.panel if fitted else adjusted_for_features(key, data).comparison
+        comparison = panel_comparison(key, data)
         for doubt in (*panel_doubts(comparison, data), *doubts_of_the_table(data)):
             warn(doubt)
         found = [_of_a_test(comparison, data, j, level) for j in treatments]

@@ -23,6 +23,7 @@ from jaxuplift.answers.errors import (
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, normalised
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
@@ -76,7 +77,7 @@ class Scores(NamedTuple):
 
     def gamma(self, treatment: int) -> Score:
         rows, uplift = self.fitted.rows, self.fitted.pilot.uplift
-        stage = rows.divided()
+        stage = rows.divided(Parameters())
         # V is only an estimate, so the weights are normalised to make V⁻¹R average 1.
         counted = rows.weight * rows.identified[:, treatment]
         scale = gain(1.0, mean(response(stage, treatment, treatment).value, counted))

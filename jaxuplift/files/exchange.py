@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
@@ -82,7 +83,7 @@ def _with_strength(rates: Rates, data: SeparateLabels) -> Rates:
     rows = rows if data.has_cells else counted_by_population(rows, count)
     found = rates_at(rates, rows, np.arange(len(rows.x)) if data.has_cells else None)
     mean_only = fixed_effects(rows.x, np.zeros(0, bool), rows, data.encoding)
-    stage = first_stage_rows(found.rates.apart(), found, mean_only)
+    stage = first_stage_rows(found.rates.apart(), found, mean_only, rows.population, Parameters())
     summary = rates.first_stage._replace(strength=strength(stage, rows.weight, rates))
     return dataclasses.replace(rates, first_stage=summary)
 

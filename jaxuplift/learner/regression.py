@@ -5,6 +5,7 @@ fold's Gram matrix, from which the candidates are fitted and stacked by their he
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,8 +14,9 @@ import numpy as np
 
 from jaxuplift.arrays.groups import by_group
 from jaxuplift.arrays.linalg import as_counts, dot, gram, mean, or_one, ratio
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.passes import row_sums, row_values
-from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
@@ -73,13 +75,13 @@ def regress(
     raw = Problem(
         columns.z, label * ones / top, multiplier * ones / bottom, as_counts(weight * ones), fold
     )
-    regression, held_out, noise = _regress(raw, columns, effort)
+    regression, values, noise = _regress(raw, columns, effort)
     # With no columns there is nothing to overfit, and means of other folds would only add noise.
     constant = regression.alpha()[0] * regression.terms.kernel.intercept
-    held_out = xp.where(columns.z.any(), held_out, constant)
+    values = xp.where(columns.z.any(), values, constant)
     unit = top / bottom
     regression = shifted(regression, 0.0, unit)._replace(unit=unit * regression.unit)
-    return Fit(regression, unit * held_out, noise)
+    return Fit(regression, unit * values, noise)
 
 
 def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
@@ -164,6 +166,19 @@ def shifted(
 def out_of_fold(regression: Regression, z: Values, fold: Values) -> Values:
     """h at each row, from the fit that left the row's fold out."""
     return _predict((regression.terms, regression.coefficients), (z, fold))
+
+
+def held_out(
+    parameters: Parameters, name: str, fit: Callable[[], Fit], z: Values, fold: Values
+) -> Values:
+    """The held-out values of one fit, or of a stack of them. Other rows get the same function."""
+    found = parameters.unkept(fit)
+    regression = parameters.overall(name, lambda: found.regression)
+    if found is not None:
+        return found.held_out
+    if regression.coefficients.ndim == 2:
+        return out_of_fold(regression, z, fold)
+    return each(lambda one: out_of_fold(one, z, fold), regression)
 
 
 def evaluate(terms: Terms, alpha: Values, z: Values) -> Values:

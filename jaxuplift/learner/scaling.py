@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.passes import map_blocks
 from jaxuplift.arrays.values import Values, interpolated, is_needed, normal_quantile, xp
 from jaxuplift.data.sampling import sample_rows
@@ -67,11 +68,19 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
 
 
 def fit_columns(
-    x: Values, weight: Values, linear: Values, group_size: int = 1
+    x: Values,
+    weight: Values,
+    linear: Values,
+    group_size: int = 1,
+    parameters: Parameters | None = None,
 ) -> tuple[Scaler, Columns]:
     """The scaler and the scaled table. `linear` columns enter raw, and not as normal scores."""
-    scaler = fit_scaler(x, weight, group_size)
-    scaler = _only_standardising(scaler, linear, x, weight) if is_needed(linear) else scaler
+
+    def fitted() -> Scaler:
+        scaler = fit_scaler(x, weight, group_size)
+        return _only_standardising(scaler, linear, x, weight) if is_needed(linear) else scaler
+
+    scaler = (parameters or Parameters()).overall("scaler", fitted)
     z, varies = scaled(scaler, x)
     return scaler, Columns(z, varies & ~widened(linear, z.shape[1]))
 

@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 from jaxuplift.arrays.linalg import as_diagonals, diagonals, mean, or_one, ratio
 from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
-from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.regression import Effort, Fit, held_out, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
 
@@ -34,80 +35,100 @@ class Lever(NamedTuple):
     information: Values  # (rows, treatments): the variance of the part of d that is its own
     overlap: Values  # (rows, treatments)
 
-    def identified(self, weight: Values) -> Values:
-        clear = self.information > SMALL_LEVER**2 * mean(self.information, weight)[None]
-        return clear & (self.overlap >= LEAST_OVERLAP)
+    def identified(self, weight: Values, parameters: Parameters) -> Values:
+        typical = parameters.overall("information", lambda: mean(self.information, weight))
+        return (self.information > SMALL_LEVER**2 * typical[None]) & (self.overlap >= LEAST_OVERLAP)
 
 
 def fit_lever(
-    rates: RowRates, columns: Columns, fixed: FixedEffects, weight: Values, fold: Values
+    rates: RowRates,
+    columns: Columns,
+    fixed: FixedEffects,
+    weight: Values,
+    fold: Values,
+    parameters: Parameters,
 ) -> Lever:
     """Centre the rates on the fixed effects, and then on x.
 
     The learner gets their standard score, so it has only to find what x tells of the population.
     """
-    within = fixed.residuals(rates.apart())
-    kept = ratio(mean(within**2, weight), mean(rates.apart() ** 2, weight))
+    apart = rates.apart()
+    within = apart - parameters.by_place("effects on the rates", lambda: fixed.fitted(apart))
+    kept = parameters.overall(
+        "kept", lambda: ratio(mean(within**2, weight), mean(apart**2, weight))
+    )
     kept = xp.sqrt(xp.where(kept > _RIDGE, kept, 0))
     variance = rates.variance * xp.outer(kept, kept)[None]
     spread = xp.sqrt(xp.maximum(diagonals(variance), 0))
-    typical = mean(spread**2, weight)[None]
+    typical = parameters.overall("variance", lambda: mean(spread**2, weight))[None]
     score = ratio(within, xp.maximum(spread, _RIDGE * xp.sqrt(typical)))
     counted = weight[:, None] * (spread > _RIDGE * xp.sqrt(typical))  # or else there is no score
 
-    def given_x(columns: Columns, values: Values, effort: Effort) -> Values:
-        def one(column: tuple[Values, Values]) -> Values:
-            return regress(columns, column[0], 1.0, column[1], fold, effort).held_out
+    def given_x(name: str, columns: Columns, values: Values, effort: Effort) -> Values:
+        def one(column: tuple[Values, Values]) -> Fit:
+            return regress(columns, column[0], 1.0, column[1], fold, effort)
 
-        return each(one, (values.T, counted.T)).T
+        return held_out(parameters, name, lambda: each(one, (values.T, counted.T)), columns.z, fold)
 
-    centre = given_x(columns.only(columns.nonlinear), score, _CENTRING)
+    centre = given_x("centre", columns.only(columns.nonlinear), score, _CENTRING).T
     overlap: Values
-    if len(fixed.basis) == 2 and not fixed.strata.codes:
+    if parameters.overall("is a pair", lambda: len(fixed.basis) == 2 and not fixed.strata.codes):
         # The score has two values, whose product is -1.
         other = ratio(-1.0, score)
         overlap = xp.where(score == 0, 1, (score - centre) * (centre - other))
         centre = xp.clip(centre, xp.minimum(score, other), xp.maximum(score, other))
     else:
-        overlap = given_x(_with_flags(columns), (score - centre) ** 2, _OVERLAP)
-    overlap = each(_calibrated, (overlap.T, (score - centre).T ** 2, counted.T)).T
-    value = fixed.residuals(spread * (score - centre))
-    value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
+        used = parameters.overall("with flags", lambda: _with_flags(columns))
+        with_flags = Columns(columns.z, used).only(used)
+        overlap = given_x("overlap", with_flags, (score - centre) ** 2, _OVERLAP).T
+    shown = overlap.T, (score - centre).T ** 2, counted.T
+    alone, raised = parameters.overall("calibration", lambda: each(_calibration, shown))
+    is_raised = (overlap < LEAST_OVERLAP) & (overlap > alone[None])
+    overlap = xp.where(is_raised, raised[None], xp.maximum(overlap, 0))
 
+    centred = spread * (score - centre)
+    value = centred - parameters.by_place("effects on the lever", lambda: fixed.fitted(centred))
+    value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
     root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP))
     variance = variance * root[:, :, None] * root[:, None]
-    return lever_of(value, variance, overlap, typical > 0, weight)
+    return lever_of(value, variance, overlap, typical > 0, weight, parameters)
 
 
 def lever_of(
-    value: Values, variance: Values, overlap: Values, varies: Values, weight: Values
+    value: Values,
+    variance: Values,
+    overlap: Values,
+    varies: Values,
+    weight: Values,
+    parameters: Parameters,
 ) -> Lever:
     """The lever d with this V. A treatment has no information unless its lever `varies`."""
-    variance = with_ridge(variance, weight)
-    information = varies / diagonals(inverse(variance))
-    floor = xp.maximum(SMALL_LEVER**2 * mean(information, weight)[None] - information, 0)
-    return Lever(value, inverse(variance + as_diagonals(floor)), information, overlap)
+    ridged = with_ridge(variance, parameters.overall("V", lambda: mean_diagonal(variance, weight)))
+    information = varies / diagonals(inverse(ridged))
+    typical = parameters.overall("own part of V", lambda: mean(information, weight))
+    floor = xp.maximum(SMALL_LEVER**2 * typical[None] - information, 0)
+    return Lever(value, inverse(ridged + as_diagonals(floor)), information, overlap)
 
 
-def with_ridge(variance: Values, weight: Values) -> Values:
-    """A covariance at each row, made safe to invert."""
+def mean_diagonal(variance: Values, weight: Values) -> Values:
+    return mean(xp.maximum(diagonals(variance), 0), weight)
+
+
+def with_ridge(variance: Values, typical: Values) -> Values:
+    """A covariance at each row, made safe to invert. `typical` is its `mean_diagonal`."""
     diagonal = xp.maximum(diagonals(variance), 0)
-    return variance + as_diagonals(
-        _RIDGE * (diagonal + _RIDGE * or_one(mean(diagonal, weight))[None])
-    )
+    return variance + as_diagonals(_RIDGE * (diagonal + _RIDGE * or_one(typical)[None]))
 
 
-def _with_flags(columns: Columns) -> Columns:
+def _with_flags(columns: Columns) -> Values:
     """The columns of people, and flags of whole populations, which may mark a lone one."""
     z = columns.z
-    kept = columns.nonlinear | xp.all(
-        (z == z.min(axis=0)[None]) | (z == z.max(axis=0)[None]), axis=0
-    )
-    return Columns(z, kept).only(kept)
+    is_flag = xp.all((z == z.min(axis=0)[None]) | (z == z.max(axis=0)[None]), axis=0)
+    return columns.nonlinear | is_flag
 
 
-def _calibrated(rows: tuple[Values, Values, Values]) -> Values:
-    """The predicted overlap, raised where it is low but the rows themselves show enough.
+def _calibration(rows: tuple[Values, Values, Values]) -> tuple[Values, Values]:
+    """The predicted overlap up to which rows are alone, and what other low ones are raised to.
 
     A regression overshoots in the tails. So, as in isotonic calibration, the rows that it calls
     alone are believed only as far up its ranking as their mean squared score stays low.
@@ -115,6 +136,5 @@ def _calibrated(rows: tuple[Values, Values, Values]) -> Values:
     overlap, square, weight = rows
     low = overlap < LEAST_OVERLAP
     _, surplus = sums_from_the_top(-overlap, weight * (square - LEAST_OVERLAP))
-    alone = overlap <= xp.max(xp.where(low & (surplus <= 0), overlap, -xp.inf))
-    shown = xp.maximum(mean(square, weight * (low & ~alone)), LEAST_OVERLAP)
-    return xp.where(low & ~alone, shown, xp.maximum(overlap, 0))
+    alone = xp.max(xp.where(low & (surplus <= 0), overlap, -xp.inf))
+    return alone, xp.maximum(mean(square, weight * (low & (overlap > alone))), LEAST_OVERLAP)

@@ -12,6 +12,7 @@ That is bias-corrected two-stage least squares (Nagar, 1959; Donald and Newey, 2
 from typing import NamedTuple
 
 from jaxuplift.arrays.linalg import apply, dot
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, xp
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.rates.at_rows import RatesAtRows
@@ -49,8 +50,15 @@ def left_of_own_rate(found: RatesAtRows, fixed: FixedEffects) -> Values:
     return xp.maximum(xp.prod(1 - found.shares, axis=1) - share * (leverage - 1), 0)
 
 
-def first_stage_rows(lever: Values, found: RatesAtRows, fixed: FixedEffects) -> FirstStageRows:
+def first_stage_rows(
+    lever: Values,
+    found: RatesAtRows,
+    fixed: FixedEffects,
+    population: Values,
+    parameters: Parameters,
+) -> FirstStageRows:
     """Centring takes from B the population's leverage, as in the jackknife of Kolesár (2013)."""
-    kept = left_of_own_rate(found, fixed)[:, None] * (lever != 0)
-    unshrunk, own_bias = lever + fixed.residuals(found.step), kept[:, :, None] * found.own_bias
-    return FirstStageRows(lever, unshrunk, own_bias, found.design, found.group, fixed.population)
+    left = parameters.by_place("left of own rate", lambda: left_of_own_rate(found, fixed))
+    step = found.step - parameters.by_place("effects on the step", lambda: fixed.fitted(found.step))
+    own_bias = (left[:, None] * (lever != 0))[:, :, None] * found.own_bias
+    return FirstStageRows(lever, lever + step, own_bias, found.design, found.group, population)

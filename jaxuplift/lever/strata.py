@@ -13,12 +13,14 @@ import numpy as np
 from jaxuplift.arrays.factors import Factors, factors
 from jaxuplift.arrays.linalg import apply, diagonals, gram, mean, normalised, ratio
 from jaxuplift.arrays.matrices import inverse
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, is_needed, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
-from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.lever.first_stage import FirstStageRows, left_of_own_rate
+from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.rates.at_rows import RatesAtRows
 from jaxuplift.rates.within import group_shares
 
@@ -69,23 +71,29 @@ def _in_levels(
     return factor, contrasts * (average[None] - noise) >= IDENTIFIED**2 * noise
 
 
-def tapered(lever: Lever, found: RatesAtRows, strata: Factors, left: Values) -> tuple[Lever, Taper]:
-    """The lever with the V to divide by, and its taper.
+def tapered(
+    lever: Lever, found: RatesAtRows, fixed: FixedEffects, parameters: Parameters
+) -> tuple[Lever, Taper]:
+    """The lever with the V to divide by, and its taper."""
 
-    `left` is the part of its own rate that centring leaves to a row's group.
-    """
-    shape = lever.value.shape
-    factor, elasticity, large = xp.ones(shape), xp.zeros(shape), xp.ones(shape, bool)
-    for j, share in enumerate(found.shares.T):
-        own, is_large = _in_levels(strata, j, lever.information, found.noise, share)
-        elasticity = elasticity + ratio(_STEEPNESS * share[:, None] * (1 - own), own)
-        factor, large = factor * own, large & is_large
+    def in_all_strata() -> tuple[Values, ...]:
+        shape = lever.value.shape
+        factor, elasticity, large = xp.ones(shape), xp.zeros(shape), xp.ones(shape, bool)
+        for j, share in enumerate(found.shares.T):
+            own, is_large = _in_levels(fixed.strata, j, lever.information, found.noise, share)
+            elasticity = elasticity + ratio(_STEEPNESS * share[:, None] * (1 - own), own)
+            factor, large = factor * own, large & is_large
+        return factor, elasticity, large, left_of_own_rate(found, fixed)
+
+    def over_all_rows() -> tuple[Values, Values]:
+        variance = gram(lever.value, normalised(fixed.weight), lever.value)
+        precision = inverse(with_ridge(variance[None], diagonals(variance)))
+        return xp.all(mean(1.0 * large, fixed.weight) > 0.5), precision
+
+    factor, elasticity, large, left = parameters.by_place("taper", in_all_strata)
+    measured, pooled = parameters.overall("pooled precision", over_all_rows)
     share = ratio(found.shares.sum(axis=1), left)  # V is raked to every stratum
-    measured = xp.all(mean(1.0 * large, strata.weight) > 0.5)
     slope = ratio(factor * elasticity, left[:, None])
-
-    variance = gram(lever.value, normalised(strata.weight), lever.value)
-    pooled = inverse(with_ridge(variance[None], xp.ones(1)))
     lever = lever._replace(
         precision=xp.where(measured, lever.precision, pooled),
         information=xp.where(measured, lever.information, 1 / diagonals(pooled)),

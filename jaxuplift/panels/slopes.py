@@ -15,7 +15,7 @@ from jaxuplift.panels.two_way import two_way
 def period_slopes(
     z: np.ndarray, residual: np.ndarray, grid: Grid, level: np.ndarray, half: np.ndarray
 ) -> np.ndarray:
-    """What those slopes add at each row. They come from within the untested cells.
+    """Those slopes at each row, and last an intercept. They come from within the untested cells.
 
     They are shrunk by their split-half reliability, by Spearman and Brown's formula.
     """
@@ -26,14 +26,15 @@ def period_slopes(
         fitted = effects.fitted(grid.sums(weight * within * (residual - found)))
         return fitted - fitted.mean(axis=1, keepdims=True)  # a region's own slope does no harm
 
-    for column in z.T:
+    lines = np.zeros((len(residual), z.shape[1] + 1))
+    for i, column in enumerate(z.T):
         within = grid.within_cells(column)
         first, second = (slopes(within, weight * (half == side)) for side in (0, 1))
         reliability = ratio(
             np.sum(grid.size * first * second), np.sum(grid.size * (first + second) ** 2) / 4
         )
         if reliability > 0:
-            found += (
-                reliability * grid.at_rows(slopes(within, weight)) * (column - mean(column, weight))
-            )
-    return found
+            lines[:, i] = reliability * grid.at_rows(slopes(within, weight))
+            lines[:, -1] -= lines[:, i] * mean(column, weight)
+            found += lines[:, i] * (column - mean(column, weight))
+    return lines

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.groups import group_forms, group_lines, group_sums
-from jaxuplift.arrays.linalg import diagonals, normalised, unit_columns
+from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels
@@ -20,7 +21,7 @@ from jaxuplift.rates.saved import (
     curves_at,
     unit_terms,
 )
-from jaxuplift.rates.support import is_supported
+from jaxuplift.rates.support import find_holes, is_supported
 from jaxuplift.rates.within import by_segment, group_shares, within_strata
 
 
@@ -36,16 +37,23 @@ class RatesAtRows(NamedTuple):
 
 
 def rates_at(
-    rates: Rates, rows: Inputs, cell: Values | None = None, known: RowRates | None = None
+    rates: Rates,
+    rows: Inputs,
+    cell: Values | None = None,
+    known: RowRates | None = None,
+    parameters: Parameters | None = None,
 ) -> RatesAtRows:
     """`rows` have the treatment side's columns. A `cell` of -1 marks one with no treatment data."""
+    parameters = parameters or Parameters()
     covered = xp.ones(len(rows.x), bool) if cell is None else cell >= 0
     model, units, group = rates.model, rates.units, rows.population
     if units is not None and rows.unit is not None:
         group = xp.maximum(rows.unit, 0)
         covered = covered & (rows.unit >= 0) & (units.rows[group] > 0)
-    overall = rates.first_stage.shrunk
-    mix = Mix(normalised(group_sums(rows.weight * covered, rows.population, len(overall))), overall)
+    overall, weight = rates.first_stage.shrunk, rows.weight * covered
+    mix = parameters.overall(
+        "mix", lambda: Mix(normalised(group_sums(weight, rows.population, len(overall))), overall)
+    )
     design: Values
     if isinstance(model, CellRates):
         assert cell is not None
@@ -59,16 +67,20 @@ def rates_at(
         found, design = known, model.design(scaled(model.scaler, rows.x).z, known.centre)
     own_bias = rates.errors.own_bias[group]
     if not isinstance(model, CellRates):
-        root = unit_columns(xp.sqrt(xp.maximum(_bias_shape(rates, found, design), 0)), rows.weight)
+        shape = xp.maximum(_bias_shape(rates, found, design), 0)
+        typical = parameters.overall("typical bias", lambda: mean(shape, rows.weight))
+        root = xp.sqrt(ratio(shape, typical[None]))
         own_bias = own_bias * root[:, :, None] * root[:, None]
-    if rates.support is not None:
-        covered = covered & is_supported(rates.support, rows.x, rows.population, rows.weight)
+    if (support := rates.support) is not None:
+        places = rows.x, rows.population
+        holes = parameters.overall("holes", lambda: find_holes(support, *places, rows.weight))
+        covered = covered & is_supported(support, holes, *places)
     step = group_lines(rates.errors.step, (design, group))
     shares: Values = xp.zeros((len(group), 0))
     noise = diagonals(own_bias) if units is None else units.noise[group]
     if units is not None:
         found, shares = _within(
-            rates, units, rows._replace(weight=rows.weight * covered), group, found
+            rates, units, rows._replace(weight=rows.weight * covered), group, found, parameters
         )
     return RatesAtRows(found, covered, design, group, step, own_bias, shares, noise)
 
@@ -85,22 +97,34 @@ def _bias_shape(rates: Rates, found: RowRates, design: Values) -> Values:
 
 
 def _within(
-    rates: Rates, units: Units, rows: Inputs, group: Values, pooled: RowRates
+    rates: Rates,
+    units: Units,
+    rows: Inputs,
+    group: Values,
+    pooled: RowRates,
+    parameters: Parameters,
 ) -> tuple[RowRates, Values]:
     """The rates within the strata, and the groups' shares of those."""
     model, strata = rates.model, rows.within(rates.encoding)
     finest, overall = strata.finest(), rates.first_stage.shrunk[units.keys[:, 0]]
+
+    def of_cells(cells: CellRates) -> tuple[RowRates, Values]:
+        bands = by_segment(cells.segment, units.keys[:, 1:], group, rows.weight)
+        terms = cells.rate[:, :, None], xp.ones((len(group), 1))
+        found = within_strata(pooled, *terms, overall, group, bands, finest)
+        return found, group_shares(group, bands)
+
     if isinstance(model, CellRates):
-        strata = by_segment(model.segment, units.keys[:, 1:], group, rows.weight)
-        rate, constant = model.rate[:, :, None], xp.ones((len(group), 1))
-        pooled = within_strata(pooled, rate, constant, overall, group, strata, finest)
-    elif isinstance(model, Curves):
+        return parameters.by_place("rates of cells", lambda: of_cells(model))
+    if isinstance(model, Curves):  # known rates come centred
         terms = unit_terms(model, units, rows.x)
-        pooled = within_strata(pooled, *terms, overall, group, strata, finest)
-    return pooled, group_shares(group, strata)  # known rates come centred
+        pooled = within_strata(pooled, *terms, overall, group, strata, finest, parameters)
+    return pooled, parameters.by_place("shares", lambda: group_shares(group, strata))
 
 
-def rates_at_outcomes(rates: Rates, data: SeparateLabels, rows: Inputs) -> RatesAtRows:
+def rates_at_outcomes(
+    rates: Rates, data: SeparateLabels, rows: Inputs, parameters: Parameters | None = None
+) -> RatesAtRows:
     annex, shared = local(data.annex("outcomes")), data.encoding.shared_columns()
     x = rows.x if shared == [*range(rows.x.shape[1])] else rows.x[:, np.array(shared, int)]
-    return rates_at(rates, rows._replace(x=x), annex.cell, annex.known)
+    return rates_at(rates, rows._replace(x=x), annex.cell, annex.known, parameters)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import apply, dot, gram, ratio
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.passes import row_values
 from jaxuplift.arrays.values import Values, each, pick, sigmoid, xp
 from jaxuplift.data.tables import RowRates
@@ -249,7 +250,12 @@ def unit_terms(curves: Curves, units: Units, x: Values) -> tuple[Values, Values]
 
 
 def panel_rates_at(
-    model: CellRates | PanelRates, x: Values, cell: Values, region: Values, weight: Values
+    model: CellRates | PanelRates,
+    x: Values,
+    cell: Values,
+    region: Values,
+    weight: Values,
+    parameters: Parameters | None = None,
 ) -> tuple[Values, Values]:
     """A panel's rates at these rows, and their slopes in the rates of the rows' cells.
 
@@ -259,8 +265,9 @@ def panel_rates_at(
     if isinstance(model, CellRates) or (profile := model.profile) is None:
         return rate, xp.ones_like(rate)
     z = scaled(profile.scaler, x).z
-    level, slope = (
-        values - segment_means(values, weight, row_codes(region[:, None]))
-        for values in (profile.level(z), profile.slope(z))
+    both = xp.column_stack([profile.level(z), profile.slope(z)])
+    centres = (parameters or Parameters()).by_place(
+        "centres of the profile", lambda: segment_means(both, weight, row_codes(region[:, None]))
     )
+    level, slope = xp.split(both - centres, 2, axis=1)
     return rate + level + slope * (rate - profile.centre[None]), 1 + slope

@@ -39,8 +39,8 @@ def fit_support(rows: Inputs, count: int) -> Support | None:
     return support._replace(empty=support.counts(x, population, counted) < _NEARLY_EMPTY)
 
 
-def is_supported(support: Support, x: Values, population: Values, weight: Values) -> Values:
-    """Whether the treatment side has data at each outcome row."""
+def find_holes(support: Support, x: Values, population: Values, weight: Values) -> Values:
+    """The bins, by column and slice, that have these outcome rows but no treatment data."""
     some_x, some_population, some_weight = pick((x, population, weight), thinned(weight, _ROWS))
     counts = support.counts(some_x, some_population, 1.0 * (some_weight > 0))
     rate = ratio(support.rows, counts[0].sum(axis=0)[: len(support.rows)])
@@ -53,7 +53,11 @@ def is_supported(support: Support, x: Values, population: Values, weight: Values
         together = xp.sum((stretch[:, None] == stretch[None]) * surplus[None], axis=1)
         return empty & (together > _MISSING_ROWS)
 
-    holes = each(holes_of, (support.empty, surplus))
+    return each(holes_of, (support.empty, surplus))
+
+
+def is_supported(support: Support, holes: Values, x: Values, population: Values) -> Values:
+    """Whether the treatment side has data at each outcome row."""
     if not is_needed(holes):
         return np.ones(len(x), bool)
     slices = support.slices(x, population)

@@ -9,6 +9,7 @@ import itertools
 from jaxuplift.arrays.factors import Factors, factors
 from jaxuplift.arrays.groups import group_forms, group_grams, group_lines, group_sums, row_codes
 from jaxuplift.arrays.linalg import diagonals, or_one, ratio
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, needed, put, xp
 from jaxuplift.data.tables import RowRates
 
@@ -21,14 +22,51 @@ def within_strata(
     group: Values,
     strata: Factors,
     finest: int,
+    parameters: Parameters | None = None,
 ) -> RowRates:
     """`coefficients` are groups by treatments by features, and `overall` groups by treatments.
 
     V(x, s) is exact in each level of the `finest` stratum.
     """
+    parameters, level = parameters or Parameters(), strata.codes[finest]
     _, treatments, width = coefficients.shape
     # Rows with the same group and levels have the same coefficients, so one stands for them all.
-    place = row_codes(xp.column_stack([group, *strata.codes]))
+    place = parameters.by_place(
+        "group and levels", lambda: row_codes(xp.column_stack([group, *strata.codes]))
+    )
+    centred, blocks = parameters.overall(
+        "centred rates", lambda: _centred(coefficients, overall, group, place, strata, finest)
+    )
+    apart = group_lines(centred, (features, place))
+    forms = [
+        group_forms(blocks[:, a * width : (a + 1) * width, b], (features, level))
+        for a, b in itertools.product(range(treatments), repeat=2)
+    ]
+    variance = xp.stack(forms, axis=1).reshape(-1, treatments, treatments)
+    with_overall = group_lines(
+        blocks[:, -treatments:].reshape(len(blocks), -1, width), (features, level)
+    )
+    factor = parameters.by_place(
+        "raking", lambda: _raking(apart, diagonals(variance), strata, finest)
+    )
+    return RowRates(
+        pooled.centre + apart,
+        pooled.centre,
+        factor * variance,
+        factor * with_overall.reshape(variance.shape),
+    )
+
+
+def _centred(
+    coefficients: Values,
+    overall: Values,
+    group: Values,
+    place: Values,
+    strata: Factors,
+    finest: int,
+) -> tuple[Values, Values]:
+    """The coefficients less the strata's effects, and their second moments in each finest level."""
+    _, treatments, width = coefficients.shape
     present = needed(group_sums(xp.ones(len(place)), place, len(place)) > 0)
     example = put(xp.arange(len(place)), place, len(place))[present]
     weight = group_sums(strata.weight, place, len(place))[present]
@@ -36,28 +74,12 @@ def within_strata(
 
     by_group = xp.column_stack([coefficients.reshape(len(coefficients), -1), overall])
     table = places.residuals(xp.asarray(by_group, float)[group[example]])
-    centred = table[:, :-treatments].reshape(-1, treatments, width)
-    apart = group_lines(centred, (features, place))
-
-    level, total = strata.codes[finest], strata.totals[finest]
-    unit = or_one(xp.abs(table).max(axis=0))
+    total, unit = strata.totals[finest], or_one(xp.abs(table).max(axis=0))
     second = group_grams(table / unit[None], weight, places.codes[finest], len(total))
     second = ratio(second, total[:, None, None]) * xp.outer(unit, unit)[None]
-    blocks = second[:, :, :-treatments].reshape(len(total), -1, treatments, width)
-    forms = [
-        group_forms(blocks[:, a * width : (a + 1) * width, b], (features, level))
-        for a, b in itertools.product(range(treatments), repeat=2)
-    ]
-    variance = xp.stack(forms, axis=1).reshape(-1, treatments, treatments)
-    with_overall = group_lines(
-        blocks[:, -treatments:].reshape(len(total), -1, width), (features, level)
-    )
-    factor = _raking(apart, diagonals(variance), strata, finest)
-    return RowRates(
-        pooled.centre + apart,
-        pooled.centre,
-        factor * variance,
-        factor * with_overall.reshape(variance.shape),
+    return (
+        table[:, :-treatments].reshape(-1, treatments, width),
+        second[:, :, :-treatments].reshape(len(total), -1, treatments, width),
     )
 
 

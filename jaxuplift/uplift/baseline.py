@@ -1,14 +1,15 @@
 """E[y | x], out of fold. Whatever it misses is noise in every estimate of the uplift."""
 
-import numpy as np
+from collections.abc import Callable
 
 from jaxuplift.arrays.factors import factors
 from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import as_counts, dot, mean, ratio
-from jaxuplift.arrays.values import Values, is_needed, iterate, xp
+from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.arrays.values import Values, each, is_needed, xp
 from jaxuplift.learner.candidates import weight_of
 from jaxuplift.learner.problem import CAPACITY, FOLDS
-from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.regression import Effort, Fit, held_out, regress
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
@@ -20,44 +21,74 @@ _SECOND = Effort(kernel_steps=4, max_rules=RULES, search_rows=CAPACITY)
 _HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is worth its time
 
 
-def fit_baseline(columns: Columns, label: Values, weight: Values, fold: Values) -> Values:
-    first = regress(columns, label, 1.0, weight, fold, _FIRST)
-    has_steps = weight_of(first.regression.stack, "rules") > _HAS_STEPS
+def fit_baseline(
+    columns: Columns,
+    label: Values,
+    weight: Values,
+    fold: Values,
+    parameters: Parameters | None = None,
+) -> Values:
+    parameters = parameters or Parameters()
+
+    def fitted(effort: Effort) -> Callable[[], Fit]:
+        return lambda: regress(columns, label, 1.0, weight, fold, effort)
+
+    first = held_out(parameters, "baseline", fitted(_FIRST), columns.z, fold)
+    has_steps = weight_of(parameters.of_table["baseline"].stack, "rules") > _HAS_STEPS
     if not is_needed(has_steps):
-        return first.held_out
-    change = regress(columns, label, 1.0, weight, fold, _SECOND).held_out - first.held_out
-    return first.held_out + has_steps * _stacked(change, label - first.held_out, weight)
+        return first
+    change = held_out(parameters, "baseline's steps", fitted(_SECOND), columns.z, fold) - first
+    part = parameters.overall("part of the steps", lambda: _helpful(change, label - first, weight))
+    return first + has_steps * part * change
 
 
-def _stacked(change: Values, residual: Values, weight: Values) -> Values:
-    """As much of a held-out change as lowers the loss."""
-    return xp.clip(ratio(dot(weight, change * residual), dot(weight, change**2)), 0, 1) * change
+def _helpful(change: Values, residual: Values, weight: Values) -> Values:
+    """The part of a held-out change that lowers the loss most."""
+    return xp.clip(ratio(dot(weight, change * residual), dot(weight, change**2)), 0, 1)
 
 
-def strata_slopes(z: Values, residual: Values, fixed: FixedEffects, fold: Values) -> Values:
-    """What each stratum's own slopes on x add to the baseline, out of fold."""
-    found = 0 * residual
-    for j in range(len(fixed.strata.codes)):
-        change = _random_slopes(z, residual - found, fixed, j, fold)
-        found = found + _stacked(change, residual - found, fixed.weight)
+def strata_slopes(
+    z: Values,
+    label: Values,
+    fixed: FixedEffects,
+    levels: Values,
+    fold: Values,
+    parameters: Parameters,
+) -> Values:
+    """What each stratum's own slopes on x add to the baseline that has left `label`."""
+    residual, found = parameters.unkept(lambda: fixed.residuals(label)), 0 * label
+
+    def added(j: int, found: Values) -> Values:
+        name = f"slopes in stratum {j}"
+        slopes, intercepts = parameters.overall(
+            name, lambda: _random_slopes(z, residual - found, fixed, j, fold)
+        )
+        own = levels[:, j] * FOLDS + fold
+        change = xp.sum(slopes[own] * z, axis=1) + intercepts[own]
+        return change * parameters.overall(
+            f"part of the {name}", lambda: _helpful(change, residual - found, fixed.weight)
+        )
+
+    for j in range(levels.shape[1]):
+        found = found + added(j, found)
     return found
 
 
 def _random_slopes(
     z: Values, residual: Values, fixed: FixedEffects, j: int, fold: Values
-) -> Values:
-    """Empirical Bayes, a column at a time, in the levels of one stratum.
+) -> tuple[Values, Values]:
+    """The slopes and the intercept in each level of one stratum, without each fold in turn.
 
-    They are fitted within the populations, so that they take up nothing that follows the lever.
+    They come from empirical Bayes, a column at a time. They are fitted within the populations, so
+    that they take up nothing that follows the lever.
     """
     weight, strata = as_counts(fixed.weight), fixed.strata
     level, count = strata.codes[j], len(strata.totals[j])
     pairs = factors([row_codes(xp.column_stack([fixed.population, level]))], [len(level)], weight)
     residual = ratio(residual, size := xp.sqrt(mean(residual**2, weight)))
 
-    def add_column(state: tuple[Values, Values]) -> tuple[Values, Values]:
-        i, total = state
-        column = xp.asarray(z[:, i, None], float)
+    def on_column(values: Values) -> tuple[Values, Values]:
+        column = xp.asarray(values[:, None], float)
         within = (column - pairs.means(column, 0))[:, 0]
         cross, square = (
             group_sums(weight * within * v, level * FOLDS + fold, count * FOLDS).reshape(-1, FOLDS)
@@ -66,7 +97,9 @@ def _random_slopes(
         other_cross, other_square = (s.sum(axis=1, keepdims=True) - s for s in (cross, square))
         # Products across the folds hold no noise, so this is unbiased for the slopes' variance.
         prior = xp.maximum(ratio(xp.sum(cross * other_cross), xp.sum(square * other_square)), 0)
-        slope = prior * other_cross / (1 + prior * other_square)
-        return i + 1, total + slope[level, fold] * (column - strata.means(column, j))[:, 0]
+        slope = size * prior * other_cross / (1 + prior * other_square)
+        sums = group_sums(strata.weight[:, None] * column, level, count)
+        return slope.ravel(), -(slope * ratio(sums, strata.totals[j][:, None])).ravel()
 
-    return size * iterate(add_column, (xp.zeros((), np.int32), 0 * residual), z.shape[1])[1]
+    slopes, intercepts = each(on_column, z.T)
+    return slopes.T, intercepts.sum(axis=0)

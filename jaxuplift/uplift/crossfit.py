@@ -8,10 +8,17 @@ from jax import Array
 
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import apply, ratio
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.sampling import seed_of
 from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.panels.comparison import Comparison
+from jaxuplift.rates.errors import Influence
+from jaxuplift.rates.fitting import Rates, learn_rates
+from jaxuplift.rates.panel import learn_panel_rates
+from jaxuplift.uplift.adjusting import adjusted_for_features
 from jaxuplift.uplift.effects import (
     Effects,
     PopulationMeans,
@@ -23,6 +30,7 @@ from jaxuplift.uplift.panel import fit_panel_pilot, panel_rows
 from jaxuplift.uplift.pilot import Pilot, backfitted_with_strata, fit_pilot
 from jaxuplift.uplift.rows import (
     FEWEST_ROWS,
+    LEVER_SEED,
     ResidualizedRows,
     Tick,
     cross_sectional_rows,
@@ -54,7 +62,31 @@ def residualized_rows(
         host_only("Fitting a panel", key, data)
     if data.fitted is not None:
         return local(data.fitted.rows)
-    return (panel_rows if data.encoding.is_panel else cross_sectional_rows)(key, data, tick)
+    rates, influence = rates_of(data)
+    return rows_of(seed_of(key), data, rates, Parameters(), tick)._replace(influence=influence)
+
+
+def rates_of(data: SeparateLabels) -> tuple[Rates, Influence | None]:
+    if data.rates is not None:
+        return local(data.rates), None
+    if data.encoding.is_panel:
+        return learn_panel_rates(LEVER_SEED, data), None
+    return learn_rates(LEVER_SEED, data)
+
+
+def rows_of(
+    seed: Values, data: SeparateLabels, rates: Rates, parameters: Parameters, tick: Tick
+) -> ResidualizedRows:
+    if not data.encoding.is_panel:
+        return cross_sectional_rows(seed, data, rates, parameters, tick)
+    return panel_rows(adjusted_for_features(seed, data, rates, parameters), data, parameters, tick)
+
+
+def panel_comparison(key: Array, data: SeparateLabels) -> Comparison:
+    """All that a test's lift needs, which has no model of the uplift's shape."""
+    if data.fitted is not None:
+        return data.fitted.rows.panel
+    return adjusted_for_features(seed_of(key), data, rates_of(data)[0], Parameters()).comparison()
 
 
 def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> CrossFit:

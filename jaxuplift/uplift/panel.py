@@ -6,107 +6,59 @@ noise. The level is then that of the kriging, which suits the shocks.
 """
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxuplift.arrays.linalg import as_counts, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.values import Values, local, pick, stack
-from jaxuplift.data.inputs import Inputs, inputs, population_columns
-from jaxuplift.data.sampling import folds, seed_of
+from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.arrays.values import Values, pick, stack
+from jaxuplift.data.inputs import inputs
+from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.problem import CAPACITY, FOLDS
-from jaxuplift.learner.regression import Effort, regress, shifted
-from jaxuplift.learner.scaling import Columns, fit_columns
+from jaxuplift.learner.regression import Effort, held_out, regress, shifted
+from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.centring import Lever, lever_of
 from jaxuplift.lever.first_stage import FirstStageRows
-from jaxuplift.lever.fixed_effects import fixed_effects
-from jaxuplift.models.learned import Scaler
-from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared, without_effects
-from jaxuplift.panels.grid import Grid, grid_of, has_rate, levels
-from jaxuplift.panels.slopes import period_slopes
-from jaxuplift.panels.two_way import TwoWay, two_way
-from jaxuplift.rates.panel import learn_panel_rates
-from jaxuplift.rates.saved import CellRates, PanelRates, panel_rates_at
-from jaxuplift.uplift.baseline import fit_baseline
+from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
+from jaxuplift.panels.comparison import Comparison, without_effects
+from jaxuplift.panels.grid import has_rate
+from jaxuplift.panels.two_way import TwoWay
+from jaxuplift.uplift.adjusting import Adjusted, plain_effects
 from jaxuplift.uplift.pilot import Pilot, fit_pilot, gain
 from jaxuplift.uplift.rows import LEVER_SEED, ResidualizedRows, Tick
 
 _FIRST_STAGE = Effort(kernel_steps=3, max_rules=4, search_rows=CAPACITY)
-_ROUNDING = 1e-6  # of a column's variance: with less left by the effects, it describes them
 
 
-class Adjusted(NamedTuple):
-    """A comparison, and what went into it that the uplift's shape needs too."""
+def panel_rows(
+    adjusted: Adjusted, data: SeparateLabels, parameters: Parameters, tick: Tick
+) -> ResidualizedRows:
+    grid, rates, rows = adjusted.grid, adjusted.rates, inputs(data, "outcomes")
+    comparison = parameters.unkept(adjusted.comparison)
+    effects = parameters.unkept(lambda: plain_effects(grid, adjusted.y))
+    weight, covered = as_counts(adjusted.weight), has_rate(data)
 
-    comparison: Comparison
-    effects: TwoWay  # by plain least squares, over the untested rows
-    scaler: Scaler
-    columns: Columns
-    fold: np.ndarray
+    def within(name: str, values: np.ndarray) -> np.ndarray:
+        fitted = parameters.by_place(name, lambda: values - without_effects(values, grid, effects))
+        return ((weight > 0) * (values - fitted).T).T
 
+    def mean_only() -> FixedEffects:
+        plain = dataclasses.replace(data.encoding, strata=())
+        counted = rows._replace(weight=weight, strata=None)
+        return fixed_effects(rows.x, np.zeros(0, bool), counted, plain)
 
-def adjusted_for_features(key: Array, data: SeparateLabels) -> Adjusted:
-    grid, rows = grid_of(data), inputs(data, "outcomes")
-    rows = rows._replace(weight=grid.weight)
-    rates, y = _row_rates(data, rows, grid), np.asarray(rows.label)
-    level = levels(grid.means(y), grid.size, grid.tested)
-    effects = two_way(grid.size * ~grid.tested, level)
-    described = population_columns(rows, len(grid.size))
-    scaler, columns = fit_columns(rows.x, rows.weight, described)
-    fold = np.asarray(folds(seed_of(key), data, "outcomes", FOLDS))
-
-    untested = grid.weight * ~grid.at_rows(grid.tested)
-    z = np.asarray(columns.z, float)
-    within = without_effects(z, grid, effects)
-    varies = columns.nonlinear & (mean(within**2, untested) > _ROUNDING)
-    solver = gram_inverse(within * varies, untested)
-
-    def line(values: np.ndarray) -> np.ndarray:
-        left = without_effects(values, grid, effects)
-        return z @ (solver @ ((untested[:, None] * within * varies).T @ left))
-
-    treatment = rates.value - line(rates.value)
-    supplied = local(data.outcome_table().mean)
-    outcome = y - (line(y) if supplied is None else supplied)
-    if supplied is None and varies.any():
-        left = without_effects(outcome, grid, effects)
-        outcome = outcome - fit_baseline(columns.only(varies), left, untested, fold)
-    of_people = varies & (mean(grid.within_cells(z) ** 2, untested) > _ROUNDING)
-    outcome = outcome - period_slopes(
-        z[:, of_people], grid.within_cells(outcome), grid, level, fold % 2
-    )
-    comparison = compared(grid, rates, y, outcome, treatment - mean(treatment, untested))
-    return Adjusted(comparison, effects, scaler, columns, fold)
-
-
-def _row_rates(data: SeparateLabels, rows: Inputs, grid: Grid) -> PanelRowRates:
-    rates = learn_panel_rates(LEVER_SEED, data) if data.rates is None else local(data.rates)
-    annex, shared = data.annex("outcomes"), np.array(data.encoding.shared_columns(), int)
-    group = np.maximum(np.asarray(annex.unit if annex.cell is None else annex.cell), 0)
-    assert isinstance(rates.model, CellRates | PanelRates)
-    value, slope = panel_rates_at(
-        rates.model, rows.x[:, shared], group, rows.population, rows.weight
-    )
-    share = np.bincount(group, grid.parts())[group]  # of a report's band in its cell
-    own_bias = (share[:, None] * slope)[:, None] * np.asarray(rates.errors.covariance)[group]
-    return PanelRowRates(rates, group, np.where(grid.weight[:, None] > 0, value, 0), own_bias)
-
-
-def panel_rows(key: Array, data: SeparateLabels, tick: Tick) -> ResidualizedRows:
-    comparison, effects, scaler, columns, fold = adjusted_for_features(key, data)
-    grid, rates, rows = comparison.grid, comparison.rates, inputs(data, "outcomes")
-    weight, covered = as_counts(grid.weight), has_rate(data)
     tick()
-    treatment = without_effects(comparison.treatment, grid, effects)
+    treatment = within("effects on the rates", adjusted.treatment)
+    instrument, own_bias = parameters.by_place(
+        "instrument", lambda: _instrument(comparison, effects, treatment)
+    )
+    tick()
     lever_fold = np.asarray(folds(LEVER_SEED, data, "outcomes", FOLDS))
-    lever, variance, own_bias = _lever(comparison, effects, treatment, columns, lever_fold)
-    tick()
-    constant = np.ones((len(weight), 1))
-    plain = dataclasses.replace(data.encoding, strata=())
-    mean_only = rows._replace(weight=weight, strata=None)
+    lever, variance, factor = _lever(
+        instrument * (weight > 0)[:, None], treatment, adjusted, lever_fold, parameters
+    )
+    own_bias, constant = factor[:, :, None] * own_bias, np.ones((len(weight), 1))
     tick()
     return ResidualizedRows(
         rates=rates.fitted,
@@ -117,28 +69,24 @@ def panel_rows(key: Array, data: SeparateLabels, tick: Tick) -> ResidualizedRows
         first_stage=FirstStageRows(
             lever.value, treatment, own_bias, constant, rates.group, rows.population
         ),
-        identified=lever.identified(weight) & covered[:, None],
-        strength=comparison.whole.strength,
-        label=without_effects(comparison.outcome, grid, effects),
+        identified=lever.identified(weight, parameters) & covered[:, None],
+        strength=parameters.overall("strength", lambda: comparison.whole.strength),
+        label=within("effects on the outcome", adjusted.outcome),
         weight=weight,
-        fold=fold,
-        scaler=scaler,
-        columns=columns,
-        fixed=fixed_effects(rows.x, np.zeros(0, bool), mean_only, plain),
+        fold=adjusted.fold,
+        scaler=adjusted.scaler,
+        columns=adjusted.columns,
+        fixed=parameters.unkept(mean_only),
         taper=None,
         has_lever=np.ones(treatment.shape, bool),
         panel=comparison,
     )
 
 
-def _lever(
-    comparison: Comparison,
-    effects: TwoWay,
-    treatment: np.ndarray,
-    columns: Columns,
-    fold: np.ndarray,
-) -> tuple[Lever, np.ndarray, np.ndarray]:
-    """The rates' regression on the instruments at each x, its variance V, and its own bias B."""
+def _instrument(
+    comparison: Comparison, effects: TwoWay, treatment: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The rates' regression on the imputation estimator's instruments, and its own bias B."""
     grid, weight = comparison.grid, normalised(comparison.grid.weight)
     contrasts = np.stack([*map(effects.contrast, comparison.targets(effects))], axis=2)
     instruments = grid.at_rows(ratio(contrasts, grid.size[:, :, None])) * (weight > 0)[:, None]
@@ -147,20 +95,38 @@ def _lever(
     size = np.sqrt(mean(instruments**2, weight))
     standard = ratio(instruments, size)
     slopes = np.linalg.pinv(gram(standard, weight, standard)) @ ratio(response, size[:, None])
-    lever, own_bias = standard @ slopes, ratio(slopes, size[:, None]).T @ own_bias
+    return standard @ slopes, ratio(slopes, size[:, None]).T @ own_bias
 
-    factor, spread = np.ones((2, *lever.shape))
-    for j in range(lever.shape[1] * bool(columns.z.any())):
-        d = lever[:, j]
-        own = regress(columns, treatment[:, j], d, weight, fold, _FIRST_STAGE).held_out
-        factor[:, j] = own * gain(1.0, ratio(weight @ (d * treatment[:, j]), weight @ d**2))
-        square = regress(columns, ratio(d**2, weight @ d**2), 1.0, weight, fold, _FIRST_STAGE)
-        spread[:, j] = np.sqrt(np.maximum(square.held_out, 0))
+
+def _lever(
+    instrument: np.ndarray,
+    treatment: np.ndarray,
+    adjusted: Adjusted,
+    fold: np.ndarray,
+    parameters: Parameters,
+) -> tuple[Lever, np.ndarray, np.ndarray]:
+    """The instrument times the rates' slope on it at each x, its variance V, and that slope."""
+    columns, weight = adjusted.columns, normalised(adjusted.weight)
+    second, response = parameters.overall(
+        "instrument's moments",
+        lambda: (gram(instrument, weight, instrument), weight @ (instrument * treatment)),
+    )
+
+    def given_x(name: str, label: np.ndarray, multiplier: np.ndarray | float) -> Values:
+        arguments = columns, label, multiplier, weight, fold, _FIRST_STAGE
+        return held_out(parameters, name, lambda: regress(*arguments), columns.z, fold)
+
+    factor, spread = np.ones((2, *instrument.shape))
+    for j in range(len(second) * parameters.overall("has x", lambda: bool(columns.z.any()))):
+        d, size = instrument[:, j], second[j, j]
+        own = given_x(f"first stage {j}", treatment[:, j], d)
+        factor[:, j] = own * gain(1.0, ratio(response[j], size))
+        spread[:, j] = np.sqrt(np.maximum(given_x(f"square {j}", ratio(d**2, size), 1.0), 0))
     spread = spread * np.abs(factor)
-    variance = gram(lever, weight, lever) * spread[:, :, None] * spread[:, None]
-    varies = np.asarray(lever.any(axis=0))
-    found = lever_of(factor * lever, variance, np.ones(lever.shape), varies, weight)
-    return found, variance, factor[:, :, None] * own_bias
+    variance, varies = second * spread[:, :, None] * spread[:, None], np.diag(second) > 0
+    ones = np.ones(instrument.shape)
+    lever = lever_of(factor * instrument, variance, ones, varies, weight, parameters)
+    return lever, variance, factor
 
 
 def fit_panel_pilot(

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxuplift.arrays.linalg import diagonals, dot, mean, ratio
 from jaxuplift.arrays.matrices import gram_inverse
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, local, xp
-from jaxuplift.data.inputs import placed, population_columns, separating_columns
-from jaxuplift.data.sampling import folds, seed_of
+from jaxuplift.data.inputs import Inputs, placed, population_columns, separating_columns
+from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
 from jaxuplift.lever.centring import Lever, fit_lever
-from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows, left_of_own_rate
+from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
 from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
@@ -23,7 +23,7 @@ from jaxuplift.models.learned import Scaler
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.rates.at_rows import rates_at_outcomes
 from jaxuplift.rates.errors import Influence
-from jaxuplift.rates.fitting import Rates, learn_rates
+from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.baseline import fit_baseline, strata_slopes
 
 FEWEST_ROWS = FOLDS  # in each population of each table, if there are two
@@ -36,6 +36,8 @@ Tick = Callable[[], Any]
 
 
 class ResidualizedRows(NamedTuple):
+    """Rows that had no part in the estimates have no `fixed` and no `panel`."""
+
     rates: Rates
     influence: Influence | None
     row_rates: RowRates
@@ -62,69 +64,78 @@ class ResidualizedRows(NamedTuple):
         """Whether most strata have too few treatment rows to divide by their own V."""
         return self.taper is not None and not self.taper.measured
 
-    def divided(self) -> FirstStageRows:
+    def divided(self, parameters: Parameters) -> FirstStageRows:
         """The first stage for V⁻¹d: a ratio at each x, among the contrasts of the populations."""
         if self.taper is not None:
             return self.taper.instrument(self.first_stage, self.lever)
-        # V is a mean over the levels of any categorical column, though some may have no lever.
-        square, weight = self.lever.value**2, self.weight[:, None] * self.has_lever
-        kept = ratio(xp.sum(weight * square, axis=0), weight.sum(axis=0))
-        scale = ratio(mean(square, self.weight), kept)[None] * self.has_lever
-        stage = self.first_stage.corrected(self.fixed.contrasts())
+
+        def in_levels_with_one() -> Values:
+            """V is a mean over the levels of any categorical column, though some have no lever."""
+            square, weight = self.lever.value**2, self.weight[:, None] * self.has_lever
+            kept = ratio(xp.sum(weight * square, axis=0), weight.sum(axis=0))
+            return ratio(mean(square, self.weight), kept)
+
+        scale = parameters.overall("scale of V", in_levels_with_one)[None] * self.has_lever
+        stage = self.first_stage.corrected(self.contrasts(parameters))
         return stage.along(scale[:, :, None] * self.lever.precision)
 
+    def contrasts(self, parameters: Parameters) -> Values:
+        return parameters.overall("contrasts", lambda: self.fixed.contrasts())
 
-def cross_sectional_rows(key: Array, data: SeparateLabels, tick: Tick) -> ResidualizedRows:
-    """Three stages, with a `tick` after each: the rates, the lever and the baseline."""
-    table, count = data.outcome_table(), len(data.encoding.populations)
-    rates, influence = (
-        learn_rates(LEVER_SEED, data) if data.rates is None else (local(data.rates), None)
-    )
-    rows = placed(data, "outcomes")
-    found = rates_at_outcomes(rates, data, rows)
+
+def cross_sectional_rows(
+    seed: Values, data: SeparateLabels, rates: Rates, parameters: Parameters, tick: Tick
+) -> ResidualizedRows:
+    """Three stages, with a `tick` after each: the rates at the rows, the lever and the baseline."""
+    encoding, count, rows = data.encoding, len(data.encoding.populations), placed(data, "outcomes")
+    found = rates_at_outcomes(rates, data, rows, parameters)
     weight = rows.weight * found.covered
     covered = rows._replace(weight=weight)
     tick()
 
-    described = population_columns(rows, count)
-    scaler, columns = fit_columns(rows.x, rows.weight, described)
-    fixed = fixed_effects(columns.z, described, covered, data.encoding)
+    described = parameters.overall("described", lambda: population_columns(rows, count))
+    scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
+    fixed = parameters.unkept(lambda: fixed_effects(columns.z, described, covered, encoding))
     fold = folds(LEVER_SEED, data, "outcomes", FOLDS)
-    lever = fit_lever(found.rates, columns, fixed, weight, fold)
-    first_stage = first_stage_rows(lever.value, found, fixed)
-    is_separated = xp.any(separating_columns(rows, count) & ~described) | (fixed.contrasts() <= 0)
-    has_lever = in_levels_with_a_lever(lever, found.noise, covered, described, data.encoding)
+    lever = fit_lever(found.rates, columns, fixed, weight, fold, parameters)
+    first_stage = first_stage_rows(lever.value, found, fixed, rows.population, parameters)
+    is_separated = parameters.overall(
+        "is separated",
+        lambda: xp.any(separating_columns(rows, count) & ~described) | (fixed.contrasts() <= 0),
+    )
+    has_lever = parameters.by_place(
+        "has a lever",
+        lambda: in_levels_with_a_lever(lever, found.noise, covered, described, encoding),
+    )
     taper = None
-    if data.encoding.strata:
-        lever, taper = tapered(lever, found, fixed.strata, left_of_own_rate(found, fixed))
+    if encoding.strata:
+        lever, taper = tapered(lever, found, fixed, parameters)
         has_lever = has_lever & (taper.factor > 0)
-    identified = lever.identified(weight) & has_lever & found.covered[:, None] & ~is_separated
-    has_rows = mean(1.0 * identified, weight) > _LEAST_IDENTIFIED
-    tick()
+    identified = lever.identified(weight, parameters) & has_lever
+    identified = identified & found.covered[:, None] & ~is_separated
 
-    fold = folds(seed_of(key), data, "outcomes", FOLDS)
-    if table.mean is None:
-        within = columns.only(columns.nonlinear)
-        # The effects may dwarf the rest, and be noise to the learner.
-        line = fixed.fitted(rows.label - _within_line(within.z, rows.label, fixed))
-        baseline = line + fit_baseline(within, rows.label - line, rows.weight, fold)
-        if data.encoding.strata:
-            left = fixed.residuals(rows.label - baseline)
-            baseline = baseline + strata_slopes(within.z, left, fixed, fold)
-    else:
-        left = rows.label - local(table.mean)  # any strata take up its level too
-        baseline = local(table.mean) + (left - fixed.strata.residuals(left))
+    def overall_strength() -> Values:
+        has_rows = mean(1.0 * identified, weight) > _LEAST_IDENTIFIED
+        return has_rows * strength(first_stage, weight, rates)
+
+    tick()
+    fold = folds(seed, data, "outcomes", FOLDS)
+    supplied = local(data.outcome_table().mean)
+    if supplied is None:
+        left = _less_baseline(rows, columns.only(columns.nonlinear), fixed, fold, parameters)
+    else:  # any strata take up its level too
+        left = fixed.strata.residuals(rows.label - supplied)
     tick()
     return ResidualizedRows(
         rates=rates,
-        influence=influence,
+        influence=None,
         row_rates=found.rates,
         covered=found.covered,
         lever=lever,
         first_stage=first_stage,
         identified=identified,
-        strength=has_rows * strength(first_stage, weight, rates),
-        label=fixed.residuals(rows.label - baseline),
+        strength=parameters.overall("strength", overall_strength),
+        label=left - parameters.by_place("effects on the residual", lambda: fixed.fitted(left)),
         weight=weight,
         fold=fold,
         scaler=scaler,
@@ -133,6 +144,20 @@ def cross_sectional_rows(key: Array, data: SeparateLabels, tick: Tick) -> Residu
         taper=taper,
         has_lever=has_lever,
     )
+
+
+def _less_baseline(
+    rows: Inputs, columns: Columns, fixed: FixedEffects, fold: Values, parameters: Parameters
+) -> Values:
+    # The effects may dwarf the rest, and be noise to the learner.
+    left = rows.label - parameters.by_place(
+        "effects on the outcome",
+        lambda: fixed.fitted(rows.label - _within_line(columns.z, rows.label, fixed)),
+    )
+    left = left - fit_baseline(columns, left, rows.weight, fold, parameters)
+    if rows.strata is None:
+        return left
+    return left - strata_slopes(columns.z, left, fixed, rows.strata, fold, parameters)
 
 
 def _within_line(z: Values, label: Values, fixed: FixedEffects) -> Values:

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.uplift.panel import adjusted_for_features
+from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.uplift.crossfit import panel_comparison
 from tests.helpers import build, geos, panel_of, shoppers, with_exact_rates
 
 
@@ -39,7 +40,7 @@ def test_a_segment_that_is_rare_in_the_tested_regions_gets_its_own_weight(key):
     sales, _ = shoppers()
     sales = sales[(sales.k >= 8) | (sales.a > 0) | (np.arange(len(sales)) % 4 == 0)]
     rows = ju.cross_fit(key, with_exact_rates(sales)).fitted.rows
-    response = rows.divided().response()[:, 0, 0]
+    response = rows.divided(Parameters()).response()[:, 0, 0]
     assert [response[sales.a < -0.3].mean(), response[sales.a > 0.3].mean()] == pytest.approx(
         [1, 1], abs=0.15
     )
@@ -67,7 +68,7 @@ def test_groups_of_an_always_on_budget_have_their_own_residuals(key):
 def test_rates_that_differ_by_noise_alone_have_a_strength_of_about_1(key):
     def strength(seed):
         data = build(*shoppers(seed, lambda d: 0.6, rows=2400), period="week", features=[])
-        return adjusted_for_features(key, data).comparison.whole.strength[0]
+        return panel_comparison(key, data).whole.strength[0]
 
     assert np.mean([strength(seed) ** 2 for seed in range(100)]) == pytest.approx(1, abs=0.42)
 
@@ -86,8 +87,8 @@ def test_an_always_on_budgets_own_effect_is_no_part_of_the_regions_noise(key):
     panel = geos(tested=30, launch=0)
     cost = panel.cost * np.random.default_rng(0).lognormal(0, 0.4, len(panel))
     without, found = (
-        adjusted_for_features(key, panel_of(panel.assign(cost=cost, sales=panel.base + u * cost)))
+        panel_comparison(key, panel_of(panel.assign(cost=cost, sales=panel.base + u * cost)))
         for u in (0, 3)
     )
-    ratios = found.comparison.kriging.scale / without.comparison.kriging.scale
+    ratios = found.kriging.scale / without.kriging.scale
     assert np.median(ratios) == pytest.approx(1, abs=0.15)

@@ -1,0 +1,109 @@
+"""A panel's outcome and rates, each less what x explains of it in the untested cells."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import mean
+from jaxuplift.arrays.matrices import gram_inverse
+from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.arrays.values import Values, local
+from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.sampling import folds
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.learner.problem import FOLDS
+from jaxuplift.learner.scaling import Columns, fit_columns
+from jaxuplift.models.learned import Scaler
+from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared, without_effects
+from jaxuplift.panels.grid import Grid, grid_of, levels
+from jaxuplift.panels.slopes import period_slopes
+from jaxuplift.panels.two_way import TwoWay, two_way
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.rates.saved import CellRates, PanelRates, panel_rates_at
+from jaxuplift.uplift.baseline import fit_baseline
+
+_ROUNDING = 1e-6  # of a column's variance: with less left by the effects, it describes them
+
+
+class Adjusted(NamedTuple):
+    grid: Grid  # or None, for rows that had no part in the estimates
+    weight: np.ndarray
+    rates: PanelRowRates
+    y: np.ndarray
+    outcome: np.ndarray
+    treatment: np.ndarray
+    scaler: Scaler
+    columns: Columns
+    fold: np.ndarray
+
+    def comparison(self) -> Comparison:
+        return compared(self.grid, self.rates, self.y, self.outcome, self.treatment)
+
+
+def plain_effects(grid: Grid, y: np.ndarray) -> TwoWay:
+    """By plain least squares, over the untested rows."""
+    return two_way(grid.size * ~grid.tested, levels(grid.means(y), grid.size, grid.tested))
+
+
+def adjusted_for_features(
+    seed: Values, data: SeparateLabels, fitted: Rates, parameters: Parameters
+) -> Adjusted:
+    rows, grid = inputs(data, "outcomes"), parameters.unkept(lambda: grid_of(data))
+    is_compared = parameters.by_place("is compared", lambda: grid.weight > 0)
+    rows = rows._replace(weight=rows.weight * is_compared if grid is None else grid.weight)
+    rates, y = _row_rates(data, fitted, rows, grid, parameters), np.asarray(rows.label)
+    described = parameters.overall("described", lambda: population_columns(rows, len(grid.size)))
+    scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
+    fold, z = np.asarray(folds(seed, data, "outcomes", FOLDS)), np.asarray(columns.z, float)
+
+    effects = parameters.unkept(lambda: plain_effects(grid, y))
+    untested = parameters.unkept(lambda: grid.weight * ~grid.at_rows(grid.tested))
+    within = parameters.unkept(lambda: without_effects(z, grid, effects))
+    varies = parameters.overall(
+        "varies", lambda: columns.nonlinear & (mean(within**2, untested) > _ROUNDING)
+    )
+
+    def slopes(values: np.ndarray) -> np.ndarray:
+        products = (untested[:, None] * within * varies).T @ without_effects(values, grid, effects)
+        return gram_inverse(within * varies, untested) @ products
+
+    treatment = rates.value - z @ parameters.overall("rates' line", lambda: slopes(rates.value))
+    centre = parameters.overall("untested rate", lambda: mean(treatment, untested))
+    supplied = local(data.outcome_table().mean)
+    outcome = y - (
+        z @ parameters.overall("outcome's line", lambda: slopes(y))
+        if supplied is None
+        else supplied
+    )
+    if supplied is None and varies.any():
+        left = parameters.unkept(lambda: without_effects(outcome, grid, effects))
+        outcome = outcome - fit_baseline(columns.only(varies), left, untested, fold, parameters)
+
+    of_people = parameters.overall(
+        "of people", lambda: varies & (mean(grid.within_cells(z) ** 2, untested) > _ROUNDING)
+    )
+
+    def lines_by_period() -> np.ndarray:
+        level = levels(grid.means(y), grid.size, grid.tested)
+        return period_slopes(z[:, of_people], grid.within_cells(outcome), grid, level, fold % 2)
+
+    lines = parameters.by_place("lines by period", lines_by_period)
+    outcome = outcome - np.sum(lines[:, :-1] * z[:, of_people], axis=1) - lines[:, -1]
+    weight = np.asarray(rows.weight)
+    return Adjusted(grid, weight, rates, y, outcome, treatment - centre, scaler, columns, fold)
+
+
+def _row_rates(
+    data: SeparateLabels, rates: Rates, rows: Inputs, grid: Grid, parameters: Parameters
+) -> PanelRowRates:
+    annex, shared = data.annex("outcomes"), np.array(data.encoding.shared_columns(), int)
+    group = np.maximum(np.asarray(annex.unit if annex.cell is None else annex.cell), 0)
+    assert isinstance(rates.model, CellRates | PanelRates)
+    value, slope = panel_rates_at(
+        rates.model, rows.x[:, shared], group, rows.population, rows.weight, parameters
+    )
+    share = parameters.by_place(
+        "band's share of its cell", lambda: np.bincount(group, grid.parts())[group]
+    )
+    own_bias = (share[:, None] * slope)[:, None] * np.asarray(rates.errors.covariance)[group]
+    return PanelRowRates(rates, group, np.where(rows.weight[:, None] > 0, value, 0), own_bias)
