@@ -1,6 +1,8 @@
 """The average uplift, overall and by group."""
 
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,14 @@ from scipy import special
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
 from jaxuplift.answers.groups import MAX_GROUPS, Groups, groups_of
 from jaxuplift.answers.panel import cells_of, per_unit_in
-from jaxuplift.answers.scores import Mean, Measured, Scores, moment, response
+from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
-from jaxuplift.arrays.linalg import as_diagonals, or_one, ratio
+from jaxuplift.answers.terms import Measured, Term, moment, response
+from jaxuplift.arrays.linalg import as_diagonals, or_one
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
-from jaxuplift.data.status import IDENTIFIED, is_identified, warn
+from jaxuplift.data.status import IDENTIFIED, warn
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.lever.centring import LEAST_OVERLAP, mean_diagonal, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
@@ -58,12 +61,10 @@ def average_uplift(
     check_request("average_uplift", key, data, target, level)
     groups = None if by is None else groups_of(data, by)
     scores = row_scores("average_uplift", key, data)
-    results: list[Any] = []
-    for j in range(len(data.encoding.treatments)):
-        if groups is None:
-            results.append(measure(scores, j, target, level).estimate)
-        else:
-            results.append(_by_group(scores, j, groups, target, level))
+    if groups is None:
+        results: list[Any] = [found.estimate for found in measure(scores, target, level)]
+    else:
+        results = _by_group(scores, by, groups, target, level)
     return by_treatment(data.encoding.treatments, results)
 
 
@@ -82,30 +83,53 @@ def check_request(
         )
 
 
-def measure(scores: Scores, treatment: int, target: str | None, level: float) -> Measured:
-    """The average over the whole table."""
-    found = overall(scores, treatment, target, level)
-    if scores.data.clusters and np.isinf(found.estimate.std_error):
+def measure(scores: Scores, target: str | None, level: float) -> list[Measured]:
+    """Each treatment's average over the whole table."""
+    found = overall(scores, target, level)
+    if scores.data.clusters and any(np.isinf(estimate.std_error) for estimate, _ in found):
         warn("There are too few clusters for a standard error. Leave out cluster=, or add some.")
     return found
 
 
-def overall(scores: Scores, treatment: int, target: str | None, level: float) -> Measured:
+def overall(scores: Scores, target: str | None, level: float) -> list[Measured]:
     """`measure`, with no warning."""
-    return _Averages(scores, treatment, level).within(np.ones(len(scores.mass)), target)
+
+    def terms(scores: Scores) -> Iterator[Term]:
+        for j in range(len(scores.data.encoding.treatments)):
+            yield _Averages(scores, j).term("all", np.ones(len(scores.mass)), target)
+
+    limit = float(uplift_limit(scores.data))
+    return [_clipped(found, limit) for found in scores.measured(terms, level)]
+
+
+def _clipped(found: Measured, limit: float) -> Measured:
+    estimate = found.estimate
+    ends = estimate.value, estimate.lower, estimate.upper
+    value, lower, upper = np.clip(ends, -limit, limit).tolist()
+    return found._replace(estimate=estimate._replace(value=value, lower=lower, upper=upper))
 
 
 class _Averages:
     """Averages of one treatment's uplift, which share the work that does not depend on the rows."""
 
-    def __init__(self, scores: Scores, treatment: int, level: float):
-        self.scores, self.treatment, self.level = scores, treatment, level
-        self.gamma, self.limit = scores.gamma(treatment), float(uplift_limit(scores.data))
+    def __init__(self, scores: Scores, treatment: int):
+        self.scores, self.treatment, self.gamma = scores, treatment, scores.gamma(treatment)
 
-    def within(self, rows: np.ndarray, target: str | None) -> Measured:
+    def term(self, name: Any, rows: np.ndarray, target: str | None) -> Term:
+        """The average in the rows that go by this name."""
+        name, identified = f"{name}, {self.treatment}", self.scores.fitted.rows.identified
+        chosen, strength, is_trimmed = self.scores.parameters.overall(
+            f"choice in {name}", lambda: self._choice(rows, target)
+        )
+        if chosen in TARGETS[2:]:
+            return self._weighted(name, rows, chosen, strength)
+        kept = rows * identified[:, self.treatment] if is_trimmed else rows
+        return Term(self.gamma, kept, chosen, strength)
+
+    def _choice(self, rows: np.ndarray, target: str | None) -> tuple[str, float, bool]:
+        """The target, its strength, and whether it leaves out the rows that are not identified."""
         scores, j = self.scores, self.treatment
-        strength = scores.strength(j, rows)
-        possible, kept = scores.domain([j], rows)
+        strength, possible = scores.strength(j, rows), scores.target([j], rows)
         if target is None and scores.fitted.rows.has_small_strata():
             target = "squared-gap-weighted"
         elif target is None and (strength >= CLEAR or scores.data.encoding.is_panel):
@@ -115,19 +139,10 @@ class _Averages:
             plain = scores.strength_of(self._overall, rows)[j]
             crossing = strength >= max(IDENTIFIED, plain + 1)
             target = "squared-gap-weighted" if crossing else "gap-weighted"
-
         if target == "all rows":  # unbounded, if some of them are not identified
             strength *= possible == target
-            estimate, error = scores.average(self.gamma, rows, target, self.level, strength)
-        elif target == "trimmed rows":
-            identified = rows * scores.fitted.rows.identified[:, j]
-            kept = identified if scores.mass @ identified else kept
-            estimate, error = scores.average(self.gamma, kept, target, self.level, strength)
-        else:
-            estimate, error = self._weighted(rows, target, strength)
-        ends = estimate.value, estimate.lower, estimate.upper
-        value, lower, upper = np.clip(ends, -self.limit, self.limit).tolist()
-        return Measured(estimate._replace(value=value, lower=lower, upper=upper), error)
+        has_any = scores.mass @ (rows * scores.fitted.rows.identified[:, j]) > 0
+        return target, strength, target == "trimmed rows" and bool(has_any)
 
     @cached_property
     def _overall(self) -> FirstStageRows:
@@ -136,9 +151,11 @@ class _Averages:
         That is the part of each population's overall rate which moves the treatment at x.
         """
         rows = self.scores.fitted.rows
-        slopes = rows.row_rates.with_overall @ inverse(
-            with_ridge(rows.row_rates.variance, mean_diagonal(rows.row_rates.variance, rows.weight))
+        variance = rows.row_rates.variance
+        typical = self.scores.parameters.overall(
+            "rates' variance", lambda: mean_diagonal(variance, rows.weight)
         )
+        slopes = rows.row_rates.with_overall @ inverse(with_ridge(variance, typical))
         return self._balanced.along(slopes)
 
     @cached_property
@@ -149,71 +166,69 @@ class _Averages:
             as_diagonals(1 / np.maximum(rows.lever.overlap, LEAST_OVERLAP))
         )
 
-    def _weighted(self, within: np.ndarray, target: str, strength: float) -> Measured:
+    def _weighted(self, name: str, within: np.ndarray, target: str, strength: float) -> Term:
         """An instrumental-variables estimate, which divides by no single row's lever."""
         scores, j, rows = self.scores, self.treatment, self.scores.fitted.rows
         if target == "gap-weighted":
-            stage = self._overall.corrected(rows.fixed.contrasts())
+            stage = self._overall.corrected(rows.contrasts(scores.parameters))
         else:
             stage = self._balanced.corrected(rows.rates.errors.instruments)
-        weight = within * scores.mass
-        left, right = (or_one(np.abs(part).max(axis=0)) for part in stage[:2])
-        solver = np.linalg.pinv(np.tensordot(weight, stage.response(), 1) / np.outer(left, right))
-        solver = solver / np.outer(right, left)
-        stage = stage.along(solver[None])  # each instrument is now blind to the other treatments
-        others = (weight * rows.label) @ stage.lever * (np.arange(len(solver)) != j)
-        parts = moment(stage, j, rows.label, others[None]), response(stage, j, j)
-        means = (scores.mean(part, within) for part in parts)
-        found = scores.ratio(*_given_the_rows(*means), target, self.level)
+
+        def solved() -> tuple[np.ndarray, np.ndarray]:
+            """What makes each instrument blind to the other treatments, and those ones' uplifts."""
+            weight = within * scores.mass
+            left, right = (or_one(np.abs(part).max(axis=0)) for part in stage[:2])
+            matrix = np.tensordot(weight, stage.response(), 1) / np.outer(left, right)
+            solver = np.linalg.pinv(matrix) / np.outer(right, left)
+            uplifts = solver @ ((weight * rows.label) @ stage.lever)
+            return solver, uplifts * (np.arange(len(solver)) != j)
+
+        solver, others = scores.parameters.overall(f"instruments in {name}", solved)
+        blind = stage.along(solver[None])
         # Fieller's interval needs no strength, unless the same noise has chosen the instrument.
-        many = len(scores.data.encoding.populations) > 2 or len(solver) > 1
-        chosen = many or target != "gap-weighted"
-        if not strength or (chosen and not is_identified(strength)):
-            return found._replace(estimate=found.estimate.unbounded())
-        return found
-
-
-def _given_the_rows(top: Mean, bottom: Mean) -> tuple[Mean, Mean]:
-    """The same ratio and error, with a denominator that is in doubt only through the rates.
-
-    Or else a few large regions, whose levers are known exactly, would leave it unbounded.
-    """
-    pulls = top.error.rows - ratio(top.value, bottom.value) * bottom.error.rows
-    return (
-        top._replace(error=top.error._replace(rows=pulls)),
-        bottom._replace(error=bottom.error._replace(rows=0 * pulls)),
-    )
+        is_pair = len(scores.data.encoding.populations) == 2 and len(solver) == 1
+        if strength and is_pair and target == "gap-weighted":
+            strength = np.inf
+        score = moment(blind, j, rows.label, others[None])
+        return Term(score, within, target, strength, divisor=response(blind, j, j))
 
 
 def _by_group(
-    scores: Scores, treatment: int, groups: Groups, target: str | None, level: float
-) -> Results:
-    averages = _Averages(scores, treatment, level)
-    found = {}
-    panel = scores.fitted.rows.panel
-    if (cells := panel and cells_of(groups.codes, panel)) is None:
-        present = np.flatnonzero(np.bincount(groups.codes, scores.mass) > 0)
-    else:
-        present = np.unique(cells[cells >= 0])
+    scores: Scores, by: Any, groups: Groups, target: str | None, level: float
+) -> list[Results]:
+    panel, treatments = scores.fitted.rows.panel, range(len(scores.data.encoding.treatments))
+    cells = None if panel is None else cells_of(groups.codes, panel)
+    counted = groups.codes[scores.mass > 0] if cells is None else cells[cells >= 0]
+    present, labels, limit = np.unique(counted), groups.labels, float(uplift_limit(scores.data))
     checks.refuse_past(MAX_GROUPS, len(present), "groups")
-    for i in present:
-        if panel is None or cells is None:
-            estimate, error = averages.within(1.0 * (groups.codes == i), target)
-        else:
-            estimate, error = per_unit_in(panel, cells == i, treatment, level)
-        found[groups.labels[i]] = Measured(estimate, error.compact())
-    if lone := [label for label, (estimate, _) in found.items() if np.isinf(estimate.std_error)]:
-        warn(
-            f"The group(s) {checks.show(lone)} have no standard error: each has too few clusters "
-            "or rows, or no lever."
-        )
-    estimates: dict[Any, Estimate] = {label: estimate for label, (estimate, _) in found.items()}
+
+    def terms(scores: Scores) -> Iterator[Term]:
+        codes = groups_of(scores.data, by).among(labels)
+        for averages in (_Averages(scores, j) for j in treatments):
+            yield from (averages.term(i, 1.0 * (codes == i), target) for i in present)
+
+    found: Iterator[Measured]
+    if panel is None or cells is None:
+        found = (_clipped(one, limit) for one in scores.measured(terms, level))
+    else:
+        found = (per_unit_in(panel, cells == i, j, level) for j in treatments for i in present)
     # Groups of whole regions are independent but for the controls, so only a scale is estimated.
     are_apart = cells is not None and bool(
         np.all((cells < 0) | (cells == cells.max(axis=1)[:, None]))
     )
-    p_value = _p_value(scores, [*found.values()], averages.limit, are_apart)
-    return Results(estimates, groups.name, p_value)
+    results = []
+    for _ in treatments:
+        own = [Measured(one.estimate, one.error.compact()) for one in islice(found, len(present))]
+        estimates: dict[Any, Estimate] = {
+            labels[i]: estimate for i, (estimate, _) in zip(present, own, strict=True)
+        }
+        if lone := [label for label, estimate in estimates.items() if np.isinf(estimate.std_error)]:
+            warn(
+                f"The group(s) {checks.show(lone)} have no standard error: each has too few "
+                "clusters or rows, or no lever."
+            )
+        results.append(Results(estimates, groups.name, _p_value(scores, own, limit, are_apart)))
+    return results
 
 
 def _p_value(scores: Scores, groups: list[Measured], limit: float, are_apart: bool) -> float | None:

@@ -197,9 +197,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         unidentified=tuple(encoding.treatments[j] for j in np.flatnonzero(~identified)),
         identified_rows=(rows.identified & identified)[one],
         populations=populations,
-        average=by_treatment(
-            names, [overall(scores, j, None, _LEVEL).estimate for j in range(len(names))]
-        ),
+        average=by_treatment(names, [found.estimate for found in overall(scores, None, _LEVEL)]),
         two_stage=by_treatment(names, textbook),
         first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),
         placebo=None if panel is None else panel.placebo_or_none(),

@@ -18,7 +18,7 @@ from jaxuplift.rates.saved import RateErrors
 class Error(NamedTuple):
     """How an estimate depends on each thing that is random. It is linear in the estimate."""
 
-    rows: np.ndarray  # each counted row's pull
+    rows: np.ndarray  # on unit noises that stand for the pulls of the counted rows
     weights: np.ndarray  # on those rows' outcomes
     populations: Any  # W_k, the sum of those weights
     clusters: Any  # the sum of each cluster's pulls
@@ -28,15 +28,15 @@ class Error(NamedTuple):
     def compact(self) -> "Error":
         """The same error, to be kept among many."""
         parts = ("populations", "clusters", "rates", "own_bias")
-        return self._replace(**{name: _sparse_row(getattr(self, name)) for name in parts})
+        return self._replace(**{name: sparse_row(getattr(self, name)) for name in parts})
 
 
-def _sparse_row(values: Any) -> sparse.csr_array:
+def sparse_row(values: Any) -> sparse.csr_array:
     return sparse.csr_array(values.reshape(1, -1))
 
 
 def _stacked(errors: Sequence[Error], name: str) -> sparse.csr_array:
-    return sparse.vstack([_sparse_row(getattr(error, name)) for error in errors], "csr")
+    return sparse.vstack([sparse_row(getattr(error, name)) for error in errors], "csr")
 
 
 def _products(parts: sparse.csr_array, times: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:

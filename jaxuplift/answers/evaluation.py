@@ -1,6 +1,7 @@
 """How well a model ranks and predicts, from held-out separate labels alone."""
 
 import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,12 @@ from jax import Array
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.joint import Curve
-from jaxuplift.answers.scores import Score, Scores
+from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
+from jaxuplift.answers.terms import Score, Term
 from jaxuplift.arrays.linalg import mean, normalised
-from jaxuplift.arrays.ranking import sums_from_the_top
+from jaxuplift.arrays.ranking import ranking
+from jaxuplift.arrays.values import Tree
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.printing import aligned
@@ -65,9 +68,14 @@ def predictions(model: Any, holdout: SeparateLabels) -> np.ndarray:
 
 
 class Ranked(NamedTuple):
-    """The target's rows in the order of a score, for one treatment."""
+    """The target's rows in the order of a score, for one treatment.
+
+    A large table takes its ranks from the sample. Each score holds the influence of the estimated
+    ranks, centred on the sample, so its mean over the table corrects them by one step.
+    """
 
     scores: Scores
+    name: str
     treatment: int
     gamma: Score
     target: str
@@ -83,14 +91,18 @@ class Ranked(NamedTuple):
             return np.ones(len(self.above))
         return np.clip((share - self.above) / np.maximum(self.through - self.above, 1e-12), 0, 1)
 
-    def average(self, score: Score, level: float) -> Estimate:
-        strength = float(self.scores.fitted.rows.strength[self.treatment])
-        return self.scores.average(score, self.kept, self.target, level, strength).estimate
+    def estimated(self, name: str, estimate: Callable[[], Tree]) -> Tree:
+        return self.scores.parameters.overall(f"{name} of {self.name}", estimate)
 
-    def with_ranks_estimated(self, score: Score, extra: np.ndarray) -> Score:
+    def term(self, score: Score) -> Term:
+        strength = float(self.scores.fitted.rows.strength[self.treatment])
+        return Term(score, self.kept, self.target, strength)
+
+    def with_ranks_estimated(self, name: str, score: Score, extra: np.ndarray) -> Score:
         """Add what estimating the ranks contributes to the error; its mean is taken out."""
-        extra = extra - extra[0]  # a constant cancels exactly, so rounding cannot pass for a gain
-        return score.plus(extra - self.part @ extra)
+        # A constant cancels exactly, so rounding cannot pass for a gain.
+        first, centre = self.estimated(name, lambda: (extra[0], self.part @ (extra - extra[0])))
+        return score.plus(extra - first - centre)
 
     def uplift(self) -> np.ndarray:
         return np.asarray(self.scores.fitted.pilot.uplift[:, self.treatment])
@@ -98,21 +110,41 @@ class Ranked(NamedTuple):
     def gain(self) -> Score:
         """The score whose mean is E[(rank - ½)·u]."""
         weighted = self.gamma.times(np.round(0.5 - (self.above + self.through) / 2, 9))
-        above, through = sums_from_the_top(self.values, self.part * self.uplift())
-        return self.with_ranks_estimated(weighted, (above + through) / 2)
+        gains = self.estimated("gains", lambda: ranking(self.values, self.part * self.uplift()))
+        return self.with_ranks_estimated("gain", weighted, np.mean(gains.sums(self.values), axis=0))
 
     def point(self, share: float) -> Score:
         """The score whose mean is the gain from treating the top `share`."""
-        chosen, near = self.top(share), self.top(share + _NEAR) - self.top(share - _NEAR)
-        at_threshold = mean(self.uplift(), self.part * near)
-        return self.with_ranks_estimated(self.gamma.times(chosen), -at_threshold * chosen)
+
+        def at_threshold() -> np.ndarray:
+            near = self.top(share + _NEAR) - self.top(share - _NEAR)
+            return mean(self.uplift(), self.part * near)
+
+        chosen = self.top(share)
+        extra = -self.estimated(f"uplift at {share}", at_threshold) * chosen
+        return self.with_ranks_estimated(f"point {share}", self.gamma.times(chosen), extra)
+
+    def quantile(self, start: float, end: float) -> Term:
+        """The uplift in the rows between these shares from the top."""
+        within = self.kept * (self.top(end) - self.top(start))
+        strength = self.estimated(
+            f"strength from {start}", lambda: self.scores.strength(self.treatment, within)
+        )
+        return Term(self.gamma, within, self.target, strength)
 
 
-def ranked(scores: Scores, treatment: int, values: np.ndarray) -> Ranked:
-    target, kept = scores.domain([treatment], np.ones(len(values)))
-    part = normalised(scores.mass * kept)
-    ranks = sums_from_the_top(values, part)
-    return Ranked(scores, treatment, scores.gamma(treatment), target, kept, part, values, *ranks)
+def ranked(scores: Scores, model: Any, name: str) -> Iterator[Ranked]:
+    """By the model's predictions, for each treatment."""
+
+    def one(treatment: int, values: np.ndarray) -> Ranked:
+        target, kept = scores.domain([treatment])
+        part, called = normalised(scores.mass * kept), f"{name} {treatment}"
+        order = scores.parameters.overall(f"ranks of {called}", lambda: ranking(values, part))
+        values = values if scores.parameters.is_estimating else order.nearest(values)
+        gamma, ranks = scores.gamma(treatment), order.sums(values)
+        return Ranked(scores, called, treatment, gamma, target, kept, part, values, *ranks)
+
+    return itertools.starmap(one, enumerate(predictions(model, scores.data).T))
 
 
 def evaluate(
@@ -130,26 +162,28 @@ def evaluate(
     """
     check_request("evaluate", key, holdout, None, level)
     checks.within(bins, 1, _MOST_BINS, "bins", closed=True)
-    given = predictions(model, holdout)
+    predictions(model, holdout)  # a model that does not suit the data is refused before the fit
     scores = row_scores("evaluate", key, holdout)
-    results = [_evaluation(ranked(scores, *column), bins, level) for column in enumerate(given.T)]
+    ends = [*itertools.pairwise(np.linspace(0, 1, bins + 1))][::-1]
+
+    def terms(scores: Scores) -> Iterator[Term]:
+        for rows in ranked(scores, model, "model"):
+            yield rows.term(rows.gain())
+            yield from (rows.term(rows.point(share)) for share in _SHARES)
+            yield from itertools.starmap(rows.quantile, ends)
+
+    estimates = (found.estimate for found in scores.measured(terms, level))
+
+    def with_intervals(count: int) -> np.ndarray:
+        return np.array([(e.value, e.lower, e.upper) for e in itertools.islice(estimates, count)]).T
+
+    def evaluation(rows: Ranked) -> Evaluation:
+        gain, curve = next(estimates), Curve(_SHARES, *with_intervals(len(_SHARES)))
+        predicted = [mean(rows.values, rows.part * (rows.top(b) - rows.top(a))) for a, b in ends]
+        return Evaluation(gain, curve, Calibration(np.array(predicted), *with_intervals(bins)))
+
+    results = [*map(evaluation, ranked(scores, model, "model"))]
     return by_treatment(holdout.encoding.treatments, results)
-
-
-def _evaluation(rows: Ranked, bins: int, level: float) -> Evaluation:
-    def quantile(start: float, end: float) -> tuple[Any, ...]:
-        within = rows.kept * (rows.top(end) - rows.top(start))
-        strength = rows.scores.strength(rows.treatment, within)
-        measured = rows.scores.average(rows.gamma, within, rows.target, level, strength).estimate
-        return mean(rows.values, rows.part * within), measured.value, measured.lower, measured.upper
-
-    points = (rows.average(rows.point(share), level) for share in _SHARES)
-    quantiles = itertools.starmap(quantile, itertools.pairwise(np.linspace(0, 1, bins + 1)))
-    return Evaluation(
-        rows.average(rows.gain(), level),
-        Curve(_SHARES, *np.array([(p.value, p.lower, p.upper) for p in points]).T),
-        Calibration(*np.array(list(quantiles))[::-1].T),
-    )
 
 
 def compare(
@@ -163,9 +197,12 @@ def compare(
     True
     """
     check_request("compare", key, holdout, None, level)
-    given = [predictions(model, holdout) for model in (first, second)]
-    scores, results = row_scores("compare", key, holdout), []
-    for j in range(len(holdout.encoding.treatments)):
-        ours, theirs = (ranked(scores, j, values[:, j]) for values in given)
-        results.append(ours.average(ours.gain().plus(theirs.gain().times(-1)), level))
-    return by_treatment(holdout.encoding.treatments, results)
+    for model in (first, second):
+        predictions(model, holdout)
+
+    def terms(scores: Scores) -> Iterator[Term]:
+        both = zip(ranked(scores, first, "first"), ranked(scores, second, "second"), strict=True)
+        return (ours.term(ours.gain().plus(theirs.gain().times(-1))) for ours, theirs in both)
+
+    measured = row_scores("compare", key, holdout).measured(terms, level)
+    return by_treatment(holdout.encoding.treatments, [found.estimate for found in measured])

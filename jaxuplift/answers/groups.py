@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, distinct, label_key
+from jaxuplift.data.labels import Label, distinct, label_key, positions
 from jaxuplift.data.tables import SeparateLabels
 
 MAX_GROUPS = 1_000
@@ -15,6 +15,10 @@ class Groups(NamedTuple):
     name: str
     labels: list[Label]
     codes: np.ndarray
+
+    def among(self, labels: list[Label]) -> np.ndarray:
+        """The codes, as positions among other labels, or -1."""
+        return self.codes if labels == self.labels else positions(self.labels, labels)[self.codes]
 
 
 def groups_of(data: SeparateLabels, by: Any) -> Groups:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,10 +11,12 @@ from jax import Array
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Estimate, Results, by_treatment
 from jaxuplift.answers.panel import TESTED, estimate_of, per_unit_in
-from jaxuplift.answers.scores import Score, Scores
+from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
+from jaxuplift.answers.terms import Score, Term
 from jaxuplift.arrays.groups import group_lines
-from jaxuplift.arrays.linalg import mean, normalised, ratio
+from jaxuplift.arrays.linalg import normalised, ratio
+from jaxuplift.arrays.values import Values
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, iso_moment
 from jaxuplift.data.printing import aligned, number
@@ -191,43 +194,86 @@ def _as_dates(labels: tuple[Label, ...]) -> list[Any]:
     return [moment.date() if are_days else moment for moment in moments]
 
 
+class _Added(NamedTuple):
+    """Values by row, or their weighted sums."""
+
+    rows: Any  # 1 in the target
+    rate: Any
+    gain: Any  # the rate times the fitted uplift
+    correction: Any  # the score's, at E[π | x]
+    exposed: Any
+    actual: Any  # the outcome, where the population is exposed
+
+
 def _of_all_treatment(scores: Scores, treatment: int, level: float) -> Lift:
     """Σ π·u: the fitted uplift at each row's own rate, plus its score's correction at E[π | x]."""
-    rows, data, j = scores.fitted.rows, scores.data, treatment
-    target, kept = scores.domain([j], np.ones(len(scores.mass)))
-    target = TESTED if target == "all rows" else target
-    rates = _rates(scores)
-    rate, uplift = rates[:, j], np.asarray(scores.fitted.pilot.uplift[:, j])
-    weight = kept * scores.mass / scores.mass[scores.mass > 0].mean()
-    expected = _expected_rates(scores, rates)[:, j]
+    target = TESTED if (found := scores.domain([treatment])[0]) == "all rows" else found
+    by_cell, (rows, mass) = scores.total(lambda scores: _added_sums(scores, treatment))
+    sums = _Added(*by_cell.sum(axis=0) * rows / mass)  # the weights average 1
+    slope = ratio(sums.gain + sums.correction, sums.rate)
 
-    def mean_of(factor: Any) -> Score:
-        """Of the rates times a factor, over these very rows. So their scatter is no error."""
-        zero = np.zeros(len(rate))
-        on_rates = np.outer(factor + zero, np.eye(rows.strength.size)[j])
-        return Score(zero + mean(rate * factor, weight), zero, on_rates, zero)
+    def terms(scores: Scores) -> Iterator[Term]:
+        """The rates are those of these very rows, so their scatter is no error."""
+        fitted, kept = scores.fitted, scores.domain([treatment])[1]
+        score = _correction(scores, treatment, _rates(scores)).plus(sums.gain / sums.rows)
+        unit, strength = np.eye(len(fitted.rows.strength))[treatment], fitted.rows.strength
+        for factor in (
+            fitted.pilot.uplift[:, treatment],
+            fitted.pilot.uplift[:, treatment] - slope,
+        ):
+            own = score._replace(on_rates=score.on_rates + np.outer(factor, unit))
+            yield Term(own, kept, target, float(strength[treatment]))
 
-    score = scores.gamma(j).plus(-uplift).times(expected).plus(mean_of(uplift))
-    strength, added = float(rows.strength[j]), weight @ rate
-    total = _times(scores.average(score, kept, target, level, strength).estimate, weight.sum())
-    slope = ratio(total.value, added)
-    at_slope = score.plus(mean_of(-slope)).plus(slope * mean(rate, weight))
-    per_unit = scores.average(at_slope, kept, target, level, strength).estimate
-    per_unit = _times(per_unit, ratio(weight.sum(), added))
-
-    y = np.asarray(inputs(data, "outcomes").label)
-    exposed = rows.rates.first_stage.rate[scores.population, j] != 0
-    found = Lift(total, per_unit, _relative(total, weight @ (exposed * y)))
-    if rows.panel is None:
-        return found
-    grid = rows.panel.grid
+    total, per_unit = (found.estimate for found in scores.measured(terms, level))
+    total, per_unit = _times(total, sums.rows), _times(per_unit, ratio(sums.rows, sums.rate))
+    lifted = Lift(total, per_unit, _relative(total, sums.actual))
+    if (panel := scores.fitted.rows.panel) is None:
+        return lifted
+    cells = _Added(*(by_cell * rows / mass).T.reshape(-1, *panel.grid.size.shape))
     actual, doses, gains = (
-        grid.sums(weight * exposed * v).sum(axis=0) for v in (y, rate, rate * uplift)
+        np.sum(part * (cells.exposed > 0), axis=0)
+        for part in (cells.actual, cells.rate, cells.gain)
     )
     gains = gains + (total.value - gains.sum()) * normalised(doses)
-    counts = np.sum(grid.sums(weight * exposed) > 0, axis=0)
+    counts = np.sum(cells.exposed > 0, axis=0)
     columns = counts, actual, actual - gains, doses, np.cumsum(gains), *_band(total, gains)
-    return dataclasses.replace(found, series=_series(data, grid, *columns))
+    return dataclasses.replace(lifted, series=_series(scores.data, panel.grid, *columns))
+
+
+def _added_sums(scores: Scores, treatment: int) -> tuple[np.ndarray, np.ndarray]:
+    """Those of `_Added` in each cell, and the table's number of rows and its weight."""
+    rows, rates, weight = scores.fitted.rows, _rates(scores), scores.domain([treatment])[1]
+    exposed = rows.rates.first_stage.rate[scores.population, treatment] != 0
+    values = _Added(
+        np.ones(len(rates)),
+        rates[:, treatment],
+        rates[:, treatment] * scores.fitted.pilot.uplift[:, treatment],
+        np.asarray(_correction(scores, treatment, rates).value),
+        exposed,
+        exposed * np.asarray(scores.data.outcome_table().label, float),
+    )
+    sums = scores.cell_sums((weight * scores.mass)[:, None] * np.column_stack(values))
+    totals = np.array([np.count_nonzero(scores.mass), scores.mass.sum()])
+    return sums.reshape(-1, len(values)), totals
+
+
+def _correction(scores: Scores, treatment: int, rates: np.ndarray) -> Score:
+    """Γ - f, times E[π | x], which says how much the uplift at x counts in the total."""
+    rows = scores.fitted.rows
+    expected = rates - rows.first_stage.unshrunk
+
+    def set_aside() -> Values:
+        if rows.panel is not None:
+            return rows.panel.treatment - rows.first_stage.unshrunk
+        features = len(scores.data.encoding.names)
+        if (~rows.columns.nonlinear & rows.columns.z.any(axis=0))[:features].any():
+            return 0 * expected
+        # The uplift does not vary with a control, and a region's size as a weight would add noise.
+        return rows.fixed.fitted(expected) - rows.fixed.strata.fitted(expected)
+
+    expected = expected - scores.parameters.by_place("effects on E[π | x]", set_aside)
+    uplift = scores.fitted.pilot.uplift[:, treatment]
+    return scores.gamma(treatment).plus(-uplift).times(expected[:, treatment])
 
 
 def _rates(scores: Scores) -> np.ndarray:
@@ -235,19 +281,12 @@ def _rates(scores: Scores) -> np.ndarray:
     rows = scores.fitted.rows
     stage, summary = rows.first_stage, rows.rates.first_stage
     rate = rows.row_rates.own + group_lines(rows.rates.errors.step, (stage.design, stage.group))
-    if rows.fixed.strata.codes:  # their effects were taken out, but each population's mean is known
+
+    def of_strata() -> Values:
+        """Their effects were taken out, but each population's mean is known."""
+        if not rows.fixed.strata.codes:
+            return 0 * rate
         population = rows.fixed.strata.beside(scores.population, len(summary.rate))
-        rate = rate - population.means(rate, 0) + summary.rate[scores.population]
-    return np.asarray(rate, float)
+        return summary.rate[scores.population] - population.means(rate, 0)
 
-
-def _expected_rates(scores: Scores, rates: np.ndarray) -> np.ndarray:
-    """E[π | x], which says how much the uplift at x counts in the total."""
-    rows = scores.fitted.rows
-    if rows.panel is not None:
-        return rates - rows.panel.treatment
-    expected, features = rates - rows.first_stage.unshrunk, len(scores.data.encoding.names)
-    if (~rows.columns.nonlinear & rows.columns.z.any(axis=0))[:features].any():
-        return expected
-    # The uplift does not vary with a control, and a region's size as a weight would only add noise.
-    return expected - rows.fixed.fitted(expected) + rows.fixed.strata.fitted(expected)
+    return np.asarray(rate + scores.parameters.by_place("strata's rates", of_strata), float)

@@ -6,8 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
-from jaxuplift.answers.scores import Measured, Score, Scores
-from jaxuplift.arrays.linalg import gram, normalised
+from jaxuplift.answers.scores import Scores
+from jaxuplift.answers.terms import Measured, Term
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import gram, normalised, or_one, ratio
 from jaxuplift.data.status import is_identified
 from jaxuplift.panels.comparison import Comparison, PerUnit
 from jaxuplift.panels.placebos import RegionErrors, covariance_of
@@ -33,33 +35,54 @@ class PanelScores(Scores):
         assert self.fitted.rows.panel is not None
         return self.fitted.rows.panel
 
-    def average(
-        self, score: Score, within: np.ndarray, target: str, level: float, strength: float
-    ) -> Measured:
-        """A score's level is that of least squares, so the kriging's is put in its place."""
-        comparison, stage, pilot = (
-            self.comparison(),
-            self.fitted.rows.first_stage,
-            self.fitted.pilot,
-        )
-        grid, part = comparison.grid, normalised(within * self.mass)
-        weight, on_rows = normalised(grid.weight), part * score.on_outcome
-        seen = gram(stage.lever, weight, stage.unshrunk)
-        on_level = np.linalg.pinv(seen.T, rtol=0) @ (on_rows @ stage.unshrunk)
-        least_squares = weight * (stage.lever @ on_level)
-        own_bias = np.einsum("r,j,rjk,rk", weight, on_level, stage.own_bias, pilot.uplift)
-        value = part @ score.value - least_squares @ pilot.residual - own_bias
+    def cell_sums(self, values: np.ndarray) -> np.ndarray:
+        cell = self.parameters.by_place("cell", lambda: self.comparison().grid.cell)
+        shape = self.parameters.overall("grid", lambda: self.comparison().grid.size.shape)
+        return group_sums(values, cell, shape[0] * shape[1]).reshape(*shape, *values.shape[1:])
 
-        on_rows = on_rows - least_squares
+    def _by_cell(self, weights: np.ndarray) -> np.ndarray:
+        """The sums of weights by row, and then those of the weights times the residual."""
+        weighted = (weights.T * self.fitted.pilot.residual).T
+        return np.stack([self.cell_sums(weights), self.cell_sums(weighted)])
+
+    def shared_sums(self) -> np.ndarray:
+        rows = self.fitted.rows
+        weight = (self.mass * (rows.weight > 0))[:, None]
+        return self._by_cell(np.column_stack([weight, weight * rows.first_stage.lever]))
+
+    def sums(self, term: Term) -> tuple[np.ndarray, ...]:
+        part = term.within * self.mass
+        on_rows = part * term.score.on_outcome
+        totals = np.array([part.sum(), part @ term.score.value])
+        return totals, on_rows @ self.fitted.rows.first_stage.unshrunk, self._by_cell(on_rows)
+
+    def measure(self, term: Term, sums: Any, shared: Any, level: float) -> Measured:
+        """A score's level is that of least squares, so the kriging's is put in its place."""
+        comparison, pilot = self.comparison(), self.fitted.pilot
+        grid, stage = comparison.grid, self.fitted.rows.first_stage
+        (_, value), on_rates, of_score = (part / or_one(sums[0][0]) for part in sums)
+        shared, weight = shared / shared[0, :, :, 0].sum(), normalised(grid.weight)
+        seen = gram(stage.lever, weight, stage.unshrunk)
+        on_level = np.linalg.pinv(seen.T, rtol=0) @ on_rates
+        least_squares = shared[..., 1:] @ on_level
+        own_bias = np.einsum("r,j,rjk,rk", weight, on_level, stage.own_bias, pilot.uplift)
+        value = value - least_squares[1].sum() - own_bias
+
+        on_cells, products = of_score - least_squares
         response = on_level @ (seen - np.tensordot(weight, stage.own_bias, 1))
-        contrast = comparison.kriging.effects.contrast(grid.sums(on_rows))
+        contrast = comparison.kriging.effects.contrast(on_cells)
         contrast += np.tensordot(response, comparison.whole.contrasts, 1)
-        within_cells = comparison.within_cells(on_rows, pilot.residual, stage.lever)
+        on_rows = normalised(term.within * self.mass) * term.score.on_outcome
+        within_cells = comparison.within_cells(
+            on_rows - weight * (stage.lever @ on_level),
+            products - on_cells * ratio(shared[1, :, :, 0], shared[0, :, :, 0]),
+            shared[0, :, :, 1:],
+        )
         errors = comparison.errors(contrast, pilot.residual, pilot.uplift, within_cells)
-        estimate = estimate_of(value, errors, target, level)
+        estimate = estimate_of(value, errors, term.target, level)
         weights = within_cells.on_rows + grid.at_rows(contrast) * grid.parts()
         return Measured(
-            estimate if is_identified(strength) else estimate.unbounded(),
+            estimate if is_identified(term.strength) else estimate.unbounded(),
             PanelError(weights, errors),
         )
 

@@ -10,8 +10,9 @@ from jax import Array
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Estimate
 from jaxuplift.answers.evaluation import predictions
-from jaxuplift.answers.scores import Score
+from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
+from jaxuplift.answers.terms import Score, Term
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
@@ -253,12 +254,18 @@ def evaluate_policy(
     check_request("evaluate_policy", key, holdout, None, level)
     if not isinstance(policy, Policy):
         raise ValueError(f"Expected the result of choose_policy, not {type(policy).__name__}.")
-    costs = checks.non_negative(at_outcome_rows(policy.cost_or(cost), holdout, "cost"), "cost")
-    treat = policy.decide(predictions(policy.model, holdout), costs)
-    scores = row_scores("evaluate_policy", key, holdout)
-    given = np.flatnonzero(treat.any(axis=0)).tolist() or [0]
-    target, kept = scores.domain(given, np.ones(len(treat)))
-    gains = (scores.gamma(j).plus(-costs[:, j]).times(treat[:, j]) for j in given)
-    strength = float(scores.fitted.rows.strength[given].min())
-    total = functools.reduce(Score.plus, gains)
-    return scores.average(total, kept, target, level, strength).estimate
+    rule, cost = policy._replace(treat=policy.treat[:0]), policy.cost_or(cost)
+
+    def decided(data: SeparateLabels) -> tuple[np.ndarray, np.ndarray]:
+        costs = checks.non_negative(at_outcome_rows(cost, data, "cost"), "cost")
+        return rule.decide(predictions(rule.model, data), costs), costs
+
+    given = np.flatnonzero(decided(holdout)[0].any(axis=0)).tolist() or [0]
+
+    def terms(scores: Scores) -> list[Term]:
+        (treat, costs), (target, kept) = decided(scores.data), scores.domain(given)
+        gains = (scores.gamma(j).plus(-costs[:, j]).times(treat[:, j]) for j in given)
+        strength = float(scores.fitted.rows.strength[given].min())
+        return [Term(functools.reduce(Score.plus, gains), kept, target, strength)]
+
+    return next(row_scores("evaluate_policy", key, holdout).measured(terms, level)).estimate

@@ -1,7 +1,8 @@
 """The best linear summary of the uplift."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -10,11 +11,13 @@ from jaxuplift.answers.average import check_request
 from jaxuplift.answers.estimate import Results, by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
-from jaxuplift.arrays.linalg import gram, mean, normalised, ratio
+from jaxuplift.answers.terms import Term
+from jaxuplift.arrays.linalg import gram, mean, ratio
 from jaxuplift.data import checks
 from jaxuplift.data.tables import SeparateLabels
 
 _COLLINEAR = 1e-5  # an eigenvalue of the columns' correlations that float32 cannot tell from 0
+_ROUNDING = 1e-9  # of a column's mean square: all the variance that a constant one is left with
 
 
 def linear_projection(
@@ -32,7 +35,7 @@ def linear_projection(
     True
     """
     check_request("linear_projection", key, data, None, level)
-    encoding, x = data.encoding, np.asarray(data.outcome_table().x)
+    encoding = data.encoding
     sources, levels, columns = encoding.sources(), encoding.levels(), []
     if on is None:
         on = [*dict.fromkeys(sources[: len(encoding.names)])]
@@ -43,37 +46,69 @@ def linear_projection(
     names = [encoding.names[i] for i in columns]
     if "intercept" in names:
         raise ValueError('A feature is called "intercept", which the result needs. Rename it.')
-    values = x[:, columns].astype(float) + np.array(encoding.origins())[columns]
-    scores = row_scores("linear_projection", key, data)
-    lines = [_project(scores, j, values, names, level) for j in range(len(encoding.treatments))]
-    return by_treatment(encoding.treatments, lines)
+    scores, treatments = row_scores("linear_projection", key, data), range(len(encoding.treatments))
+    # The columns are measured from near their means, where their products do not cancel.
+    centres = [
+        mean(_values(scores, columns), scores.mass * scores.domain([j])[1]) for j in treatments
+    ]
+
+    def grams(scores: Scores) -> Iterator[np.ndarray]:
+        for j, centre in enumerate(centres):
+            centred, gamma = _values(scores, columns) - centre, scores.gamma(j).value
+            design = np.column_stack([np.ones(len(gamma)), centred, gamma])
+            yield gram(design, scores.mass * scores.domain([j])[1], design)
+
+    lines = [
+        _line(matrix, centres[j], names, scores.domain([j])[0])
+        for j, matrix in enumerate(scores.total(lambda scores: [*grams(scores)]))
+    ]
+
+    def terms(scores: Scores) -> Iterator[Term]:
+        for j, line in enumerate(lines):
+            yield from line.terms(scores, j, _values(scores, columns))
+
+    estimates = (found.estimate for found in scores.measured(terms, level))
+    headings = ["intercept", *names]
+    results = [
+        Results(zip(headings, islice(estimates, len(headings)), strict=True), "term") for _ in lines
+    ]
+    return by_treatment(encoding.treatments, results)
 
 
-def _project(
-    scores: Scores, treatment: int, values: np.ndarray, names: list[str], level: float
-) -> Results:
-    every = np.ones(len(values))
-    target, kept = scores.domain([treatment], every)
-    weight = normalised(scores.mass * kept)
-    centre = mean(values, weight)
-    centred = values - centre
-    spread = np.sqrt(weight @ centred**2) * (np.ptp(values[weight > 0], axis=0) > 0)
-    standard = ratio(centred, spread)
-    sizes, directions = np.linalg.eigh(gram(standard, weight, standard))
+def _values(scores: Scores, columns: list[int]) -> np.ndarray:
+    x, origins = np.asarray(scores.data.outcome_table().x), np.array(scores.data.encoding.origins())
+    return x[:, columns].astype(float) + origins[columns]
+
+
+class _Line(NamedTuple):
+    centre: np.ndarray  # the columns' means
+    solver: np.ndarray  # the inverse of their covariance
+    average: float
+    slopes: np.ndarray
+
+    def terms(self, scores: Scores, treatment: int, values: np.ndarray) -> Iterator[Term]:
+        """Each coefficient is the mean of the scores, weighted by a combination of the columns."""
+        target, kept = scores.domain([treatment])
+        centred, strength = values - self.centre, float(scores.fitted.rows.strength[treatment])
+        residual = scores.gamma(treatment).plus(-self.average - centred @ self.slopes)
+        on_slopes = centred @ self.solver
+        weights = [1 - on_slopes @ self.centre, *on_slopes.T]
+        coefficients = [self.average - self.centre @ self.slopes, *self.slopes]
+        for weight, value in zip(weights, coefficients, strict=True):
+            yield Term(residual.times(weight).plus(value + 0 * weight), kept, target, strength)
+
+
+def _line(sums: np.ndarray, origin: np.ndarray, names: list[str], target: str) -> _Line:
+    """From the Gram matrix of 1, the columns less their `origin`, and the score."""
+    means = sums[0, 1:] / sums[0, 0]
+    covariance = sums[1:, 1:] / sums[0, 0] - np.outer(means, means)
+    variance = np.diag(covariance)[:-1]
+    spread = np.sqrt(variance * (variance > _ROUNDING * np.diag(sums)[1:-1] / sums[0, 0]))
+    sizes, directions = np.linalg.eigh(ratio(covariance[:-1, :-1], np.outer(spread, spread)))
     if (tied := np.sum(directions[:, sizes < _COLLINEAR] ** 2, axis=1) > 1e-3).any():
         listed = checks.show(names[i] for i in np.flatnonzero(tied))
         raise ValueError(
             f"Among the {target}, {listed} are constant or collinear. Leave one out of on=."
         )
-    # Each coefficient is the mean of the scores, weighted by one of these columns.
-    slopes = standard @ (directions / sizes) @ directions.T / spread
-    weights = np.column_stack([1 - slopes @ centre, slopes])
-    gamma, strength = scores.gamma(treatment), scores.strength(treatment, every)
-    coefficients = (weight * gamma.value) @ weights
-    residual = gamma.plus(-coefficients[0] - values @ coefficients[1:])
-    terms = (
-        residual.times(column).plus(value + 0 * column)
-        for column, value in zip(weights.T, coefficients, strict=True)
-    )
-    estimates = (scores.average(term, kept, target, level, strength).estimate for term in terms)
-    return Results(zip(["intercept", *names], estimates, strict=True), "term")
+    solver = (directions / sizes) @ directions.T / np.outer(spread, spread)
+    return _Line(origin + means[:-1], solver, means[-1], solver @ covariance[:-1, -1])

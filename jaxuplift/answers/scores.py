@@ -4,10 +4,12 @@ With the uplift f and the residual ỹ fitted on other rows, and the first stage
 
     Γ = f + V⁻¹(d·ỹ - R·f).
 
-The bias of mean(a·Γ) is only a product of two errors.
+The bias of mean(a·Γ) is only a product of two errors. Each mean and its error need only sums over
+the rows, so a table that is not in memory adds them up batch by batch.
 """
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,12 +21,14 @@ from jaxuplift.answers.errors import (
     count_clusters,
     products,
     rate_covariance,
+    sparse_row,
 )
-from jaxuplift.answers.estimate import Estimate, ratio_estimate
+from jaxuplift.answers.estimate import ratio_estimate
+from jaxuplift.answers.terms import Measured, Score, Term, moment, response
 from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import effective_size, mean, normalised
+from jaxuplift.arrays.linalg import effective_size, mean, normalised, or_one, ratio
 from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, pick
+from jaxuplift.arrays.values import Tree, Values, pick
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.first_stage import FirstStageRows
@@ -35,64 +39,58 @@ from jaxuplift.uplift.effects import satterthwaite
 from jaxuplift.uplift.pilot import gain
 
 
-class Score(NamedTuple):
-    """A value for each outcome row, and how it depends on the row's outcome and rates."""
+class _Sums(NamedTuple):
+    """Those of a term, weighted by p = within·mass. Its values v are the scores' and then 1."""
 
-    value: Values
-    on_outcome: Values
-    on_rates: Values  # (rows, treatments)
-    own_bias: Values  # the part of the value that corrects for it
-
-    def times(self, factor: Any) -> "Score":
-        factor = np.asarray(factor, float)
-        value, on_outcome, on_rates, own_bias = self
-        return Score(
-            factor * value, factor * on_outcome, factor[..., None] * on_rates, factor * own_bias
-        )
-
-    def plus(self, other: "Score | Values") -> "Score":
-        if isinstance(other, Score):
-            return Score(*map(np.add, self, other))
-        return self._replace(value=self.value + other)
+    rows: np.ndarray  # how many count
+    squares: np.ndarray  # Σ p²·vvᵀ / (1 - h)², as in MacKinnon and White's HC3
+    clusters: np.ndarray  # (clusters, values): Σ p·v, with one cluster if the data have none
+    populations: np.ndarray  # (populations, values): the same of the weights on the outcome
+    own_bias: np.ndarray  # (populations, scores)
+    rates: np.ndarray  # (scores, groups, treatments, features)
 
 
-class Mean(NamedTuple):
-    value: float
-    error: Error
-    clusters: int  # that hold its rows
-
-
-class Measured(NamedTuple):
-    estimate: Estimate
-    error: Any  # an Error, or a panel's kind of one
-
-
-class Scores(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Scores:
     fitted: CrossFit
     data: SeparateLabels
     mass: np.ndarray
-    population: np.ndarray
     leverage: np.ndarray  # of each row, on the levers and the columns of whole populations
-    strata_within_clusters: int  # nested levels whose effects cost the clusters nothing
+    parameters: Parameters  # whatever an answer estimates from these rows
+    strata_within_clusters: int = 0  # nested levels whose effects cost the clusters nothing
+    # If these rows are a sample: the sum of a function of the Scores of each batch of the table.
+    over_table: Callable[[Callable[["Scores"], Any], Parameters], Any] | None = None
+
+    @property
+    def population(self) -> np.ndarray:
+        return np.asarray(self.data.outcome_table().population)
 
     def gamma(self, treatment: int) -> Score:
         rows, uplift = self.fitted.rows, self.fitted.pilot.uplift
-        stage = rows.divided(Parameters())
+        stage, counted = rows.divided(self.parameters), rows.weight * rows.identified[:, treatment]
         # V is only an estimate, so the weights are normalised to make V⁻¹R average 1.
-        counted = rows.weight * rows.identified[:, treatment]
-        scale = gain(1.0, mean(response(stage, treatment, treatment).value, counted))
+        scale = self.parameters.overall(
+            f"scale of score {treatment}",
+            lambda: gain(1.0, mean(response(stage, treatment, treatment).value, counted)),
+        )
         return moment(stage, treatment, rows.label, uplift).times(scale).plus(uplift[:, treatment])
 
-    def domain(self, treatments: Sequence[int], within: np.ndarray) -> tuple[str, np.ndarray]:
-        """The target among these rows, and the rows that it keeps."""
+    def target(self, treatments: Sequence[int], within: Any = 1.0) -> str:
+        """That of a mean over these rows, by how many of them are identified."""
         identified = self.fitted.rows.identified[:, treatments].all(axis=1)
         mass = self.mass * within
         cell = self.data.annex("outcomes").cell
         unlisted = cell is not None and mass @ (np.asarray(cell) < 0) > 0
         # On a few rows, the model may stand in for the data.
         if (mass @ ~identified <= FEW * mass.sum() and not unlisted) or not mass @ identified:
-            return "all rows", within
-        return "trimmed rows", within * identified
+            return "all rows"
+        return "trimmed rows"
+
+    def domain(self, treatments: Sequence[int]) -> tuple[str, np.ndarray]:
+        """The target among all rows, and the rows that it keeps."""
+        target = self.parameters.overall(f"target {treatments}", lambda: self.target(treatments))
+        identified = self.fitted.rows.identified[:, treatments].all(axis=1)
+        return target, 1.0 * np.asarray(identified | (target == "all rows"))
 
     def strength(self, treatment: int, within: np.ndarray) -> float:
         """How many standard errors the lever stands from zero among these rows."""
@@ -108,27 +106,98 @@ class Scores(NamedTuple):
         index = np.flatnonzero(within * self.mass)
         return strength(pick(stage, index), (within * self.mass)[index], self.fitted.rows.rates)
 
-    def mean(self, score: Score, within: np.ndarray) -> Mean:
-        """The mean of a score, with the rows weighted by `within`."""
-        fitted, index = self.fitted.rows, np.flatnonzero(within * self.mass)
-        part, errors = normalised((within * self.mass)[index]), fitted.rates.errors
-        value = float(part @ score.value[index])
-        pull = part * (score.value[index] - value)
-        weights = part * (score.on_outcome[index] - part @ score.on_outcome[index])
-        effect, stage = part[:, None] * score.on_rates[index], fitted.first_stage
-        rates = group_products(effect, stage.design[index], stage.group[index], len(errors.step))
-        by_cluster, present = np.zeros(self.data.clusters), 0
-        if self.data.clusters:
-            cluster = np.asarray(self.data.outcome_table().cluster)[index]
-            by_cluster = group_sums(pull, cluster, self.data.clusters)
-            present = len(np.unique(cluster))
-        by_population, own_bias = (
-            group_sums(values, self.population[index], len(self.data.encoding.populations))
-            for values in (weights, part * score.own_bias[index])
+    def total(self, sums_of: Callable[["Scores"], Tree]) -> Tree:
+        """Sums over the whole table. The function meets these rows first, and may estimate."""
+        own = sums_of(self)
+        return own if self.over_table is None else self.over_table(sums_of, self.parameters)
+
+    def measured(
+        self, terms: Callable[["Scores"], Iterable[Term]], level: float
+    ) -> Iterator[Measured]:
+        """The estimate of each term, from at most one pass over the table."""
+        if self.over_table is None:
+            shared = self.shared_sums()
+            return (self.measure(term, self.sums(term), shared, level) for term in terms(self))
+
+        def sparse_sums(scores: Scores) -> tuple[Any, list[Any]]:
+            found = [jax.tree.map(sparse_row, scores.sums(term)) for term in terms(scores)]
+            return scores.shared_sums(), found
+
+        def dense(sums: Any, like: Any) -> Any:
+            return jax.tree.map(lambda own, like: own.toarray().reshape(like.shape), sums, like)
+
+        shared, found = self.total(sparse_sums)
+        return (
+            self.measure(term, dense(sums, self.sums(term)), shared, level)
+            for term, sums in zip(terms(self), found, strict=True)
         )
-        pull = pull / (1 - self.leverage[index])  # MacKinnon and White's HC3
-        return Mean(
-            value, Error(pull, weights, by_population, by_cluster, rates, own_bias), present
+
+    def cell_sums(self, values: np.ndarray) -> np.ndarray:
+        """By region and period, of which a table that is no panel has one."""
+        return values.sum(axis=0)[None, None]
+
+    def shared_sums(self) -> Any:
+        """Those that every term needs."""
+        return None
+
+    def sums(self, term: Term) -> Any:
+        index, stage = np.flatnonzero(term.within * self.mass), self.fitted.rows.first_stage
+        weight, population = (term.within * self.mass)[index, None], self.population[index]
+        scores = pick([score for score in (term.score, term.divisor) if score], index)
+        values, on_outcome, own_bias = (
+            weight * np.column_stack([*(getattr(s, name) for s in scores), np.ones(len(index))])
+            for name in ("value", "on_outcome", "own_bias")
+        )
+        pulls, cluster = (
+            values / (1 - self.leverage[index, None]),
+            self.data.outcome_table().cluster,
+        )
+        cluster = 0 * population if cluster is None else np.asarray(cluster)[index]
+        places = stage.design[index], stage.group[index], len(self.fitted.rows.rates.errors.step)
+        count = len(self.data.encoding.populations)
+        return _Sums(
+            np.array([len(index)]),
+            pulls.T @ pulls,
+            group_sums(values, cluster, max(self.data.clusters, 1)),
+            group_sums(on_outcome, population, count),
+            group_sums(own_bias[:, :-1], population, count),
+            np.stack([group_products(weight * score.on_rates, *places) for score in scores]),
+        )
+
+    def measure(self, term: Term, sums: Any, shared: Any, level: float) -> Measured:
+        mass, is_ratio = or_one(sums.clusters[:, -1].sum()), term.divisor is not None
+        values = sums.clusters[:, :-1].sum(axis=0) / mass
+        top, bottom = values[0], values[1] if is_ratio else 1.0
+        along, centring = np.array([1, -ratio(top, bottom)]), np.c_[np.eye(len(values)), -values]
+        # A divisor is in doubt only through the rates. Or else a few large regions, whose levers
+        # are known exactly, would leave the ratio unbounded.
+        pull = along[: len(values)] @ centring / mass
+        rows = np.sqrt([max(pull @ sums.squares @ pull, 0)])
+
+        index = np.flatnonzero(term.within * self.mass)
+        part, on_outcome = normalised((term.within * self.mass)[index]), term.score.on_outcome
+        weights = part * (on_outcome[index] - part @ on_outcome[index])
+
+        def error(i: int) -> Error:
+            on_populations, sizes = sums.populations[:, i] / mass, sums.populations[:, -1] / mass
+            return Error(
+                (i == 0) * rows,
+                (i == 0) * weights,
+                on_populations - on_populations.sum() * sizes,
+                (sums.clusters @ centring[i] / mass)[: self.data.clusters],
+                sums.rates[i] / mass,
+                sums.own_bias[:, i] / mass,
+            )
+
+        first = error(0)
+        errors = first, error(1) if is_ratio else jax.tree.map(np.zeros_like, first)
+        clusters, pulls = int(np.count_nonzero(sums.clusters[:, -1])), np.diag([rows[0] ** 2, 0])
+        covariance, freedom = self.covariance(errors, clusters, along, pulls)
+        freedom = min(freedom, _row_freedom(weights)) if sums.rows[0] > 1 else 0
+        estimate = ratio_estimate(top, bottom, covariance, term.target, level, freedom)
+        return Measured(
+            estimate if is_identified(term.strength) else estimate.unbounded(),
+            jax.tree.map(lambda a, b: (a + along[1] * b) / (bottom or np.inf), *errors),
         )
 
     def covariance(
@@ -166,38 +235,6 @@ class Scores(NamedTuple):
         """`covariance`, for estimates that share no row."""
         rows = np.diag([error.rows @ error.rows for error in errors])
         return self.covariance(errors, count_clusters(errors), along, rows)
-
-    def ratio(self, top: Mean, bottom: Mean | None, target: str, level: float) -> Measured:
-        """The ratio of two means over the same rows. With no `bottom`, the first mean itself."""
-        bottom = bottom or Mean(1.0, jax.tree.map(np.zeros_like, top.error), top.clusters)
-        errors, divisor = (top.error, bottom.error), bottom.value or np.inf
-        along = np.array([1, -top.value / divisor])
-        pulls = np.stack([error.rows for error in errors])
-        covariance, freedom = self.covariance(errors, top.clusters, along, pulls @ pulls.T)
-        freedom = min(freedom, _row_freedom(top.error.weights + along[1] * bottom.error.weights))
-        freedom = freedom if len(top.error.rows) > 1 else 0
-        estimate = ratio_estimate(top.value, bottom.value, covariance, target, level, freedom)
-        return Measured(estimate, jax.tree.map(lambda a, b: (a + along[1] * b) / divisor, *errors))
-
-    def average(
-        self, score: Score, within: np.ndarray, target: str, level: float, strength: float
-    ) -> Measured:
-        estimate, error = self.ratio(self.mean(score, within), None, target, level)
-        return Measured(estimate if is_identified(strength) else estimate.unbounded(), error)
-
-
-def moment(stage: FirstStageRows, instrument: int, label: Values, uplift: Values) -> Score:
-    """One instrument's d·ỹ - R·f."""
-    d, own_bias = stage.lever[:, instrument], np.sum(stage.own_bias[:, instrument] * uplift, axis=1)
-    value = d * (label - np.sum(stage.unshrunk * uplift, axis=1)) + own_bias
-    return Score(value, d, -d[:, None] * uplift, own_bias)
-
-
-def response(stage: FirstStageRows, instrument: int, treatment: int) -> Score:
-    """One entry of R."""
-    unit = np.eye(stage.unshrunk.shape[1])[[treatment]]
-    found = moment(stage, instrument, np.zeros(1), -unit)
-    return found._replace(on_outcome=0 * found.on_outcome)
 
 
 def _row_freedom(weights: np.ndarray) -> float:

@@ -7,6 +7,7 @@ from jax import Array
 from jaxuplift.answers.panel import PanelScores
 from jaxuplift.answers.scores import Scores
 from jaxuplift.arrays.matrices import orthonormal
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.uplift.crossfit import fit_nuisances
@@ -42,11 +43,9 @@ def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = Fal
     if not quiet:
         warn_of_doubts(fitted.rows, data)
     mass = np.asarray(jax.device_get(table).mass, float)
-    population, rows = np.asarray(table.population), fitted.rows
+    rows = fitted.rows
     if rows.panel is not None:  # periods that cannot be compared have been warned of
-        return PanelScores(
-            fitted, data, mass * ((rows.weight > 0) | ~rows.covered), population, 0 * mass, 0
-        )
-    return Scores(
-        fitted, data, mass, population, _leverage(rows), _strata_within_clusters(rows, data)
-    )
+        mass = mass * ((rows.weight > 0) | ~rows.covered)
+        return PanelScores(fitted, data, mass, 0 * mass, Parameters())
+    within = _strata_within_clusters(rows, data)
+    return Scores(fitted, data, mass, _leverage(rows), Parameters(), within)

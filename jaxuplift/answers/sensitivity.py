@@ -67,8 +67,7 @@ def sensitivity(
     check_request("sensitivity", key, data, target, level)
     checks.within(direct, 0, np.inf, "direct", closed=True)
     scores, limit, results = row_scores("sensitivity", key, data), uplift_limit(data), []
-    for j in range(len(data.encoding.treatments)):
-        average, error = measure(scores, j, target, level)
+    for average, error in measure(scores, target, level):
         reach = float(np.maximum(error.weights, 0).sum())
         ends = average.lower - direct * reach, average.upper + direct * reach
         lower, upper = np.clip(ends, -limit, limit).tolist()

@@ -157,16 +157,18 @@ class Comparison(NamedTuple):
         )
         return region_errors(self.kriging, parts, is_total=is_total)
 
-    def within_cells(self, on_rows: np.ndarray, residual: Values, lever: Values) -> "WithinCells":
+    def within_cells(
+        self, on_rows: np.ndarray, sums: np.ndarray, levers: np.ndarray
+    ) -> "WithinCells":
         """What is left of weights on the rows, once those on their cells' means are set apart.
 
+        By cell, `sums` are those of what is left times the residual, and `levers` of the lever.
         A period may move the outcome differently at each x. That cancels in the estimate, but not
         in one region's part of it, so it is fitted among the untested cells and taken out.
         """
         grid = self.grid
         on_rows = on_rows - grid.at_rows(grid.sums(on_rows)) * grid.parts()
-        sums = grid.sums(on_rows * grid.within_cells(residual))
-        for instrument in np.moveaxis(grid.sums(grid.weight[:, None] * lever), 2, 0):
+        for instrument in np.moveaxis(levers, 2, 0):
             untested = instrument * ~grid.tested
             effects = two_way(untested**2, self.kriging.level)
             sums = sums - instrument * effects.fitted(untested * sums)

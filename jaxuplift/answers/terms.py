@@ -1,0 +1,59 @@
+"""What an answer asks for: weighted means of values that each row has of its own."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxuplift.answers.estimate import Estimate
+from jaxuplift.arrays.values import Values
+from jaxuplift.lever.first_stage import FirstStageRows
+
+
+class Score(NamedTuple):
+    """A value for each outcome row, and how it depends on the row's outcome and rates."""
+
+    value: Values
+    on_outcome: Values
+    on_rates: Values  # (rows, treatments)
+    own_bias: Values  # the part of the value that corrects for it
+
+    def times(self, factor: Any) -> "Score":
+        factor = np.asarray(factor, float)
+        value, on_outcome, on_rates, own_bias = self
+        return Score(
+            factor * value, factor * on_outcome, factor[..., None] * on_rates, factor * own_bias
+        )
+
+    def plus(self, other: "Score | Values") -> "Score":
+        if isinstance(other, Score):
+            return Score(*map(np.add, self, other))
+        return self._replace(value=self.value + other)
+
+
+class Term(NamedTuple):
+    """The mean of a score with the rows weighted by `within`, or its ratio to another's."""
+
+    score: Score
+    within: np.ndarray
+    target: str
+    strength: float  # of the lever in these rows. With too little, the interval is unbounded
+    divisor: Score | None = None
+
+
+class Measured(NamedTuple):
+    estimate: Estimate
+    error: Any  # an Error, or a panel's kind of one
+
+
+def moment(stage: FirstStageRows, instrument: int, label: Values, uplift: Values) -> Score:
+    """One instrument's d·ỹ - R·f."""
+    d, own_bias = stage.lever[:, instrument], np.sum(stage.own_bias[:, instrument] * uplift, axis=1)
+    value = d * (label - np.sum(stage.unshrunk * uplift, axis=1)) + own_bias
+    return Score(value, d, -d[:, None] * uplift, own_bias)
+
+
+def response(stage: FirstStageRows, instrument: int, treatment: int) -> Score:
+    """One entry of R."""
+    unit = np.eye(stage.unshrunk.shape[1])[[treatment]]
+    found = moment(stage, instrument, np.zeros(1), -unit)
+    return found._replace(on_outcome=0 * found.on_outcome)
