@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("arrays", "data", "models", "learner", "rates", "lever", "panels", "uplift"),
+    *("arrays", "engines", "data", "models", "learner", "rates", "lever", "panels", "uplift"),
     *("paper", "estimators", "answers", "reading", "files", "edges"),
 ]
 PACKAGE = ROOT / "jaxuplift"

@@ -1,0 +1,91 @@
+"""All that an engine has to do: sum a function over the batches, or map one over them.
+
+Batches are Arrow tables, which every engine hands out. A sample is a sum too: of the rows that each
+batch keeps. No engine is imported before a table of its own arrives.
+"""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+# A batch is long enough for a pass's fixed costs not to count, and takes a few hundred megabytes.
+_BATCH_ROWS, _BATCH_CELLS = 2**17, 2**22
+
+Tick = Callable[[int], Any]  # is told of rows that are done
+
+
+class Origin(NamedTuple):
+    """Where a batch lies in its table."""
+
+    partition: int
+    name: str  # of the file or the partition, for a message
+    start: int = 0  # the batch's first row in the partition
+
+
+Summand = Callable[[Any, Origin], Any]  # from a batch to a pytree of things that can be added
+Mapper = Callable[[Any], np.ndarray]  # from a batch to its rows by new columns
+
+
+class LazyTable(Protocol):
+    @property
+    def columns(self) -> list[Any]: ...
+
+    def total(self, function: Summand, columns: list[str], tick: Tick) -> Any:
+        """The sum of the function over the batches of these columns, or None if there is none."""
+
+    def mapped(self, function: Mapper, names: list[str]) -> Any:
+        """The function's values under these names, as a lazy result of the engine's own kind."""
+
+
+def batch_rows(columns: int) -> int:
+    return min(_BATCH_ROWS, _BATCH_CELLS // max(columns, 1))
+
+
+def added(*sums: Any) -> Any:
+    present = [one for one in sums if one is not None]
+    return jax.tree.map(lambda *own: functools.reduce(operator.add, own), *present or [None])
+
+
+def partition_sum(
+    function: Summand, pieces: Iterable[Any], origin: Origin, tick: Tick = lambda _: None
+) -> Any:
+    """The sum over one partition. A bad value's message says where it is."""
+    total = None
+    for batch in _batches(pieces):
+        try:
+            found = function(batch, origin)
+        except ValueError as error:
+            offset = f", counting from its row {origin.start:,}" * bool(origin.start)
+            raise ValueError(f"{error} That is in {origin.name}{offset}.") from None
+        total, origin = added(total, found), origin._replace(start=origin.start + len(batch))
+        tick(len(batch))
+    return total
+
+
+def _batches(pieces: Iterable[Any]) -> Iterator[Any]:
+    """Tables of one length, and a shorter last one, from pieces of any length."""
+    import pyarrow as pa
+
+    waiting: list[Any] = []
+    for piece in pieces:
+        waiting.append(pa.table(piece))
+        while sum(map(len, waiting)) >= (size := batch_rows(piece.num_columns)):
+            joined = pa.concat_tables(waiting)
+            yield joined[:size].combine_chunks()
+            waiting = [joined[size:]]
+    if sum(map(len, waiting)):
+        yield pa.concat_tables(waiting).combine_chunks()
+
+
+def with_values(function: Mapper, names: Sequence[str], batch: Any) -> Any:
+    """A record batch with the function's values as its last columns."""
+    import pyarrow as pa
+
+    values = function(batch) if len(batch) else np.zeros((0, len(names)))
+    columns = itertools.chain(batch.columns, np.asarray(values, float).T.copy())
+    return pa.record_batch([*columns], names=[*batch.schema.names, *names])
