@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, normalised, or_one, ratio
+from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, or_one, ratio
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.passes import row_values
 from jaxuplift.arrays.values import Values, iterate, pick, xp
@@ -25,19 +25,45 @@ _LOUDEST = 30.0  # times the typical noise: such a row has next to no weight alr
 _CHANCE = 4.0  # a direction's squared t must exceed the largest among its rivals by about this
 
 
+class Noise(NamedTuple):
+    """σ(z), with a typical value of 1."""
+
+    slopes: Values
+    centre: Values
+
+    def __call__(self, z: Values) -> Values:
+        return _noise_of(_log_noise_at(self.slopes, z), self.centre)
+
+
+def even_noise(z: Values) -> Noise:
+    return Noise(xp.zeros(_noise_features(z[:1]).shape[1]), xp.zeros(()))
+
+
+def _noise_of(log_noise: Values, centre: Values) -> Values:
+    return xp.clip(xp.exp(log_noise - centre), _QUIETEST, _LOUDEST)
+
+
 class Winsorized(NamedTuple):
     """A label split into a part that is safe to search on, and the excess."""
 
-    noise: Values  # σ(x), with a typical value of 1
+    model: Noise
+    noise: Values  # its values
     label: Values
     excess: Values
     line: Values  # the label's robust linear fit
 
 
+def clip_bound(residual: Values, weight: Values, share: float = 1.0) -> Values:
+    """That of a whole table, from these rows, which are such a share of it."""
+    size, rows = xp.sort(xp.where(weight > 0, xp.abs(residual), 0)), xp.sum(weight > 0)
+    outside = xp.maximum(
+        xp.minimum((1 - _CLIP_QUANTILE) * rows, share * _MOST_OUTSIDE), _FEWEST_OUTSIDE
+    )
+    return _CLIP_FACTOR * size[xp.maximum(len(size) - 1 - outside.astype(int), 0)]
+
+
 def clipped(residual: Values, weight: Values) -> Values:
-    size = xp.sort(xp.where(weight > 0, xp.abs(residual), 0))
-    outside = xp.clip((1 - _CLIP_QUANTILE) * xp.sum(weight > 0), _FEWEST_OUTSIDE, _MOST_OUTSIDE)
-    bound = _CLIP_FACTOR * size[xp.maximum(len(size) - 1 - outside.astype(int), 0)]
+    bound = clip_bound(residual, weight)
     return xp.clip(residual, -bound, bound)
 
 
@@ -48,12 +74,12 @@ def winsorize(problem: Problem, weighted: Values | bool = True) -> Winsorized:
     level, slopes = coefficients[0], coefficients[1:].astype(rows.z.dtype)
     line = problem.multiplier * (level + dot(problem.z, slopes))
     residual = rows.label - rows.multiplier * (level + dot(rows.z, slopes))
-    slopes = _log_noise(rows.z, xp.abs(clipped(residual, rows.weight)), rows.weight)
+    slopes = weighted * _log_noise(rows.z, xp.abs(clipped(residual, rows.weight)), rows.weight)
     log_noise = _log_noise_at(slopes, problem.z)
-    noise = xp.clip(xp.exp(log_noise - mean(log_noise, problem.weight)), _QUIETEST, _LOUDEST)
-    noise = xp.where(weighted, noise, 1)
+    model = Noise(slopes, mean(log_noise, problem.weight))
+    noise = _noise_of(log_noise, model.centre)
     label = line + noise * clipped((problem.label - line) / noise, problem.weight)
-    return Winsorized(noise, label, problem.label - label, line)
+    return Winsorized(model, noise, label, problem.label - label, line)
 
 
 def _huber_line(rows: Problem) -> Values:
@@ -108,18 +134,24 @@ def _beyond_chance(square: Values, chance: Values | float) -> Values:
     return xp.where(square > chance, 1 - ratio(chance, square) ** 2, 0)
 
 
-def debias_winsorized(problem: Problem, excess: Values) -> Values:
-    """What the level of h gains from the part of the label that winsorizing took off.
+def excess_sums(problem: Problem, excess: Values) -> Values:
+    """Those of the part of the label that winsorizing took off, which `debias_winsorized` needs."""
+    weighted = problem.weight * excess
+    influence, information = weighted * problem.multiplier, problem.weight * problem.multiplier**2
+    parts = influence, xp.abs(influence), influence**2, weighted, xp.abs(weighted), information
+    return xp.stack([part.sum() for part in parts])
+
+
+def debias_winsorized(sums: Values) -> Values:
+    """What the level of h gains from the excess.
 
     The target is the mean, so an effect that works through rare large values must get through.
     """
-    weight = problem.weight * problem.multiplier
-    influence = weight * excess
+    influence, size, square, excess, excess_size, information = sums
     # One row alone shows nothing about a mean. Several do, even if they disagree.
-    concentration = xp.sum(normalised(xp.abs(influence)) ** 2)
+    concentration = ratio(square, size**2)
     # Large values of one sign are the outcome's own tail. Those of both signs are more likely
     # errors, and count only if they follow the multiplier beyond chance.
-    one_sided = ratio(dot(problem.weight, excess), dot(problem.weight, xp.abs(excess))) ** 2
-    clear = _beyond_chance(ratio(influence.sum() ** 2, dot(influence, influence)), _CHANCE)
-    shrinkage = (1 - concentration**2) * xp.maximum(one_sided, clear)
-    return shrinkage * ratio(influence.sum(), dot(weight, problem.multiplier))
+    one_sided = ratio(excess, excess_size) ** 2
+    clear = _beyond_chance(ratio(influence**2, square), _CHANCE)
+    return (1 - concentration**2) * xp.maximum(one_sided, clear) * ratio(influence, information)

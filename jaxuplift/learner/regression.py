@@ -20,7 +20,14 @@ from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
-from jaxuplift.learner.noise import Winsorized, debias_winsorized, winsorize
+from jaxuplift.learner.noise import (
+    Noise,
+    Winsorized,
+    debias_winsorized,
+    even_noise,
+    excess_sums,
+    winsorize,
+)
 from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import SAMPLE, Columns
@@ -47,6 +54,8 @@ class Regression(NamedTuple):
     stack: Values  # the weight of each candidate
     bias: Values  # (features,): the stack's coefficients less the largest candidate's
     unit: Values  # the size of an h whose effect on the label is as large as the noise
+    freedom: Values  # that the search for the kernel used
+    noise: Noise
 
     def alpha(self) -> Values:
         return self.coefficients.mean(axis=0)
@@ -89,7 +98,7 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     winsorized = (
         winsorize(raw, effort.weighted)
         if effort.robust
-        else Winsorized(ones, raw.label, 0 * ones, 0 * ones)
+        else Winsorized(even_noise(raw.z), ones, raw.label, 0 * ones, 0 * ones)
     )
     even = raw._replace(
         label=winsorized.label / winsorized.noise, multiplier=raw.multiplier / winsorized.noise
@@ -109,14 +118,21 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
         rules = fit_rules(sample(problem, columns, effort.search_rows), effort.max_rules)
     terms = local(Terms(kernel, rules))
 
-    held = _fold_grams(terms, problem)
-    fits = unit * fit_candidates(held, terms.kernel)
-    stack = stack_candidates(held, ratio(fits, unit), problem.weight.sum(), local(freedom))
+    held = fold_grams(terms, problem)
+    found = stacked(terms, held, problem.weight.sum(), local(freedom), winsorized.model)
+    if effort.robust:
+        level = level + debias_winsorized(excess_sums(even, winsorized.excess / winsorized.noise))
+    regression = shifted(found, level, unit)._replace(unit=unit)
+    return Fit(regression, out_of_fold(regression, columns.z, raw.fold), winsorized.noise)
+
+
+def stacked(terms: Terms, held: Values, rows: Values, freedom: Values, noise: Noise) -> Regression:
+    """The regression of a standardised problem, from each fold's Gram matrix."""
+    fits = fit_candidates(held, terms.kernel)
+    stack = stack_candidates(held, fits, rows, freedom)
     coefficients = dot(stack, fits)
     bias = (coefficients - fits[:, -1]).mean(axis=0)
-    level = level + effort.robust * debias_winsorized(even, winsorized.excess / winsorized.noise)
-    regression = shifted(Regression(terms, coefficients, stack, bias, unit), level)
-    return Fit(regression, out_of_fold(regression, columns.z, raw.fold), winsorized.noise)
+    return Regression(terms, coefficients, stack, bias, xp.ones(()), freedom, noise)
 
 
 def _standardised(problem: Problem) -> tuple[Problem, Values, Values]:
@@ -138,7 +154,7 @@ def _centers(problem: Problem, count: int) -> Values:
     return (xp.round(cells / _CENTER_GRID) * _CENTER_GRID).astype(jnp.result_type(float))
 
 
-def _fold_grams(terms: Terms, problem: Problem) -> Values:
+def fold_grams(terms: Terms, problem: Problem) -> Values:
     rows = problem.z, problem.multiplier, problem.label
     total = functools.partial(feature_gram, jax.device_put(terms))
     return by_group(total, rows, problem.weight, problem.fold, FOLDS)

@@ -42,8 +42,12 @@ class FirstStageRows(NamedTuple):
         return self.lever[:, :, None] * self.unshrunk[:, None] - self.own_bias
 
 
-def left_of_own_rate(found: RatesAtRows, fixed: FixedEffects) -> Values:
+def left_of_own_rate(found: RatesAtRows, fixed: FixedEffects, parameters: Parameters) -> Values:
     """1 - h, for the leverage h of the row's group on the fixed effects."""
+    return parameters.by_place("left of own rate", lambda: _left(found, fixed))
+
+
+def _left(found: RatesAtRows, fixed: FixedEffects) -> Values:
     share, leverage = fixed.shares()[fixed.population], fixed.leverages()[fixed.population]
     if not fixed.strata.codes:
         return 1 - share * leverage
@@ -58,7 +62,7 @@ def first_stage_rows(
     parameters: Parameters,
 ) -> FirstStageRows:
     """Centring takes from B the population's leverage, as in the jackknife of Kolesár (2013)."""
-    left = parameters.by_place("left of own rate", lambda: left_of_own_rate(found, fixed))
+    left = left_of_own_rate(found, fixed, parameters)
     step = found.step - parameters.by_place("effects on the step", lambda: fixed.fitted(found.step))
     own_bias = (left[:, None] * (lever != 0))[:, :, None] * found.own_bias
     return FirstStageRows(lever, lever + step, own_bias, found.design, found.group, population)

@@ -19,8 +19,7 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
-from jaxuplift.lever.first_stage import FirstStageRows, left_of_own_rate
-from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.rates.at_rows import RatesAtRows
 from jaxuplift.rates.within import group_shares
 
@@ -72,25 +71,28 @@ def _in_levels(
 
 
 def tapered(
-    lever: Lever, found: RatesAtRows, fixed: FixedEffects, parameters: Parameters
+    lever: Lever, found: RatesAtRows, strata: Factors, left: Values, parameters: Parameters
 ) -> tuple[Lever, Taper]:
-    """The lever with the V to divide by, and its taper."""
+    """The lever with the V to divide by, and its taper.
+
+    `left` is the part of its own rate that centring leaves to a row's group.
+    """
 
     def in_all_strata() -> tuple[Values, ...]:
         shape = lever.value.shape
         factor, elasticity, large = xp.ones(shape), xp.zeros(shape), xp.ones(shape, bool)
         for j, share in enumerate(found.shares.T):
-            own, is_large = _in_levels(fixed.strata, j, lever.information, found.noise, share)
+            own, is_large = _in_levels(strata, j, lever.information, found.noise, share)
             elasticity = elasticity + ratio(_STEEPNESS * share[:, None] * (1 - own), own)
             factor, large = factor * own, large & is_large
-        return factor, elasticity, large, left_of_own_rate(found, fixed)
+        return factor, elasticity, large
 
     def over_all_rows() -> tuple[Values, Values]:
-        variance = gram(lever.value, normalised(fixed.weight), lever.value)
+        variance = gram(lever.value, normalised(strata.weight), lever.value)
         precision = inverse(with_ridge(variance[None], diagonals(variance)))
-        return xp.all(mean(1.0 * large, fixed.weight) > 0.5), precision
+        return xp.all(mean(1.0 * large, strata.weight) > 0.5), precision
 
-    factor, elasticity, large, left = parameters.by_place("taper", in_all_strata)
+    factor, elasticity, large = parameters.by_place("taper", in_all_strata)
     measured, pooled = parameters.overall("pooled precision", over_all_rows)
     share = ratio(found.shares.sum(axis=1), left)  # V is raked to every stratum
     slope = ratio(factor * elasticity, left[:, None])

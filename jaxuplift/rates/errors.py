@@ -15,6 +15,7 @@ from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.rates.curves import Fitted, one_less
+from jaxuplift.rates.deviations import Deviations
 from jaxuplift.rates.saved import RateErrors
 
 # Rows for each feature but the constant. A large population hardly feels it. In a small one it
@@ -42,36 +43,79 @@ class Influence(NamedTuple):
         return dot(sums, self.solver)
 
 
+class ResidualSums(NamedTuple):
+    """By population, with the design ψ and the residuals e. Those of several batches add up."""
+
+    grams: Values  # G = Σ w·ψψᵀ
+    products: Values  # Σ w·eψᵀ
+    meat: Values  # M = Σ w²·(e⊗ψ)(e⊗ψ)ᵀ / (1 - h), as in HC2
+
+    def pooled(self) -> Values:
+        return self.grams.sum(axis=0) / self.grams[:, 0, 0].sum()
+
+    def solver(self) -> Values:
+        features = self.grams.shape[1]
+        ridge = _STEP_RIDGE * features * (np.arange(features) > 0) * xp.diag(self.pooled())
+        return inverse(self.grams + as_diagonals(ridge[None] + 1e-5 * diagonals(self.grams) + 1e-9))
+
+
+def residual_sums(
+    rows: Inputs, design: Values, residual: Values, noise: Values, count: int
+) -> ResidualSums:
+    """`noise` is the residual over √(1 - h)."""
+    unit = or_one(xp.abs(noise).max(axis=0))  # its square may be beyond float32
+    scores = (noise / unit[None]).astype(design.dtype)[:, :, None] * design[:, None]
+    meat = group_grams(scores.reshape(len(design), -1), rows.weight**2, rows.population, count)
+    units = xp.repeat(unit, design.shape[1])
+    return ResidualSums(
+        group_grams(design, rows.weight, rows.population, count),
+        group_products(rows.weight[:, None] * residual, design, rows.population, count),
+        meat * xp.outer(units, units)[None],
+    )
+
+
 def row_errors(
     rows: Inputs, fitted: Fitted, count: int, clusters: int, inflation: Values
 ) -> tuple[RateErrors, Values, Influence | None, Values]:
     """The errors, the clusters' design effect, the rows' influence, and the shrunk rates' noise.
+
+    With strata, the populations here are the units.
+    """
+    design, residual = fitted.design, rows.label - fitted.rates.own
+    noise = residual / xp.sqrt(one_less(fitted.leverage))
+    sums = residual_sums(rows, design, residual, noise, count)
+    across: Values = xp.ones(())
+    within, cluster, influence = across, rows.cluster if clusters else None, None
+    if cluster is not None:
+        across, within = _design_effects(rows, cluster, clusters, fitted, noise)
+    number = instruments(rows, fitted, count)
+    errors, shrunk_noise = errors_of(sums, fitted.deviations, number, inflation, across, within)
+    if cluster is not None:
+        left = residual - group_lines(errors.step, (design, rows.population))
+        weighted = rows.weight[:, None] * left
+        influence = Influence(sums.solver(), design, weighted, rows.population, cluster)
+    return errors, across, influence, shrunk_noise
+
+
+def errors_of(
+    sums: ResidualSums,
+    deviations: Deviations | None,
+    instruments: Values,
+    inflation: Values,
+    across: Values | float,
+    within: Values | float,
+) -> tuple[RateErrors, Values]:
+    """The errors, and the shrunk rates' noise. The last three arguments are design effects.
 
     With Gram matrix G, a population's shrunk coefficients are S·Σψt and its step is R·Σψe, for
     R = (G + ridge)⁻¹. Together they are T·Σψt, for T = S + R - RGS. With the sandwich's meat M and
     the prior's covariance Λ,
 
         covariance = T M Tᵀ + (I - TG) Λ (I - TG)ᵀ,    B = mean over rows of ψᵀ S M R ψ.
-
-    With strata, the populations here are the units, and M is multiplied by `inflation`.
     """
-    design, residual = fitted.design, rows.label - fitted.rates.own
-    treatments, features = residual.shape[1], design.shape[1]
-    grams = group_grams(design, rows.weight, rows.population, count)
-    pooled = grams.sum(axis=0) / rows.weight.sum()
-    ridge = _STEP_RIDGE * features * (np.arange(features) > 0) * xp.diag(pooled)
-    solver = inverse(grams + as_diagonals(ridge[None] + 1e-5 * diagonals(grams) + 1e-9))
-    weighted = rows.weight[:, None] * residual
-    step = dot(group_products(weighted, design, rows.population, count), solver)
-
-    noise = residual / xp.sqrt(one_less(fitted.leverage))  # HC2
-    unit = or_one(xp.abs(noise).max(axis=0))  # its square may be beyond float32
-    scores = (noise / unit[None]).astype(design.dtype)[:, :, None] * design[:, None]
-    meat = group_grams(scores.reshape(len(design), -1), rows.weight**2, rows.population, count)
-    units = xp.repeat(unit, features)
-    meat = inflation * meat * xp.outer(units, units)[None]
-
-    shrinker, prior = _shrinkage(fitted, count)
+    (count, treatments, features), grams = sums.products.shape, sums.grams
+    solver, pooled, meat = sums.solver(), sums.pooled(), inflation * sums.meat
+    shrinker, prior = _shrinkage(deviations, count, treatments, features)
     unreached = np.eye(features)[None] - dot(solver, grams)
     total = _block_diagonal(solver[None] + dot(unreached[None], shrinker))
     bias = dot(unreached[None], np.eye(features)[None, None] - dot(shrinker, grams[None]))
@@ -81,32 +125,22 @@ def row_errors(
     own_bias = xp.sum(shrunk * dot(pooled[None], solver)[:, None, :, None], axis=(2, 4))
     # Its form in ψ is pooled over the populations, so that a file need not hold each one's.
     blocks = xp.diagonal(shrunk, axis1=1, axis2=3).transpose(3, 0, 1, 2)
-    bias_form = (
-        xp.sum(dot(blocks, solver[None]) * grams[None, :, :1, :1], axis=1) / rows.weight.sum()
-    )
+    bias_form = xp.sum(dot(blocks, solver[None]) * grams[None, :, :1, :1], axis=1)
+    bias_form = ratio(bias_form, xp.abs(bias_form).max(axis=(1, 2), keepdims=True))
     spread = dot(pooled[None, None], shrinker).swapaxes(0, 1)[:, None].swapaxes(2, 3)
     shrunk_noise = diagonals(xp.sum(shrunk * spread, axis=(2, 4)))
-
-    across: Values = xp.ones(())
-    within, influence = across, None
-    if clusters and rows.cluster is not None:
-        across, within = _design_effects(rows, rows.cluster, clusters, fitted, noise)
-        left = weighted - rows.weight[:, None] * group_lines(step, (design, rows.population))
-        influence = Influence(solver, design, left, rows.population, rows.cluster)
-    covariance = across * covariance + prior_part
-    instruments = _instruments(rows, fitted, count)
-    errors = RateErrors(
-        step, covariance, within * own_bias, instruments, ratio(bias_form, unit[:, None, None] ** 2)
-    )
-    return errors, across, influence, within * shrunk_noise
+    covariance, step = across * covariance + prior_part, dot(sums.products, solver)
+    errors = RateErrors(step, covariance, within * own_bias, instruments, bias_form)
+    return errors, within * shrunk_noise
 
 
-def _shrinkage(fitted: Fitted, count: int) -> tuple[Values, Values]:
+def _shrinkage(
+    deviations: Deviations | None, count: int, treatments: int, features: int
+) -> tuple[Values, Values]:
     """Each treatment's S and the diagonal of its Λ. Both are 0 for what was not shrunk."""
-    treatments, features = fitted.leverage.shape[1], fitted.design.shape[1]
-    if fitted.deviations is None:
+    if deviations is None:
         return xp.zeros((treatments, count, features, features)), xp.zeros((treatments, features))
-    solver, prior = fitted.deviations.solver, fitted.deviations.prior
+    solver, prior = deviations.solver, deviations.prior
     more, same = (0, features - prior.shape[1]), (0, 0)
     return xp.pad(solver, (same, same, more, more)), xp.pad(prior, (same, more))
 
@@ -126,17 +160,23 @@ def _design_effects(
     # The lever has seen each row's own noise, so the scores have a mean that is no cluster's doing.
     scores = rows.weight * (scores - mean(scores, rows.weight))
     pairs = row_codes(xp.column_stack([cluster, rows.population]))
-    return design_effect(scores, cluster, clusters), design_effect(scores, pairs, len(pairs))
+    by_cluster, by_pair = (
+        group_sums(scores, cluster, clusters),
+        group_sums(scores, pairs, len(pairs)),
+    )
+    return design_effect(by_cluster, dot(scores, scores)), design_effect(
+        by_pair, dot(scores, scores)
+    )
 
 
-def design_effect(scores: Values, group: Values, groups: int) -> Values:
-    totals = group_sums(scores, group, groups)
+def design_effect(totals: Values, square: Values) -> Values:
+    """From the sums of some scores in each cluster, and the sum of their squares."""
     present = xp.sum(totals != 0)
     clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
-    return xp.maximum(ratio(clustered, xp.sum(scores**2)), 1)
+    return xp.maximum(ratio(clustered, square), 1)
 
 
-def _instruments(rows: Inputs, fitted: Fitted, count: int) -> Values:
+def instruments(rows: Inputs, fitted: Fitted, count: int) -> Values:
     """(tr H)² / tr H² for the hat matrix H, less the part that all populations share."""
     present = xp.sum(group_sums(rows.weight, rows.population, count) > 0)
     return (1 - 1 / present) * ratio(fitted.leverage.sum(axis=0) ** 2, fitted.freedom)
@@ -154,4 +194,4 @@ def cell_covariances(rate: Values, variance: Values, people: Values, exclusive: 
 def cell_errors(cells: Inputs, fitted: Fitted, covariance: Values, count: int) -> RateErrors:
     """A cell's step leads back to what was counted there."""
     step, own_bias = cells.label - fitted.rates.own, fitted.leverage[:, :, None] * covariance
-    return RateErrors(step[:, :, None], covariance, own_bias, _instruments(cells, fitted, count))
+    return RateErrors(step[:, :, None], covariance, own_bias, instruments(cells, fitted, count))

@@ -11,6 +11,7 @@ import numpy as np
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.arrays.values import Values, as_columns, each, local
+from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import STRONGEST
@@ -36,35 +37,49 @@ _EFFORT = Effort(kernel_steps=4, max_rules=6, search_rows=CAPACITY)
 def learn_panel_rates(seed: Values, data: SeparateLabels) -> Rates:
     rows, marks = inputs(data, "treatments"), local(data.annex("treatments").tested)
     assert rows.strata is not None
-    model: CellRates | PanelRates
     if data.has_cells:
         keys, rate = np.column_stack([rows.population, rows.strata]), rows.label
         sizes = np.asarray(data.tables()["treatments"].weight, float)
         variance = as_columns(np.asarray(data.annex("treatments").noise, float))
         covariance = cell_covariances(rate, variance, sizes, data.encoding.kind == "arms")
-        model = CellRates(rows.x, rows.population, np.zeros(len(rate), np.int32), rate)
-    else:
-        keys, cell = np.asarray(data.units), np.maximum(np.asarray(rows.unit), 0)
-        part = ratio(rows.weight, group_sums(rows.weight, cell, len(keys))[cell])
-        sizes, rate = (
-            1 / np.bincount(cell, part**2),
-            group_sums(part[:, None] * rows.label, cell, len(keys)),
-        )
-        covariance = _covariance_of_means(rows.label - rate[cell], part, cell, sizes)
-        marks = None if marks is None else np.bincount(cell, part * marks) > 0
-        model = PanelRates(rate, _fit_profile(seed, data, rows, part, rate[cell]))
+        cells = CellRates(rows.x, rows.population, np.zeros(len(rate), np.int32), rate)
+        return _rates(cells, Units(keys, sizes, rate, None, marks), covariance, data.encoding)
+    keys, cell = np.asarray(data.units), np.maximum(np.asarray(rows.unit), 0)
+    part = ratio(rows.weight, group_sums(rows.weight, cell, len(keys))[cell])
+    sizes, rate = (
+        1 / np.bincount(cell, part**2),
+        group_sums(part[:, None] * rows.label, cell, len(keys)),
+    )
+    residual = rows.label - rate[cell]
+    scatter = group_products(part[:, None] * residual, residual, cell, len(sizes))
+    marks = None if marks is None else np.bincount(cell, part * marks) > 0
+    model = PanelRates(rate, _fit_profile(seed, data, rows, part, rate[cell]))
+    units = Units(keys, sizes, rate, None, marks)
+    return _rates(model, units, _covariance_of_means(scatter, sizes), data.encoding)
+
+
+def with_cell_moments(rates: Rates, rate: Values, scatter: Values, sizes: Values) -> Rates:
+    """The rates of a sample, with the whole table's means, covariances and sizes in each cell."""
+    assert isinstance(rates.model, PanelRates)
+    assert rates.units is not None
+    model, units = rates.model._replace(rate=rate), rates.units._replace(rows=sizes)
+    return _rates(model, units, _covariance_of_means(scatter, sizes), rates.encoding)
+
+
+def _rates(
+    model: CellRates | PanelRates, units: Units, covariance: Values, encoding: Encoding
+) -> Rates:
+    rate, units = model.rate, units._replace(noise=diagonals(covariance))
     errors = RateErrors(0 * rate[:, :, None], covariance, covariance, 0 * rate[0] + len(rate))
-    units = Units(keys, sizes, diagonals(covariance), None, marks)
-    summary = _summary(units, rate, len(data.encoding.populations))
-    return Rates(model, errors, None, summary, data.encoding, units)
+    summary = _summary(units, rate, len(encoding.populations))
+    return Rates(model, errors, None, summary, encoding, units)
 
 
-def _covariance_of_means(residual: Values, part: Values, cell: Values, sizes: Values) -> Values:
+def _covariance_of_means(scatter: Values, sizes: Values) -> Values:
     """A cell of one row gets that of the others' rows. If all have one, they are exact rates."""
-    squares = group_products(part[:, None] * residual, residual, cell, len(sizes))
     freedom = np.maximum(sizes - 1, 0)[:, None, None]
-    pooled = ratio(np.sum(sizes[:, None, None] * squares, axis=0), freedom.sum())
-    return np.where(freedom > 1e-6, ratio(squares, freedom), pooled)
+    pooled = ratio(np.sum(sizes[:, None, None] * scatter, axis=0), freedom.sum())
+    return np.where(freedom > 1e-6, ratio(scatter, freedom), pooled)
 
 
 def _fit_profile(

@@ -10,6 +10,7 @@ from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, Regression, regress, shifted
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.uplift.rows import ResidualizedRows
 
 EFFORT = Effort(kernel_steps=8, max_rules=RULES, robust=True)
@@ -32,15 +33,21 @@ def gain(seen: Values | float, real: Values) -> Values:
     return ratio(seen, xp.clip(real, seen / LARGEST_GAIN, seen * LARGEST_GAIN))
 
 
+def own_stage(rows: ResidualizedRows) -> FirstStageRows:
+    """For the part of each treatment's lever that no other shares."""
+    return rows.corrected().along(rows.lever.information[:, :, None] * rows.lever.precision)
+
+
+def shrinkage_of(rows: ResidualizedRows) -> Values:
+    """A lever that is mostly noise would make any estimate huge."""
+    return xp.minimum(rows.strength / IDENTIFIED, 1) ** 2
+
+
 def fit_pilot(
     rows: ResidualizedRows, columns: Columns, two_valued: Values, *, is_rough: bool = False
 ) -> Pilot:
     """Regress ỹ on the lever, and rescale each treatment's fit by instrumental variables."""
-    stage, lever = rows.corrected(), rows.lever
-    # The part of each treatment's lever that no other shares.
-    own = stage.along(lever.information[:, :, None] * lever.precision)
-    # A lever that is mostly noise would make any estimate huge.
-    shrinkage = xp.minimum(rows.strength / IDENTIFIED, 1) ** 2
+    stage, lever, own, shrinkage = rows.corrected(), rows.lever, own_stage(rows), shrinkage_of(rows)
     effort = _FIRST_EFFORT if is_rough else EFFORT
     if len(shrinkage) == 1 and len(rows.label) > CAPACITY and not is_rough:
         effort = effort._replace(centers=MORE_CENTERS)

@@ -15,7 +15,7 @@ from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
 from jaxuplift.lever.centring import Lever, fit_lever
-from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows
+from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows, left_of_own_rate
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
 from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
@@ -109,7 +109,8 @@ def cross_sectional_rows(
     )
     taper = None
     if encoding.strata:
-        lever, taper = tapered(lever, found, fixed, parameters)
+        strata, left = fixed and fixed.strata, left_of_own_rate(found, fixed, parameters)
+        lever, taper = tapered(lever, found, strata, left, parameters)
         has_lever = has_lever & (taper.factor > 0)
     identified = lever.identified(weight, parameters) & has_lever
     identified = identified & found.covered[:, None] & ~is_separated

@@ -4,7 +4,7 @@ import pytest
 
 from jaxuplift.learner.candidates import CANDIDATES, fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel
-from jaxuplift.learner.noise import clipped, debias_winsorized, winsorize
+from jaxuplift.learner.noise import clipped, debias_winsorized, excess_sums, winsorize
 from jaxuplift.learner.problem import FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import LIMIT, Columns, fit_scaler, round_width, scaled
@@ -124,5 +124,5 @@ def test_an_outlier_is_clipped():
 
 def test_the_raw_labels_restore_a_rare_effect_but_not_one_wild_row():
     rare, wild = 100.0 * (np.arange(ROWS) < 40), 4000.0 * (np.arange(ROWS) < 1)
-    assert debias_winsorized(problem(NOISE), rare) == pytest.approx(1, abs=0.01)
-    assert debias_winsorized(problem(NOISE), wild) == 0
+    assert debias_winsorized(excess_sums(problem(NOISE), rare)) == pytest.approx(1, abs=0.01)
+    assert debias_winsorized(excess_sums(problem(NOISE), wild)) == 0

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from jaxuplift.arrays.factors import factors
+from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.lever.centring import Lever
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.strata import tapered
@@ -19,7 +20,7 @@ def instrument(rates, noise):
     lever = Lever(d, 1 / variance[:, :, None], variance, ones)
     found = RatesAtRows(*[None] * 6, shares=ones / seats, noise=noise * ones)
     stage = FirstStageRows(d, d, noise * left[:, None, None], ones, rows, rows)
-    return tapered(lever, found, strata, left)[1].instrument(stage, lever)
+    return tapered(lever, found, strata, left, Parameters())[1].instrument(stage, lever)
 
 
 @pytest.mark.parametrize("seats", [2, 3, 6])
