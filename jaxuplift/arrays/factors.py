@@ -32,18 +32,19 @@ class Factors(NamedTuple):
     codes: tuple[Values, ...]  # each row's level in each factor
     totals: tuple[Values, ...]  # each level's weight
     weight: Values
+    copies: Values | None = None  # in a sample, how many rows of the table each stands for
 
     def only(self, chosen: Sequence[bool]) -> "Factors":
         codes, totals = (
             tuple(part for part, kept in zip(parts, chosen, strict=True) if kept)
             for parts in (self.codes, self.totals)
         )
-        return Factors(codes, totals, self.weight)
+        return self._replace(codes=codes, totals=totals)
 
     def beside(self, code: Values, levels: int) -> "Factors":
         """With one more factor, which comes first."""
         total = group_sums(self.weight, code, levels)
-        return Factors((code, *self.codes), (total, *self.totals), self.weight)
+        return self._replace(codes=(code, *self.codes), totals=(total, *self.totals))
 
     def means(self, values: Values, factor: int) -> Values:
         """At each row, the mean of rows by columns over its level of one factor."""
@@ -113,11 +114,14 @@ class Factors(NamedTuple):
             return values
         return values - mean(values, self.weight)[None] - self.fitted(values)
 
+    def own_weight(self) -> Values:
+        return self.weight if self.copies is None else self.weight / self.copies
+
     def left(self) -> Values:
         """1 - h, for the leverage h of each row. Exact for one factor."""
-        found = xp.ones(len(self.weight))
+        found, own = xp.ones(len(self.weight)), self.own_weight()
         for code, total in zip(self.codes, self.totals, strict=True):
-            found = found * xp.clip(1 - ratio(self.weight, total[code]), 0, 1)
+            found = found * xp.clip(1 - ratio(own, total[code]), 0, 1)
         return found
 
     def finest(self) -> int:

@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.data.status import warn
+from jaxuplift.data.status import called_function, warn
+from jaxuplift.engines.choice import lazy_table
 
 MAX_COLUMNS = 2_000
 MAX_BASIS_SIZE = 4_096
@@ -31,6 +32,18 @@ def refuse_past(limit: int, size: int, what: str) -> None:
         raise ValueError(f"{size:,} {what} are past the limit of {limit:,}.")
 
 
+def refuse_lazy(table: Any) -> None:
+    if lazy_table(table) is not None:
+        raise needs_memory()
+
+
+def needs_memory(what: str | None = None) -> ValueError:
+    return ValueError(
+        f"{what or called_function()} does not take a table that is not loaded. Pass a frame in "
+        "memory, such as a sample of the rows."
+    )
+
+
 def show(values: Iterable[Any], most: int = 6) -> str:
     """A short list of values, for a message."""
     listed = [repr(v)[:40] for v, _ in zip(values, range(most + 1), strict=False)]
@@ -40,6 +53,8 @@ def show(values: Iterable[Any], most: int = 6) -> str:
 def same_rows(arguments: Mapping[str, Any]) -> None:
     """Refuse arguments whose lengths, or whose pandas indexes, disagree."""
     given = {name: value for name, value in arguments.items() if value is not None}
+    for value in given.values():
+        refuse_lazy(value)
     lengths = {name: np.shape(value)[:1] for name, value in given.items()}
     if len(set(lengths.values())) > 1 or () in lengths.values():
         listed = ", ".join(f"{k} has {n[0] if n else 'no'} rows" for k, n in lengths.items())

@@ -62,11 +62,16 @@ class Encoding:
         """The flags of each categorical column, as positions among the features and controls."""
         return []
 
+    def by_name(self) -> bool:
+        """Whether a frame's columns are matched by their names."""
+        return self.named
+
     def features(self, x: Any) -> Array:
         """The matrix that bases and networks see."""
         return checks.on_device(self.matrix(x, "x"))
 
     def matrix(self, x: Any, name: str) -> Any:
+        checks.refuse_lazy(x)
         if self.named and (present := column_names(x)) is not None:
             require_columns(self.names, present, name)
             x = np.column_stack([np.asarray(x[column]) for column in self.names])

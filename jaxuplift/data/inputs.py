@@ -24,11 +24,13 @@ class Inputs(NamedTuple):
     cluster: Values | None
     strata: Values | None = None
     unit: Values | None = None
+    copies: Values | None = None
 
     def within(self, encoding: Encoding) -> Factors:
         """The strata, as factors over these rows and weights."""
         levels = [len(stratum.levels) for stratum in encoding.effective_strata()]
-        return factors([] if self.strata is None else [*self.strata.T], levels, self.weight)
+        codes = [] if self.strata is None else [*self.strata.T]
+        return factors(codes, levels, self.weight)._replace(copies=self.copies)
 
 
 def inputs(data: SeparateLabels, name: str) -> Inputs:
@@ -38,8 +40,8 @@ def inputs(data: SeparateLabels, name: str) -> Inputs:
     label = xp.asarray(table.label, float)
     label = label if name == "outcomes" else as_columns(label)
     weight = as_counts(xp.asarray(table.mass, float))
-    strata, unit = local((annex.strata, annex.unit))
-    return Inputs(x, label, table.population, weight, table.cluster, strata, unit)
+    others = local((annex.strata, annex.unit, annex.copies))
+    return Inputs(x, label, table.population, weight, table.cluster, *others)
 
 
 def placed(data: SeparateLabels, name: str) -> Inputs:

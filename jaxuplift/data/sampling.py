@@ -15,6 +15,7 @@ from jaxuplift.arrays.linalg import or_one
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, is_needed, local, needed, xp
 from jaxuplift.data import checks
+from jaxuplift.data.large import Data, LargeData, sample_of
 from jaxuplift.data.tables import TABLES, SeparateLabels, check_complete
 
 # Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
@@ -49,9 +50,11 @@ def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
 
     They do not depend on the other table, on the order of the labels, or on rows of no weight.
     """
-    table = data.tables()[name]
+    table, identity = data.tables()[name], data.annex(name).identity
     counted = local(table.weight) > 0
-    if table.cluster is None or data.nested:
+    if identity is not None:
+        seed, position = seed[TABLES.index(name)], local(identity)
+    elif table.cluster is None or data.nested:
         seed = seed[TABLES.index(name)]
         population = xp.where(counted, local(table.population), -1)
         order = xp.argsort(population, stable=True)
@@ -64,7 +67,7 @@ def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
         position = xp.maximum(position - 1, 0)
     # Each run of `count` positions is dealt out from a random start.
     start = (_scrambled(seed, position // count) >> np.uint32(16)).astype(np.int32)
-    return ((position + start) % count).astype(np.int32)
+    return ((position % count + start) % count).astype(np.int32)
 
 
 def sample_rows(weight: Values, size: int) -> Values:
@@ -103,9 +106,7 @@ def take(data: SeparateLabels, chosen: Mapping[str, Values]) -> SeparateLabels:
     return data.map(rows).map_annexes(rows)
 
 
-def split(
-    key: Array, data: SeparateLabels, holdout: float = 0.3
-) -> tuple[SeparateLabels, SeparateLabels]:
+def split(key: Array, data: Data, holdout: float = 0.3) -> tuple[Any, Any]:
     """Split each population's rows, or the clusters, into a training and a held-out part.
 
     Both parts get the whole of a report's cells, or of fitted rates. The sizes depend on the
@@ -113,7 +114,8 @@ def split(
 
     A panel's customers are split within each region and period, so that both parts keep the whole
     design. If its rows are totals, whole regions are held out, of the tested and of the others.
-    Both parts get its whole treatment side.
+    Both parts get its whole treatment side. In a table that is not loaded, each row is held out
+    with that chance.
 
     >>> train, test = ju.split(key, data, holdout=0.25)
     >>> len(test.outcomes.x) / len(data.outcomes.x)
@@ -121,14 +123,18 @@ def split(
     """
     host_only("split", key, data, holdout)
     checks.within(holdout, 0, 1, "holdout")
+    large, data, rng = data, sample_of(data), host_generator(key)
     check_complete(data, fewest=2)
-    rng = host_generator(key)
 
     def choose(size: int) -> np.ndarray:
         if size == 1:
             return rng.random(1) < holdout
         return rng.permutation(size) < np.clip(round(holdout * size), 1, size - 1)
 
+    by_cluster = data.clusters and not (data.nested and data.clusters < _FEWEST_TO_SPLIT)
+    if isinstance(large, LargeData) and large.streams:
+        seed = int(rng.integers(2**63))
+        return large.parts(seed, holdout, choose(data.clusters) if by_cluster else None)
     if data.encoding.is_panel:
         held_out = _held_out_of_panel(rng, data, holdout)
         return take(data, {"outcomes": ~held_out}), take(data, {"outcomes": held_out})
@@ -139,7 +145,7 @@ def split(
         held_clusters[present] = choose(len(present))
     held = {}
     for name, table in tables.items():
-        if table.cluster is None or (data.nested and data.clusters < _FEWEST_TO_SPLIT):
+        if table.cluster is None or not by_cluster:
             population = np.asarray(table.population)
             held[name] = np.empty(len(population), bool)
             sizes = np.bincount(population)

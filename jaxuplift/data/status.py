@@ -66,12 +66,22 @@ def raise_on_failure(status: ArrayLike) -> None:
         raise NumericalError(_REMEDIES[Status(worst)])
 
 
+def _own_calls() -> list[str]:
+    """The names of this library's functions that are running, from the innermost to the user's."""
+    frame, names = inspect.currentframe(), list[str]()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxuplift."):
+        names.append(frame.f_code.co_qualname)
+        frame = frame.f_back
+    return names
+
+
+def called_function() -> str:
+    return _own_calls()[-1]
+
+
 def warn(message: str) -> None:
     """Warn at the caller's line. Python shows a text once per line, so ours would hide repeats."""
-    frame, level = inspect.currentframe(), 1
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxuplift."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, UpliftWarning, stacklevel=level)
+    warnings.warn(message, UpliftWarning, stacklevel=len(_own_calls()))
 
 
 def is_identified(strength: Any) -> Any:

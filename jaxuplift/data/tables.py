@@ -82,6 +82,10 @@ class Annex(NamedTuple):
     # In a panel, whether an outcome row's cell is tested. On the treatment side it is the user's
     # mark, or if the encoding names none, whether there was any exposure.
     tested: Values | None = None
+    # In a sample of a table that is not loaded: a word that decides the row's fold, and how many
+    # of the table's rows it stands for.
+    identity: Values | None = None
+    copies: Values | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -147,6 +151,8 @@ class SeparateLabels:
 
 
 def check_data(data: Any) -> None:
+    if isinstance(getattr(data, "sample", None), SeparateLabels):
+        raise checks.needs_memory()
     if not isinstance(data, SeparateLabels):
         raise ValueError(f"Expected data from separate_labels, not {type(data).__name__}.")
 

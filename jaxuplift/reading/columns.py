@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -39,10 +39,10 @@ class Column:
             return flags + [f"{self.name} is other"] * self.flagged
         return [self.name] + [f"{self.name} is empty"] * self.flagged
 
-    def encode(self, contents: Contents, table: str, out: np.ndarray) -> None:
+    def encode(self, contents: Contents, table: str, out: np.ndarray, quiet: bool = False) -> None:
         """Write the column's numbers into rows by names of zeros."""
         if self.kind == "category":
-            position = self.positions(contents.as_text(), table)
+            position = self.positions(contents.as_text(), table, quiet)
             out[np.flatnonzero(position >= 0), position[position >= 0]] = 1
             return
         if self.kind == "date":
@@ -56,7 +56,7 @@ class Column:
                 f"{contents.kind}: {contents.examples()}.{contents.how_to_read()}"
             )
         empty = np.isnan(contents.values)
-        if empty.any() and not self.flagged:
+        if empty.any() and not (self.flagged or quiet):
             warn(
                 f"Column {self.name!r} has {empty.sum()} empty cell(s) in {table}, but had none "
                 f"when its encoding was learned. They count as {self.fill:g}."
@@ -66,10 +66,10 @@ class Column:
         )
         out[:, 1:] = empty[:, None]
 
-    def positions(self, contents: Contents, table: str) -> np.ndarray:
+    def positions(self, contents: Contents, table: str, quiet: bool = False) -> np.ndarray:
         position = {fold(level): i for i, level in enumerate(self.levels)}
         unseen = [text for text in contents.texts if fold(text) not in position]
-        if unseen and not self.flagged:
+        if unseen and not (self.flagged or quiet):
             warn(
                 f"Column {self.name!r} has the new level(s) {checks.show(unseen)} in {table}. "
                 "They count as none of the known levels."
@@ -89,9 +89,21 @@ def encoded_names(columns: Sequence[Column]) -> tuple[str, ...]:
 
 
 def encode(columns: Sequence[Column], frame: nw.DataFrame, table: str) -> np.ndarray:
-    """The frame as one matrix, which is the only large thing that is allocated."""
     require_columns([column.name for column in columns], frame.columns, table)
-    shape, dtype = (len(frame), len(encoded_names(columns))), jnp.result_type(float)
+    contents = (read(frame.get_column(column.name)) for column in columns)
+    return encode_contents(columns, contents, len(frame), table)
+
+
+def encode_contents(
+    columns: Sequence[Column],
+    contents: Iterable[Contents],
+    rows: int,
+    table: str,
+    *,
+    quiet: bool = False,
+) -> np.ndarray:
+    """One matrix, which is the only large thing that is allocated."""
+    shape, dtype = (rows, len(encoded_names(columns))), jnp.result_type(float)
     if shape[0] * shape[1] > MAX_NUMBERS:
         widest = max(columns, key=lambda column: len(column.levels))
         raise ValueError(
@@ -102,9 +114,9 @@ def encode(columns: Sequence[Column], frame: nw.DataFrame, table: str) -> np.nda
     memory = np.zeros(shape[0] * shape[1] + _ALIGNMENT, dtype)
     first = -memory.ctypes.data % _ALIGNMENT // dtype.itemsize
     matrix, start = memory[first : first + shape[0] * shape[1]].reshape(shape), 0
-    for column in columns:
+    for column, own in zip(columns, contents, strict=True):
         end = start + len(column.names())
-        column.encode(read(frame.get_column(column.name)), table, matrix[:, start:end])
+        column.encode(own, table, matrix[:, start:end], quiet)
         start = end
     return matrix
 
@@ -119,6 +131,9 @@ class FrameEncoding(Encoding):
 
     columns: tuple[Column, ...] = ()
     controls: tuple[Column, ...] = ()
+
+    def by_name(self) -> bool:
+        return True
 
     def matrix(self, x: Any, name: str) -> Any:
         if (frame := as_frame(x)) is None:
@@ -137,8 +152,9 @@ class FrameEncoding(Encoding):
 
     def layout(self) -> Any:
         # Fill values that no cell needed do not change what a column means.
-        plain = all(c.kind == "number" and not c.flagged and not c.origin for c in self.columns)
-        return self.names if plain else self.columns
+        if all(c.kind == "number" and not c.flagged and not c.origin for c in self.columns):
+            return self.names
+        return tuple(c if c.flagged else dataclasses.replace(c, fill=0.0) for c in self.columns)
 
     def sources(self) -> tuple[str, ...]:
         return tuple(c.name for c in self.columns + self.controls for _ in c.names())

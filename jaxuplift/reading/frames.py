@@ -7,14 +7,17 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
+from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, name_key
+from jaxuplift.data.large import LargeData
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import declared
+from jaxuplift.engines.choice import lazy_table
 from jaxuplift.rates.fitting import MIN_GROUP, Rates
-from jaxuplift.reading.building import RawTable, build
+from jaxuplift.reading.building import RawTable, build, check_encoding
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
 from jaxuplift.reading.panels import check_panel, with_period, with_tested_cells
@@ -22,6 +25,7 @@ from jaxuplift.reading.populations import Given, joint_name, with_joint_labels
 from jaxuplift.reading.reports.cells import Cells, refuse_totals, refuse_used_bands
 from jaxuplift.reading.reports.treatment_side import with_cells
 from jaxuplift.reading.roles import (
+    Request,
     Roles,
     check_roles,
     extend_encoding,
@@ -62,8 +66,11 @@ def from_frames(
     strata: str | Sequence[str] | None = None,
     period: str | None = None,
     tested: str | None = None,
-) -> SeparateLabels:
+) -> Any:
     """Check and encode two data frames. Either may be None, for a batch or one party's side.
+
+    An Arrow dataset, a Polars lazy frame, a DuckDB relation, or a Dask or Spark frame is not
+    loaded. The result then holds a sample, and each later call reads the table again.
 
     Args:
         treatments: a frame, the result of `cells`, or the result of `fit_rates`.
@@ -101,7 +108,11 @@ def from_frames(
     rates = treatments if isinstance(treatments, Rates) else None
     report = treatments if isinstance(treatments, Cells) else None
     given = zip(TABLES, (outcomes, None if rates or report else treatments), strict=True)
-    frames = {name: required_frame(table, name) for name, table in given if table is not None}
+    frames: dict[str, Any] = {
+        name: lazy_table(table) or required_frame(table, name)
+        for name, table in given
+        if table is not None
+    }
     labels = {"outcomes": listed(outcome), "treatments": listed(treatment)}
     if len(labels["outcomes"]) > 1:
         raise ValueError(
@@ -122,16 +133,30 @@ def from_frames(
     _check_weight(weight, frames)
     if report:
         require_columns(listed(placing), report.keys.columns, "The report")
-        refuse_totals(report, frames.get("outcomes"))
 
     joint = joint_name(parts)
-    frames = {name: with_joint_labels(frame, parts) for name, frame in frames.items()}
-    if report:
-        report = dataclasses.replace(report, keys=with_joint_labels(report.keys, parts))
-
     reserved = {*labels["outcomes"], *labels["treatments"], joint, weight, cluster, marks}
     shared = None if features is None else listed(features)
     roles = Roles(shared, listed(extra_features), listed(controls), reserved, placing)
+    if not all(isinstance(frame, nw.DataFrame) for frame in frames.values()):
+
+        def in_memory(samples: dict[str, Any], weight: str, encoding: Any) -> SeparateLabels:
+            sides = samples.get("outcomes"), samples.get("treatments", rates or report)
+            return from_frames(
+                *sides, outcome, treatment, population, features, weight, encoding,
+                treated=treated, untreated=untreated, dose=dose, cluster=cluster,
+                extra_features=extra_features, controls=controls, strata=strata,
+                period=period, tested=tested,
+            )  # fmt: skip
+
+        is_panel = period is not None or getattr(known, "is_panel", False)
+        request = Request(labels, roles, weight, cluster, marks, is_panel)
+        return _not_loaded(frames, request, known, report, in_memory, encoding)
+
+    if report:
+        refuse_totals(report, frames.get("outcomes"))
+        report = dataclasses.replace(report, keys=with_joint_labels(report.keys, parts))
+    frames = {name: with_joint_labels(frame, parts) for name, frame in frames.items()}
     if report:
         refuse_used_bands(report, [*placing, *(shared or [])])
     if isinstance(encoding, FrameEncoding):
@@ -166,6 +191,20 @@ def from_frames(
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
     return with_tested_cells(data, frames, encoding is None) if layout.is_panel else data
+
+
+def _not_loaded(
+    frames: dict[str, Any], request: Request, known: Any, report: Any, read: Any, encoding: Any
+) -> LargeData:
+    # These import Arrow, which only such tables need.
+    from jaxuplift.reading.large.plans import planned
+    from jaxuplift.reading.large.reading import large_data
+
+    host_only("Reading a table that is not loaded")
+    if known is not None:
+        check_encoding(known)
+    bands = None if report is None else report.keys.columns
+    return large_data(planned(frames, request, known, bands), read, encoding)
 
 
 def _strata_of(encoding: Any) -> list[Label]:

@@ -29,6 +29,17 @@ class Roles(NamedTuple):
         return next((argument for argument, names in lists.items() if name in names), None)
 
 
+class Request(NamedTuple):
+    """The columns that a call of `from_frames` names."""
+
+    labels: dict[str, list[Any]]  # by table
+    roles: Roles
+    weight: Any
+    cluster: Any
+    tested: Any
+    is_panel: bool
+
+
 def listed(names: Any) -> list[Any]:
     """One name or several, as a list. A spreadsheet may name a column by a number."""
     if isinstance(names, str) or not isinstance(names, Iterable):

@@ -30,12 +30,15 @@ def as_frame(table: Any) -> nw.DataFrame | None:
     """The table through narwhals, if it is one that lies in memory."""
     arrow = sys.modules.get("pyarrow")
     if arrow is not None and isinstance(table, arrow.Table | arrow.RecordBatch):
-        table = arrow.table(table)
-        table = table.cast(
-            arrow.schema(f.with_type(_plain_type(arrow, f.type)) for f in table.schema)
-        )
+        table = with_plain_types(arrow.table(table))
     frame = nw.from_native(table, eager_only=True, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def with_plain_types(table: Any) -> Any:
+    """Of an Arrow table."""
+    arrow = sys.modules["pyarrow"]
+    return table.cast(arrow.schema(f.with_type(_plain_type(arrow, f.type)) for f in table.schema))
 
 
 def _plain_type(arrow: Any, kind: Any) -> Any:
@@ -47,6 +50,7 @@ def _plain_type(arrow: Any, kind: Any) -> Any:
 
 def required_frame(table: Any, name: str) -> nw.DataFrame:
     if (frame := as_frame(table)) is None:
+        checks.refuse_lazy(table)
         raise ValueError(
             f"The {name} must be a pandas, Polars or Arrow table in memory, "
             f"not {type(table).__name__}."
@@ -142,8 +146,10 @@ def read(series: nw.Series) -> Contents:
             found, kind = _days(objects), "date"
         else:
             return _text("text", series.to_list())
-    values = np.full(len(empty), np.nan)
-    values[~empty] = found
+    values = np.asarray(found, float)
+    if empty.any():
+        values = np.full(len(empty), np.nan)
+        values[~empty] = found
     checks.refuse_rows(np.isinf(values), f"Column {series.name!r}", "infinity")
     return Contents("empty" if np.isnan(values).all() else kind, values)
 
@@ -170,7 +176,12 @@ def read_labels(frame: nw.DataFrame, column: Any, name: str) -> np.ndarray:
 
 def read_numbers(frame: nw.DataFrame, column: Any, name: str, *, gaps: bool = False) -> np.ndarray:
     """A column of numbers or of yes and no. With `gaps`, an empty cell is NaN and no error."""
-    contents = read(frame.get_column(column))
+    values = as_numbers(read(frame.get_column(column)), name, gaps=gaps)
+    _warn_of_thousands(values, name)
+    return values
+
+
+def as_numbers(contents: Contents, name: str, *, gaps: bool = False) -> np.ndarray:
     values = contents.values
     if contents.texts and all(not text or fold(text) in _BINARY for text in contents.texts):
         values = np.array([_BINARY.get(fold(text), np.nan) for text in contents.texts])[values]
@@ -180,7 +191,6 @@ def read_numbers(frame: nw.DataFrame, column: Any, name: str, *, gaps: bool = Fa
             + contents.how_to_read()
         )
     checks.refuse_rows(np.isnan(values) & (not gaps), name, "an empty cell")
-    _warn_of_thousands(values, name)
     return values
 
 
