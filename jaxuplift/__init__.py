@@ -81,7 +81,7 @@ from jaxuplift.reading.frames import from_frames
 from jaxuplift.reading.reports.cells import cells
 from jaxuplift.reading.trials import split_trial
 from jaxuplift.uplift.automatic import fit
-from jaxuplift.uplift.crossfit import cross_fit
+from jaxuplift.uplift.sources import cross_fit
 
 __version__ = "0.2.0"
 

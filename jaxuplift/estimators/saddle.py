@@ -40,8 +40,8 @@ from jaxuplift.models.model import History, Model
 from jaxuplift.paper.loss import LossRows, loss_rows
 from jaxuplift.paper.moments import moments
 from jaxuplift.paper.signals import residualized
-from jaxuplift.uplift.crossfit import residualized_rows
 from jaxuplift.uplift.doubts import warn_of_doubts
+from jaxuplift.uplift.sources import residualized_rows
 
 _RATE_F, _RATE_G = 1e-3, 5e-3  # the critic must keep ahead of f
 _BASIS_RIDGE = 1e-3  # that of `fit_minimax`

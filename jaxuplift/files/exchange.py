@@ -11,6 +11,7 @@ from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import counted_by_population, inputs
+from jaxuplift.data.large import Data, LargeData, sample_of
 from jaxuplift.data.sampling import seed_of, take
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
@@ -19,13 +20,13 @@ from jaxuplift.lever.fixed_effects import fixed_effects
 from jaxuplift.lever.strength import strength
 from jaxuplift.paper.reweighting import effective_sizes
 from jaxuplift.rates.at_rows import rates_at
-from jaxuplift.rates.fitting import MIN_GROUP, Rates, learn_rates
-from jaxuplift.rates.panel import learn_panel_rates
+from jaxuplift.rates.fitting import MIN_GROUP, Rates
 from jaxuplift.reading.columns import Column, FrameEncoding
 from jaxuplift.uplift.rows import FEWEST_ROWS
+from jaxuplift.uplift.sources import rates_of
 
 
-def fit_rates(key: Array, data: SeparateLabels) -> Rates:
+def fit_rates(key: Array, data: Data) -> Rates:
     """Reduce the treatment side to each population's rates and their uncertainty.
 
     Save the result and send it to whoever holds the outcomes, who passes it in place of the
@@ -37,6 +38,7 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     >>> ju.average_uplift(key, ju.separate_labels(draw.outcomes, rates)).target
     'all rows'
     """
+    given, data = data, sample_of(data)
     host_only("fit_rates", key, data)
     check_complete(data, FEWEST_ROWS)
     if data.treatments is None:
@@ -48,11 +50,15 @@ def fit_rates(key: Array, data: SeparateLabels) -> Rates:
     if isinstance(data.encoding, FrameEncoding):
         data = _coarsened(data, data.encoding)
     data = data if data.has_cells else _without_rare_values(data)
-    if data.encoding.is_panel:
-        rates = learn_panel_rates(seed_of(key), data)
-    else:
-        rates = _with_strength(learn_rates(seed_of(key), data)[0], data)
-    small = [k for (_, k), size in effective_sizes(data).items() if 0 < round(size) < MIN_GROUP]
+    fitted_to: Data = data
+    if isinstance(given, LargeData):
+        given.verify()
+        fitted_to = given.with_sample(data)
+    rates = rates_of(seed_of(key), fitted_to)[0]
+    rates = rates if data.encoding.is_panel else _with_strength(rates, data)
+    small = [
+        k for (_, k), size in effective_sizes(fitted_to).items() if 0 < round(size) < MIN_GROUP
+    ]
     if small and _counts_people(data):
         warn(
             f"{len(small):,} population(s) have in effect fewer than {MIN_GROUP} rows, such as "

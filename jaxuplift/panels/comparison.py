@@ -52,7 +52,11 @@ class Comparison(NamedTuple):
     kriging: Kriging
     added: np.ndarray  # (regions, periods, treatments): the rates less their prediction
     placebo: float
+    actual: np.ndarray  # (regions, periods): the mean outcome
     whole: Any = None  # the PerUnit of all cells
+    # If the rows are a sample with the table's means in each cell: the part of the noise within the
+    # cells that is left in the table.
+    thinning: np.ndarray | None = None
 
     @property
     def is_always_on(self) -> bool:
@@ -125,6 +129,8 @@ class Comparison(NamedTuple):
     def residuals(self, uplift: Values) -> np.ndarray:
         """What an uplift, by row or the same for all, and the two-way effects leave of y."""
         left = self.outcome - np.sum(self.treatment * uplift, axis=1)
+        if self.thinning is not None:
+            left = left - (1 - np.sqrt(self.thinning)) * self.grid.within_cells(left)
         return without_effects(left, self.grid, self.kriging.effects)
 
     def errors(
@@ -198,7 +204,7 @@ def compared(
         kriging = fit_kriging(grid.means(values), *design)
         added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
         added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
-        found = Comparison(grid, rates, outcome, treatment, kriging, added, placebo)
+        found = Comparison(grid, rates, outcome, treatment, kriging, added, placebo, design[0])
         return found._replace(whole=found.per_unit())
 
     found = with_shocks_of(outcome)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.linalg import ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
@@ -21,7 +21,7 @@ FEWEST_EARLIER = 3
 
 class Grid(NamedTuple):
     cell: np.ndarray  # (rows,): a position in the flattened grid
-    weight: np.ndarray  # (rows,): 0 where a row is left out. The others average 1
+    weight: np.ndarray  # (rows,): 0 where a row is left out. The table's others average 1
     size: np.ndarray  # (regions, periods): the sum of those weights
     tested: np.ndarray  # (regions, periods): none is, if the budget is always on
     periods: np.ndarray  # their positions among the encoding's. Those with no cell are left out
@@ -68,7 +68,8 @@ def grid_of(data: SeparateLabels) -> Grid:
     controls = np.sum((size > 0) & ~tested, axis=0)
     compared = controls >= FEWEST_CONTROLS
     _check_controls(controls, tested.sum(axis=0) > 0, always_on=marks is None)
-    unit, period = mean(weight, 1.0 * (weight > 0)), rows.strata[:, 0]
+    copies = 1 if rows.copies is None else rows.copies
+    unit, period = weight.sum() / np.sum(copies * (weight > 0)), rows.strata[:, 0]
     size, tested = size[:, compared] / unit, tested[:, compared]
     _check_earlier_periods((size > 0) & ~tested, tested, encoding.populations)
     cell = rows.population * compared.sum() + np.maximum(np.cumsum(compared) - 1, 0)[period]

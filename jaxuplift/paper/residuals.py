@@ -11,9 +11,9 @@ from jaxuplift.arrays.values import local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
 from jaxuplift.paper.two_populations import with_residual_labels
-from jaxuplift.uplift.crossfit import residualized_rows
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.rows import FEWEST_ROWS, ResidualizedRows
+from jaxuplift.uplift.sources import residualized_rows
 
 _LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 

@@ -12,9 +12,10 @@ from jaxuplift.arrays.tracing import host_only, is_transformed
 from jaxuplift.arrays.values import Values, each, local, needed, put, xp
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import placed, population_columns
+from jaxuplift.data.large import Data, sample_of, stream_of
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import per_table
-from jaxuplift.data.tables import SeparateLabels, check_complete, check_data
+from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.learner.scaling import fit_scaler, scaled
 from jaxuplift.paper.ratios import density_ratio
 from jaxuplift.paper.residuals import residualize
@@ -122,7 +123,7 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
     ]
 
 
-def effective_sizes(data: SeparateLabels) -> dict[tuple[str, Any], float]:
+def effective_sizes(data: Data) -> dict[tuple[str, Any], float]:
     """Kish's effective size of each sample, by (table, population), with weights and ratios.
 
     That of a report's cells is the number of their people.
@@ -130,7 +131,7 @@ def effective_sizes(data: SeparateLabels) -> dict[tuple[str, Any], float]:
     >>> round(ju.effective_sizes(data)["outcomes", 0])
     5000
     """
-    check_data(data)
+    given, data = data, sample_of(data)
     host_only("effective_sizes", data)
     labels = data.encoding.populations
     found: dict[tuple[str, Any], float] = {}
@@ -139,6 +140,8 @@ def effective_sizes(data: SeparateLabels) -> dict[tuple[str, Any], float]:
         total, square = (
             np.bincount(np.asarray(table.population), mass**power, len(labels)) for power in (1, 2)
         )
+        if (stream := stream_of(given, name)) is not None:
+            _, total, square = stream.by_group(table.population, len(labels))
         sizes = total if name == "treatments" and data.has_cells else ratio(total**2, square)
         found |= {(name, label): size for label, size in zip(labels, sizes.tolist(), strict=True)}
     return found

@@ -7,6 +7,7 @@ from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.arrays.tracing import is_transformed
 from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
 from jaxuplift.data import checks
+from jaxuplift.data.large import Data, LargeData, sample_of
 from jaxuplift.data.progress import progress_bar
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.data.status import Status, raise_on_failure
@@ -17,9 +18,10 @@ from jaxuplift.models.bases import Basis, ConstantBasis
 from jaxuplift.models.learned import Features, PerTreatment, Scaler, Terms
 from jaxuplift.models.model import Model, Report, Scope
 from jaxuplift.uplift.covariance import pointwise_covariance
-from jaxuplift.uplift.crossfit import STAGES, CrossFit, fit_nuisances, outcome_range
+from jaxuplift.uplift.crossfit import CrossFit, outcome_range
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.rows import feature_columns, policy_gap
+from jaxuplift.uplift.sources import STAGES, fit_nuisances
 
 _LARGEST_POWER = 40  # of two, in the coefficients: float32 then holds their covariance
 _REPORT_ROWS = 512
@@ -31,7 +33,7 @@ _SCOPE_EFFORT = Effort(kernel_steps=3, max_rules=6, search_rows=2**13)
 _FEWEST_UNKNOWN = 10
 
 
-def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
+def fit(key: Array, data: Data, *, progress: bool = True) -> Model:
     """Estimate the uplift, choosing everything from the data.
 
     It turns the treatment side into rates, and those into a lever on the outcome rows. It then
@@ -46,12 +48,16 @@ def fit(key: Array, data: SeparateLabels, *, progress: bool = True) -> Model:
     >>> bool(np.sqrt(np.mean(error**2)) < 0.3)
     True
     """
+    data, sample = (
+        data.with_progress(progress) if isinstance(data, LargeData) else data,
+        sample_of(data),
+    )
     with progress_bar(progress, "fit", total=STAGES + 1) as bar:
         fitted = fit_nuisances(key, data, bar.update)
-        model = model_of(fitted, data)
+        model = model_of(fitted, sample)
         raise_on_failure(model.status)
     if not is_transformed((key, data)):
-        warn_of_doubts(fitted.rows, data)
+        warn_of_doubts(fitted.rows, sample)
     return model
 
 
@@ -148,9 +154,13 @@ def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLab
         return ratio(change, change.sum()), estimates[0].mean(), estimates[0].std()
 
     importance, average, spread = each(described, (fitted.pilot.regressions.terms, alpha))
+    if fitted.all_rows is None:
+        count, variation = xp.sum(local(table.weight) > 0), _variation(fitted)
+    else:
+        count, variation = fitted.all_rows.rows, fitted.all_rows.variation
     return Report(
-        rows=xp.stack([xp.sum(local(table.weight) > 0), rows.rates.first_stage.rows.sum()]),
-        importance=importance * (_variation(fitted) > _VARIES)[:, None],
+        rows=xp.stack([count, rows.rates.first_stage.rows.sum()]),
+        importance=importance * (variation > _VARIES)[:, None],
         average=average,
         spread=spread,
         gap=xp.sqrt(mean(policy_gap(rows) ** 2, rows.weight)),

@@ -1,23 +1,16 @@
 """The slow part of every answer: the residualized rows, a held-out uplift, and own effects."""
 
-import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jax import Array
 
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import apply, ratio
 from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.sampling import seed_of
-from jaxuplift.data.tables import SeparateLabels, check_complete
-from jaxuplift.panels.comparison import Comparison
-from jaxuplift.rates.errors import Influence
-from jaxuplift.rates.fitting import Rates, learn_rates
-from jaxuplift.rates.panel import learn_panel_rates
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.adjusting import adjusted_for_features
 from jaxuplift.uplift.effects import (
     Effects,
@@ -29,21 +22,18 @@ from jaxuplift.uplift.effects import (
 from jaxuplift.uplift.panel import fit_panel_pilot, panel_rows
 from jaxuplift.uplift.pilot import Pilot, backfitted_with_strata, fit_pilot
 from jaxuplift.uplift.rows import (
-    FEWEST_ROWS,
-    LEVER_SEED,
     ResidualizedRows,
     Tick,
     cross_sectional_rows,
     feature_columns,
 )
 
-STAGES = 4  # how often `fit_nuisances` reports progress
-
 
 class CrossFit(NamedTuple):
     rows: ResidualizedRows
     pilot: Pilot
     effects: Effects
+    all_rows: Any = None  # if these rows are a sample, what is known of their table
 
 
 def outcome_range(data: SeparateLabels) -> Values:
@@ -51,27 +41,6 @@ def outcome_range(data: SeparateLabels) -> Values:
     y, weight = local((data.outcome_table().label, data.outcome_table().weight))
     y = xp.where(weight > 0, y, y[xp.argmax(weight)])
     return xp.where(xp.all((y == y.min()) | (y == y.max())), xp.ptp(y), np.inf)
-
-
-def residualized_rows(
-    key: Array, data: SeparateLabels, tick: Tick = lambda: None
-) -> ResidualizedRows:
-    check_complete(data, FEWEST_ROWS)
-    data.outcome_table()
-    if data.encoding.is_panel:
-        host_only("Fitting a panel", key, data)
-    if data.fitted is not None:
-        return local(data.fitted.rows)
-    rates, influence = rates_of(data)
-    return rows_of(seed_of(key), data, rates, Parameters(), tick)._replace(influence=influence)
-
-
-def rates_of(data: SeparateLabels) -> tuple[Rates, Influence | None]:
-    if data.rates is not None:
-        return local(data.rates), None
-    if data.encoding.is_panel:
-        return learn_panel_rates(LEVER_SEED, data), None
-    return learn_rates(LEVER_SEED, data)
 
 
 def rows_of(
@@ -82,31 +51,20 @@ def rows_of(
     return panel_rows(adjusted_for_features(seed, data, rates, parameters), data, parameters, tick)
 
 
-def panel_comparison(key: Array, data: SeparateLabels) -> Comparison:
-    """All that a test's lift needs, which has no model of the uplift's shape."""
-    if data.fitted is not None:
-        return data.fitted.rows.panel
-    return adjusted_for_features(seed_of(key), data, rates_of(data)[0], Parameters()).comparison()
-
-
-def fit_nuisances(key: Array, data: SeparateLabels, tick: Tick = lambda: None) -> CrossFit:
-    """Estimate everything that the data do not carry yet, calling `tick` after each stage."""
-    rows = residualized_rows(key, data, tick)
-    if data.fitted is not None:
-        return local(data.fitted)
+def fit_uplift(rows: ResidualizedRows, data: SeparateLabels) -> tuple[ResidualizedRows, Pilot]:
+    """The held-out uplift, and the rows with any fixed effects fitted beside it."""
     columns, two_valued = feature_columns(rows, data)[1], xp.isfinite(outcome_range(data))
-    if rows.panel is not None:  # the regions' own effects are fixed ones there
-        rows, pilot = fit_panel_pilot(rows, columns, two_valued)
-        tick()
-        return CrossFit(rows, pilot, no_effects(len(data.encoding.populations)))
+    if rows.panel is not None:
+        return fit_panel_pilot(rows, columns, two_valued)
     pilot = fit_pilot(rows, columns, two_valued)
     if data.encoding.strata:
-        rows, pilot = backfitted_with_strata(rows, pilot, columns, two_valued)
-    tick()
-    return CrossFit(rows, pilot, _own_effects(rows, pilot, data.encoding))
+        return backfitted_with_strata(rows, pilot, columns, two_valued)
+    return rows, pilot
 
 
-def _own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Effects:
+def own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Effects:
+    if rows.panel is not None:  # the regions' own effects are fixed ones there
+        return no_effects(len(encoding.populations))
     stage, errors, count = rows.corrected(), rows.rates.errors, len(rows.fixed.basis)
     part = ratio(rows.weight, group_sums(rows.weight, stage.population, count)[stage.population])
     uplift = part[:, None] * pilot.uplift
@@ -120,16 +78,3 @@ def _own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Ef
     if encoding.strata:
         means = means_within_strata(means, rows.fixed, part, encoding)
     return fit_effects(pilot.residual, pilot.noise, rows.weight, stage.population, means)
-
-
-def cross_fit(key: Array, data: SeparateLabels) -> SeparateLabels:
-    """Do the slow part of `fit` and of every answer once: the rates, the lever and the residuals.
-
-    The result is accepted wherever data is, and the key of a later call then has no effect. A
-    function that changes the rows, such as `split`, drops what was fitted.
-
-    >>> fitted = ju.cross_fit(key, data)
-    >>> ju.average_uplift(key, fitted) == ju.average_uplift(key, data)
-    True
-    """
-    return dataclasses.replace(data, fitted=fit_nuisances(key, data))

@@ -5,7 +5,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.uplift.crossfit import panel_comparison
+from jaxuplift.uplift.sources import panel_comparison
 from tests.helpers import build, geos, panel_of, shoppers, with_exact_rates
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jaxuplift.uplift.crossfit import residualized_rows
+from jaxuplift.uplift.sources import residualized_rows
 from tests.helpers import courts, within_courts
 
 
