@@ -19,8 +19,8 @@ from jaxuplift.arrays.linalg import as_diagonals, or_one
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
+from jaxuplift.data.large import Data, check_rule, sample_of
 from jaxuplift.data.status import IDENTIFIED, warn
-from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.lever.centring import LEAST_OVERLAP, mean_diagonal, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.uplift.automatic import uplift_limit
@@ -31,7 +31,7 @@ TARGETS = ("all rows", "trimmed rows", "gap-weighted", "squared-gap-weighted")
 
 def average_uplift(
     key: Array,
-    data: SeparateLabels,
+    data: Data,
     *,
     by: Any = None,
     target: str | None = None,
@@ -59,7 +59,7 @@ def average_uplift(
     ['high', 'low']
     """
     check_request("average_uplift", key, data, target, level)
-    groups = None if by is None else groups_of(data, by)
+    groups = None if by is None else groups_of(sample_of(data), check_rule(by, data, "by"))
     scores = row_scores("average_uplift", key, data)
     if groups is None:
         results: list[Any] = [found.estimate for found in measure(scores, target, level)]
@@ -68,11 +68,8 @@ def average_uplift(
     return by_treatment(data.encoding.treatments, results)
 
 
-def check_request(
-    name: str, key: Array, data: SeparateLabels, target: str | None, level: float
-) -> None:
-    check_data(data)
-    host_only(name, key, data)
+def check_request(name: str, key: Array, data: Data, target: str | None, level: float) -> None:
+    host_only(name, key, sample_of(data))
     critical_value(level)
     if target is not None and target not in TARGETS:
         raise ValueError(f"target must be one of {list(TARGETS)}, not {target!r}.")

@@ -19,6 +19,7 @@ from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.data import checks
 from jaxuplift.data.labels import Label
+from jaxuplift.data.large import Data
 from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, number
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
@@ -152,7 +153,7 @@ def _briefly(estimate: Estimate) -> str:
     return f"{number(estimate.value)} (standard error {number(estimate.std_error, 2)})"
 
 
-def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
+def diagnose(key: Array, data: Data) -> Diagnosis:
     """Measure the policy gap, the samples' balance and overlap, and the populations' agreement.
 
     `.agreement` is the p-value of a test that every population's outcomes follow from its rates
@@ -166,6 +167,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     True
     """
     scores = row_scores("diagnose", key, data, quiet=True)
+    given, data = data, scores.data
     rows, effects, encoding = scores.fitted.rows, scores.fitted.effects, data.encoding
     gap, weakest = np.asarray(policy_gap(rows)), int(rows.strength.argmin())
     typical = float(np.sqrt(mean(gap[:, weakest] ** 2, scores.mass)))
@@ -178,7 +180,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
     agreement = float(special.chdtrc(effects.freedom, effects.statistic / clustering))
     identified, small = is_identified(rows.strength), SMALL_LEVER * typical
     one = (slice(None), 0) if gap.shape[1] == 1 else slice(None)
-    names, (textbook, f) = encoding.treatments, two_stage(rows, data, _LEVEL)
+    names, (textbook, f) = encoding.treatments, two_stage(rows, given, _LEVEL)
     found = Diagnosis(
         identified=bool(identified.all()),
         gap_z=float(rows.strength[weakest]),
@@ -189,7 +191,7 @@ def diagnose(key: Array, data: SeparateLabels) -> Diagnosis:
         imbalance=imbalance(data),
         # Populations of different strata are never compared, so they need not overlap.
         overlap=overlap(data if encoding.strata else with_ratios(data, most=FEW_POPULATIONS)),
-        effective_sizes=effective_sizes(data),
+        effective_sizes=effective_sizes(given),
         warnings=(),
         agreement=agreement if effects.freedom else None,
         population_spread=float(np.sqrt(effects.spread)),
@@ -277,7 +279,8 @@ def _warnings(found: Diagnosis, data: SeparateLabels) -> tuple[str, ...]:
     if many:  # small populations are no fault when there are many
         tables = {table for table, _ in sizes}
         fewest = min(sum(n for (name, _), n in sizes.items() if name == t) for t in tables)
-    chance = _CHANCE_IMBALANCE / max(min(sizes.values()), FEW_ROWS if many else 1) ** 0.5
+    measured = min(size for sample, size in effective_sizes(data).items() if sample in sizes)
+    chance = _CHANCE_IMBALANCE / max(measured, FEW_ROWS if many else 1) ** 0.5
     uneven = [column for column, size in found.imbalance.items() if size > max(_IMBALANCE, chance)]
     raised = {
         "The policy gap is weak, so only a gap-weighted average is well measured. Add treatment "

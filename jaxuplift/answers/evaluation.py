@@ -18,6 +18,7 @@ from jaxuplift.arrays.ranking import ranking
 from jaxuplift.arrays.values import Tree
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.large import Data, check_rule, sample_of
 from jaxuplift.data.printing import aligned
 from jaxuplift.data.supplied import at_outcome_rows
 from jaxuplift.data.tables import SeparateLabels
@@ -65,6 +66,11 @@ def predictions(model: Any, holdout: SeparateLabels) -> np.ndarray:
     check_agree(model.encoding, holdout.encoding)
     check_comparable(model.encoding, holdout.encoding)
     return np.asarray(predict_rows(model, holdout.outcome_table().x), float)
+
+
+def _check_suits(model: Any, holdout: Data) -> None:
+    """A model that does not is refused before anything is fitted."""
+    predictions(check_rule(model, holdout, "the score"), sample_of(holdout))
 
 
 class Ranked(NamedTuple):
@@ -147,9 +153,7 @@ def ranked(scores: Scores, model: Any, name: str) -> Iterator[Ranked]:
     return itertools.starmap(one, enumerate(predictions(model, scores.data).T))
 
 
-def evaluate(
-    key: Array, model: Any, holdout: SeparateLabels, *, bins: int = 5, level: float = 0.95
-) -> Any:
+def evaluate(key: Array, model: Any, holdout: Data, *, bins: int = 5, level: float = 0.95) -> Any:
     """Score a model on data that it was not fitted to, as an `Evaluation`; see `split`.
 
     `model` is a Model, a function of the encoded x, or scores for the outcome rows. The nuisances
@@ -162,7 +166,7 @@ def evaluate(
     """
     check_request("evaluate", key, holdout, None, level)
     checks.within(bins, 1, _MOST_BINS, "bins", closed=True)
-    predictions(model, holdout)  # a model that does not suit the data is refused before the fit
+    _check_suits(model, holdout)
     scores = row_scores("evaluate", key, holdout)
     ends = [*itertools.pairwise(np.linspace(0, 1, bins + 1))][::-1]
 
@@ -186,9 +190,7 @@ def evaluate(
     return by_treatment(holdout.encoding.treatments, results)
 
 
-def compare(
-    key: Array, first: Any, second: Any, holdout: SeparateLabels, *, level: float = 0.95
-) -> Any:
+def compare(key: Array, first: Any, second: Any, holdout: Data, *, level: float = 0.95) -> Any:
     """The first model's AUUC gain less the second's, as an `Estimate` paired on held-out rows.
 
     With several treatments, the result is a dict by treatment.
@@ -198,7 +200,7 @@ def compare(
     """
     check_request("compare", key, holdout, None, level)
     for model in (first, second):
-        predictions(model, holdout)
+        _check_suits(model, holdout)
 
     def terms(scores: Scores) -> Iterator[Term]:
         both = zip(ranked(scores, first, "first"), ranked(scores, second, "second"), strict=True)

@@ -19,14 +19,15 @@ from jaxuplift.arrays.linalg import normalised, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, iso_moment
+from jaxuplift.data.large import Data, sample_of
 from jaxuplift.data.printing import aligned, number
 from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.panels.doubts import panel_doubts
 from jaxuplift.panels.grid import Grid
-from jaxuplift.uplift.crossfit import panel_comparison
 from jaxuplift.uplift.doubts import doubts_of_the_table
+from jaxuplift.uplift.sources import panel_comparison
 
 # Periods at which the running total's band is computed, at a pass over the cells each. It is
 # interpolated between them, and they lie closer at the start, where it bends most.
@@ -79,7 +80,7 @@ class Lift:
         return "\n".join(lines)
 
 
-def lift(key: Array, data: SeparateLabels, *, level: float = 0.95) -> Any:
+def lift(key: Array, data: Data, *, level: float = 0.95) -> Any:
     """The added outcome in total, per unit of treatment and relative to the rest, as a `Lift`.
 
     On a panel, the tested cells' outcomes and rates are predicted from the untested cells, and the
@@ -92,16 +93,16 @@ def lift(key: Array, data: SeparateLabels, *, level: float = 0.95) -> Any:
     (True, None)
     """
     check_request("lift", key, data, None, level)
-    check_complete(data)
+    check_complete(sample := sample_of(data))
     treatments = range(len(data.encoding.treatments))
-    if data.annex("outcomes").tested is None:
+    if sample.annex("outcomes").tested is None:
         scores = row_scores("lift", key, data)
         found = [_of_all_treatment(scores, j, level) for j in treatments]
     else:
         comparison = panel_comparison(key, data)
-        for doubt in (*panel_doubts(comparison, data), *doubts_of_the_table(data)):
+        for doubt in (*panel_doubts(comparison, sample), *doubts_of_the_table(sample)):
             warn(doubt)
-        found = [_of_a_test(comparison, data, j, level) for j in treatments]
+        found = [_of_a_test(comparison, sample, j, level) for j in treatments]
     return by_treatment(data.encoding.treatments, found)
 
 
@@ -124,7 +125,7 @@ def _relative(total: Estimate, actual: float) -> Estimate:
 
 def _of_a_test(comparison: Comparison, data: SeparateLabels, treatment: int, level: float) -> Lift:
     grid, kriging, is_alone = comparison.grid, comparison.kriging, comparison.added.shape[2] == 1
-    size, y = grid.size * grid.tested, grid.means(np.asarray(inputs(data, "outcomes").label))
+    size, y = grid.size * grid.tested, comparison.actual
     target = TESTED if np.all(grid.weight[inputs(data, "outcomes").weight > 0]) else "trimmed rows"
     per_unit = per_unit_in(comparison, None, treatment, level).estimate._replace(target=target)
     added = np.sum(size * comparison.added[:, :, treatment], axis=0)

@@ -16,11 +16,13 @@ from jaxuplift.answers.terms import Score, Term
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
+from jaxuplift.data.large import Data, check_rule, sample_of
 from jaxuplift.data.printing import number
 from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.supplied import at_outcome_rows, by_label, per_treatment
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.engines.choice import lazily, lazy_table
+from jaxuplift.models.model import Model, check_columns, check_model, encoded_rows, predict_rows
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 # Returns within this part of the hurdle are tied. It is a thousand times float32's rounding, which
@@ -54,9 +56,24 @@ class Policy(NamedTuple):
         )
         return f"treats {' and '.join(parts)} of {len(self.treat):,} rows"
 
-    def apply(self, x: Any, cost: Any = None) -> np.ndarray:
-        """The decisions for other rows, by the same hurdle. A cost by row must be given again."""
+    def apply(self, x: Any, cost: Any = None) -> Any:
+        """The decisions for other rows, by the same hurdle. A cost by row must be given again.
+
+        A table that is not loaded gives a lazy column `treat`, as in `predict`. A cost by row is
+        then the name of its column.
+        """
         host_only("Policy.apply", self.model, x)
+        if (table := lazy_table(x)) is not None:
+            rule, cost = self._replace(treat=self.treat[:0]), self.cost_or(cost)
+            if not isinstance(cost, str):
+                _costs(cost, self.model, None, 1)
+
+            def decided(batch: Any) -> np.ndarray:
+                own = np.asarray(batch[cost]) if isinstance(cost, str) else cost
+                return as_columns(rule.apply(batch, own))
+
+            check_columns(self.model, table.columns, *[cost] * isinstance(cost, str))
+            return lazily(table, decided, "treat", self.model.encoding.treatments)
         uplift = np.asarray(predict_rows(self.model, encoded_rows(self.model, x)), float)
         costs = _costs(self.cost_or(cost), self.model, x, len(uplift))
         return self.shaped(self.decide(uplift, costs))
@@ -239,7 +256,7 @@ def _fixed_cost(given: Any, costs: np.ndarray) -> float | tuple[float, ...] | No
 
 
 def evaluate_policy(
-    key: Array, policy: Policy, holdout: SeparateLabels, *, cost: Any = None, level: float = 0.95
+    key: Array, policy: Policy, holdout: Data, *, cost: Any = None, level: float = 0.95
 ) -> Estimate:
     """The policy's gain per row over treating nobody, net of cost, on held-out separate labels.
 
@@ -254,13 +271,16 @@ def evaluate_policy(
     check_request("evaluate_policy", key, holdout, None, level)
     if not isinstance(policy, Policy):
         raise ValueError(f"Expected the result of choose_policy, not {type(policy).__name__}.")
-    rule, cost = policy._replace(treat=policy.treat[:0]), policy.cost_or(cost)
+    rule, cost = (
+        policy._replace(treat=policy.treat[:0]),
+        check_rule(policy.cost_or(cost), holdout, "cost"),
+    )
 
     def decided(data: SeparateLabels) -> tuple[np.ndarray, np.ndarray]:
         costs = checks.non_negative(at_outcome_rows(cost, data, "cost"), "cost")
         return rule.decide(predictions(rule.model, data), costs), costs
 
-    given = np.flatnonzero(decided(holdout)[0].any(axis=0)).tolist() or [0]
+    given = np.flatnonzero(decided(sample_of(holdout))[0].any(axis=0)).tolist() or [0]
 
     def terms(scores: Scores) -> list[Term]:
         (treat, costs), (target, kept) = decided(scores.data), scores.domain(given)

@@ -14,14 +14,14 @@ from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.terms import Term
 from jaxuplift.arrays.linalg import gram, mean, ratio
 from jaxuplift.data import checks
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.large import Data
 
 _COLLINEAR = 1e-5  # an eigenvalue of the columns' correlations that float32 cannot tell from 0
 _ROUNDING = 1e-9  # of a column's mean square: all the variance that a constant one is left with
 
 
 def linear_projection(
-    key: Array, data: SeparateLabels, on: Sequence[str] | str | None = None, *, level: float = 0.95
+    key: Array, data: Data, on: Sequence[str] | str | None = None, *, level: float = 0.95
 ) -> Any:
     """The least-squares line through the uplift, as a dict of one `Estimate` per term.
 

@@ -26,7 +26,7 @@ from jaxuplift.answers.errors import (
 from jaxuplift.answers.estimate import ratio_estimate
 from jaxuplift.answers.terms import Measured, Score, Term, moment, response
 from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import effective_size, mean, normalised, or_one, ratio
+from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Tree, Values, pick
 from jaxuplift.data.status import is_identified
@@ -193,7 +193,9 @@ class Scores:
         errors = first, error(1) if is_ratio else jax.tree.map(np.zeros_like, first)
         clusters, pulls = int(np.count_nonzero(sums.clusters[:, -1])), np.diag([rows[0] ** 2, 0])
         covariance, freedom = self.covariance(errors, clusters, along, pulls)
-        freedom = min(freedom, _row_freedom(weights)) if sums.rows[0] > 1 else 0
+        copies = self.data.annex("outcomes").copies
+        copies = np.ones(len(index)) if copies is None else np.asarray(copies)[index]
+        freedom = min(freedom, _row_freedom(weights, copies)) if sums.rows[0] > 1 else 0
         estimate = ratio_estimate(top, bottom, covariance, term.target, level, freedom)
         return Measured(
             estimate if is_identified(term.strength) else estimate.unbounded(),
@@ -237,8 +239,9 @@ class Scores:
         return self.covariance(errors, count_clusters(errors), along, rows)
 
 
-def _row_freedom(weights: np.ndarray) -> float:
+def _row_freedom(weights: np.ndarray, copies: np.ndarray) -> float:
     """Satterthwaite's degrees of freedom for a sum of outcomes, which a few rows may decide."""
     if not weights.any():
         return np.inf
-    return max(float(effective_size(weights**2)) - 1, 1)
+    shares = normalised(weights**2 / copies)  # of the variance, each spread over its row's copies
+    return max(float(1 / (shares @ (shares / copies))) - 1, 1)

@@ -1,5 +1,9 @@
 """From data to the row scores that every answer is a mean of."""
 
+import dataclasses
+import functools
+from collections.abc import Callable
+
 import jax
 import numpy as np
 from jax import Array
@@ -9,18 +13,26 @@ from jaxuplift.answers.scores import Scores
 from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.tracing import host_only
-from jaxuplift.data.tables import SeparateLabels, check_data
-from jaxuplift.uplift.crossfit import fit_nuisances
+from jaxuplift.arrays.values import Tree
+from jaxuplift.data.large import Batch, Data, Stream, sample_of, stream_of
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.doubts import warn_of_doubts
+from jaxuplift.uplift.effects import no_effects
+from jaxuplift.uplift.large.carrier import Carrier
+from jaxuplift.uplift.pilot import Pilot
 from jaxuplift.uplift.rows import ResidualizedRows
+from jaxuplift.uplift.sources import fit_nuisances
 
 _MOST_LEVERAGE = 0.9  # a row with more has next to no residual that could be scaled back up
 
 
 def _leverage(rows: ResidualizedRows) -> np.ndarray:
+    if rows.panel is not None:
+        return np.zeros(len(rows.weight))
     on_lever = np.sum(orthonormal(rows.lever.value, rows.weight) ** 2, axis=1)
     on_effects = rows.fixed.leverages()[rows.fixed.population]
-    own = np.minimum(rows.fixed.weight * (on_lever + on_effects), _MOST_LEVERAGE)
+    own = np.minimum(rows.fixed.strata.own_weight() * (on_lever + on_effects), _MOST_LEVERAGE)
     # For the strata's effects HC2 is unbiased, where HC3 would double the variance of pairs.
     return 1 - (1 - own) * np.sqrt(rows.fixed.left())
 
@@ -35,17 +47,39 @@ def _strata_within_clusters(rows: ResidualizedRows, data: SeparateLabels) -> int
     return found
 
 
-def row_scores(name: str, key: Array, data: SeparateLabels, *, quiet: bool = False) -> Scores:
+def row_scores(name: str, key: Array, data: Data, *, quiet: bool = False) -> Scores:
     """Cross-fit the data for the answer `name`, and warn of whatever gives reason to doubt it."""
-    check_data(data)
-    host_only(name, key, data)
-    fitted, table = jax.device_get(fit_nuisances(key, data)), data.outcome_table()
+    sample, stream = sample_of(data), stream_of(data, "outcomes")
+    host_only(name, key, sample)
+    fitted = jax.device_get(fit_nuisances(key, data))
     if not quiet:
-        warn_of_doubts(fitted.rows, data)
-    mass = np.asarray(jax.device_get(table).mass, float)
-    rows = fitted.rows
-    if rows.panel is not None:  # periods that cannot be compared have been warned of
-        mass = mass * ((rows.weight > 0) | ~rows.covered)
-        return PanelScores(fitted, data, mass, 0 * mass, Parameters())
-    within = _strata_within_clusters(rows, data)
-    return Scores(fitted, data, mass, _leverage(rows), Parameters(), within)
+        warn_of_doubts(fitted.rows, sample)
+    within, over_table = _strata_within_clusters(fitted.rows, sample), None
+    if stream is not None:
+        over_table = functools.partial(_over_table, stream, fitted.all_rows.carrier)
+    scores = _scores(fitted, sample, Parameters())
+    return dataclasses.replace(scores, strata_within_clusters=within, over_table=over_table)
+
+
+def _scores(fitted: CrossFit, data: SeparateLabels, parameters: Parameters) -> Scores:
+    rows, mass = fitted.rows, np.asarray(jax.device_get(data.outcome_table()).mass, float)
+    leverage = parameters.by_place("leverage", lambda: _leverage(rows))
+    if not data.encoding.is_panel:
+        return Scores(fitted, data, mass, leverage, parameters)
+    is_counted = (rows.weight > 0) | ~rows.covered  # periods left out have been warned of
+    return PanelScores(fitted, data, mass * is_counted, leverage, parameters)
+
+
+def _over_table(
+    stream: Stream, carrier: Carrier, sums_of: Callable[[Scores], Tree], parameters: Parameters
+) -> Tree:
+    compact = parameters.compact(stream.example)
+
+    def of_batch(batch: Batch) -> Tree:
+        data, rows, uplift, residual = carrier(batch)
+        fitted = CrossFit(
+            rows, Pilot(carrier.regressions, uplift, np.ones(()), residual), no_effects(0)
+        )
+        return sums_of(_scores(fitted, data, compact.at(batch.place)))
+
+    return stream.total(of_batch)

@@ -12,7 +12,7 @@ from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.data import checks
 from jaxuplift.data.printing import LINE_WIDTH, number
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.uplift.automatic import uplift_limit
 
 
@@ -64,6 +64,7 @@ def sensitivity(
     >>> bounds.lower < bounds.average.lower, 0.15 < bounds.breakdown < 0.3
     (True, True)
     """
+    check_data(data)
     check_request("sensitivity", key, data, target, level)
     checks.within(direct, 0, np.inf, "direct", closed=True)
     scores, limit, results = row_scores("sensitivity", key, data), uplift_limit(data), []

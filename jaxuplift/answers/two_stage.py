@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.answers.estimate import Estimate, ratio_estimate
+from jaxuplift.answers.linear_tables import Pulls, linear_table
 from jaxuplift.arrays.factors import Factors
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import diagonals, gram, mean, or_one, ratio
 from jaxuplift.arrays.values import Values
-from jaxuplift.data.inputs import inputs
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.large import Data, Stream, sample_of
 from jaxuplift.uplift.rows import ResidualizedRows
 
 TARGET = "two-stage least squares"
@@ -52,13 +54,14 @@ def _regression(effects: Factors, x: Values) -> _Regression:
 class _FirstStage(NamedTuple):
     predicted: Values  # t at the outcome rows, up to what the second stage adjusts for
     f: Values  # (treatments,)
-    # From an estimate's weights on the outcomes and the uplift: its variance by treatment row, as
-    # each one's pull, or else as one number.
-    error: Callable[[Values, Values], tuple[Values, float]]
+    # From the estimates' weights on the outcomes, and the uplift: what it adds to their variances,
+    # and any part of that which goes by cluster.
+    error: Callable[[Values, Values], tuple[Values | float, Pulls | None]]
 
 
-def _from_table(rows: ResidualizedRows, data: SeparateLabels) -> _FirstStage:
-    table, count = inputs(data, "treatments"), len(data.encoding.populations)
+def _from_table(rows: ResidualizedRows, given: Data) -> _FirstStage:
+    data, source = sample_of(given), linear_table(given, "treatments")
+    table, count = source.rows, len(data.encoding.populations)
     if data.has_cells:
         table = table._replace(weight=np.asarray(data.both()[1].weight, float))
     strata, t, weight = table.within(data.encoding), table.label, table.weight
@@ -73,49 +76,54 @@ def _from_table(rows: ResidualizedRows, data: SeparateLabels) -> _FirstStage:
     if data.has_cells:
         noise = np.mean(weight[:, None] * diagonals(rows.rates.errors.covariance), axis=0)
     else:
-        seen = np.count_nonzero(weight)
-        left = seen - 1 - strata.rank() - short.rank - contrasts
-        noise = ratio(seen * mean(residual**2, weight), max(left, 0))
+        left = source.size - 1 - strata.rank() - short.rank - contrasts
+        noise = ratio(source.size * mean(residual**2, weight), max(left, 0))
     explained = weight @ (short.residuals(t) ** 2 - residual**2)
 
-    def error(on_outcomes: Values, uplift: Values) -> tuple[Values, float]:
-        exposure = np.zeros((len(sums), 1))
-        exposure[:count, 0] = group_sums(on_outcomes, rows.fixed.population, count)
+    def error(on_outcomes: Values, uplift: Values) -> tuple[Values | float, Pulls | None]:
+        exposure = np.zeros((len(sums), len(uplift)))
+        exposure[:count] = group_sums(on_outcomes, rows.fixed.population, count)
         on_t = np.sum(full.effects.at_rows(full.effects.solve(exposure, ridge=_ROUNDING)), axis=0)
-        on_t = weight * (on_t - full.within @ (full.solver @ gram(full.x, weight, on_t)))[:, 0]
+        on_t = weight[:, None] * (on_t - full.within @ (full.solver @ gram(full.x, weight, on_t)))
         if data.has_cells:
-            return np.zeros(0), float(on_t**2 @ (rows.rates.errors.covariance @ uplift @ uplift))
-        return -on_t * (residual @ uplift), 0.0
+            return (rows.rates.errors.covariance @ uplift @ uplift) @ on_t**2, None
+        return 0.0, source.pulls(-on_t, (residual @ uplift)[:, None] + 0 * on_t)
 
     return _FirstStage(rates[rows.fixed.population], _f(explained, contrasts, noise), error)
 
 
-def _from_rates(rows: ResidualizedRows, data: SeparateLabels) -> _FirstStage:
+def _from_rates(rows: ResidualizedRows, table: Inputs, encoding: Encoding) -> _FirstStage:
     """A file holds no treatment row, so the first stage is fitted to its unshrunk rates."""
     stage, summary, errors = rows.first_stage, rows.rates.first_stage, rows.rates.errors
-    table = inputs(data, "outcomes")._replace(weight=rows.weight)
-    strata, rates = table.within(data.encoding), np.asarray(stage.unshrunk, float)
+    table = table._replace(weight=rows.weight)
+    strata, rates = table.within(encoding), np.asarray(stage.unshrunk, float)
     full = _regression(strata.beside(table.population, len(summary.rows)), table.x)
     predicted = _regression(strata, table.x).residuals(rates - full.residuals(rates))
     noise = mean(summary.rows[:, None] * summary.std_error**2, 1.0 * (summary.rows > 0))
     explained = summary.rows.sum() * mean(predicted**2, rows.weight)
 
-    def error(on_outcomes: Values, uplift: Values) -> tuple[Values, float]:
+    def variance(on_outcomes: Values, uplift: Values) -> Values:
         on_rates = on_outcomes[:, None] * uplift
         exposure = group_products(on_rates, stage.design, stage.group, len(errors.step))
-        return np.zeros(0), float(errors.group_variances(exposure).sum())
+        return errors.group_variances(exposure).sum()
+
+    def error(on_outcomes: Values, uplift: Values) -> tuple[Values, None]:
+        return np.array([variance(weights, uplift) for weights in on_outcomes.T]), None
 
     return _FirstStage(predicted, _f(explained, rows.fixed.contrasts(), noise), error)
 
 
-def _from_panel(rows: ResidualizedRows, second: _Regression) -> _FirstStage:
+def _from_panel(rows: ResidualizedRows, second: _Regression, stream: Stream | None) -> _FirstStage:
     """Each cell has its own rate. The errors are clustered by region, which covers its noise."""
     assert rows.panel is not None
     rates, cells = rows.panel.rates, np.count_nonzero(rows.panel.grid.size)
     noise = mean(diagonals(rates.own_bias), rows.weight)
     explained = cells * mean(second.residuals(rates.value) ** 2, rows.weight)
     f = _f(explained, cells - 1 - second.effects.rank(), noise)
-    return _FirstStage(rates.value, f, lambda *_: (np.zeros(0), 0.0))
+    rate = rates.value
+    if stream is not None:  # a sample's noise within the cells must not count
+        rate = stream.sample_means(rate, rows.weight)[stream.place]
+    return _FirstStage(rate, f, lambda *_: (0.0, None))
 
 
 def _f(explained: Values, contrasts: Values, noise: Values) -> Values:
@@ -123,22 +131,24 @@ def _f(explained: Values, contrasts: Values, noise: Values) -> Values:
 
 
 def two_stage(
-    rows: ResidualizedRows, data: SeparateLabels, level: float
+    rows: ResidualizedRows, given: Data, level: float
 ) -> tuple[list[Estimate], list[float]]:
     """For each treatment, the estimate with its robust error, and the first stage's classical F."""
-    outcomes = inputs(data, "outcomes")
-    has_rate = rows.rates.first_stage.rows[outcomes.population] > 0
+    data = sample_of(given)
+    has_rate = rows.rates.first_stage.rows[rows.fixed.population] > 0
     if (cell := data.annex("outcomes").cell) is not None:
         has_rate = has_rate & (np.asarray(cell) >= 0)
-    weight = outcomes.weight * (has_rate if rows.panel is None else rows.weight > 0)
-    effects = outcomes._replace(weight=weight).within(data.encoding)
-    if rows.panel is None:
-        second = _regression(effects, outcomes.x)
-        first = (_from_rates if data.treatments is None else _from_table)(rows, data)
-    else:
+    source = linear_table(given, "outcomes", has_rate if rows.panel is None else rows.weight > 0)
+    outcomes, weight = source.rows, source.rows.weight
+    effects = outcomes.within(data.encoding)
+    if rows.panel is not None:
         regions = effects.beside(outcomes.population, len(data.encoding.populations))
         second = _regression(regions, outcomes.x)
-        first = _from_panel(rows, second)
+        first = _from_panel(rows, second, source.stream)
+    elif data.treatments is None:
+        second, first = _regression(effects, outcomes.x), _from_rates(rows, outcomes, data.encoding)
+    else:
+        second, first = _regression(effects, outcomes.x), _from_table(rows, given)
     size = np.sqrt(mean(np.asarray(first.predicted, float) ** 2, weight))
     d, y = second.residuals(ratio(first.predicted, size)), second.residuals(outcomes.label[:, None])
     matrix = gram(d, weight, d)
@@ -149,15 +159,12 @@ def two_stage(
     uplift = on_outcomes @ y[:, 0]
     residual = y[:, 0] - d @ (uplift * size)
 
-    def estimate(value: float, weights: Values) -> Estimate:
-        pulls_t, variance = first.error(weights, uplift)
-        pulls = np.concatenate([weights * residual, pulls_t])
-        if rows.panel is not None:
-            pulls = np.bincount(outcomes.population, pulls)
-        elif data.clusters:
-            tables = [*data.tables().values()][: 1 + bool(len(pulls_t))]
-            pulls = np.bincount(np.concatenate([table.cluster for table in tables]), pulls)
-        covariance = np.diag([variance + pulls @ pulls, 0])
-        return ratio_estimate(value, 1, covariance, TARGET, level, np.inf)
-
-    return [*map(estimate, uplift, on_outcomes)], np.asarray(first.f).tolist()
+    ours = source.pulls(on_outcomes.T, residual[:, None] + 0 * d)
+    known, theirs = first.error(on_outcomes.T, uplift)
+    pulls = ours if theirs is None else Pulls(*map(np.add, ours, theirs))
+    variances = known + (np.sum(pulls.by_cluster**2, axis=0) if source.clusters else pulls.squares)
+    estimates = [
+        ratio_estimate(value, 1, np.diag([variance, 0]), TARGET, level, np.inf)
+        for value, variance in zip(uplift, variances, strict=True)
+    ]
+    return estimates, np.asarray(first.f).tolist()

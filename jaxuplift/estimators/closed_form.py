@@ -7,8 +7,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxuplift.arrays.tracing import is_traced, is_transformed
+from jaxuplift.data import checks
+from jaxuplift.data.large import Data, LargeData
 from jaxuplift.data.status import raise_on_failure
-from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.estimators.constrained import solve_within
 from jaxuplift.estimators.moment_checks import warn_if_tables_differ, warn_of_moments
 from jaxuplift.models.bases import Basis
@@ -19,7 +20,7 @@ from jaxuplift.paper.signals import sources
 
 
 def fit_minimax(
-    data: SeparateLabels | Moments,
+    data: Data | Moments,
     basis: Basis | None = None,
     ridge_f: ArrayLike = 1e-3,
     ridge_g: ArrayLike = 1e-3,
@@ -47,12 +48,14 @@ def fit_minimax(
         if basis is not None or critic is not None or bounds is not None:
             raise ValueError("Moments bring their own basis and critic, and no rows to bound.")
         reduced = data
+    elif isinstance(data, LargeData) and bounds is not None:
+        raise checks.needs_memory("fit_minimax with bounds=")
     else:
         reduced = moments(data, basis, critic)
     check_solvable(reduced, ridge_f, ridge_g)
     if isinstance(data, Moments) and not is_transformed(reduced):
         warn_if_tables_differ(reduced)
-    if bounds is None or isinstance(data, Moments):
+    if bounds is None or isinstance(data, Moments | LargeData):
         return linear_model(reduced, *solve_with_shrinkage(reduced, ridge_f, ridge_g))
     if len(data.encoding.treatments) > 1:
         raise ValueError("bounds takes one treatment.")

@@ -12,7 +12,8 @@ from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, mean
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
-from jaxuplift.data.tables import SeparateLabels, Table, check_data
+from jaxuplift.data.large import Data, sample_of
+from jaxuplift.data.tables import SeparateLabels, Table
 
 Basis = Any  # a callable pytree from rows by columns to rows by features
 
@@ -187,7 +188,7 @@ def _check_size(size: int) -> None:
     checks.within(size, 1, checks.MAX_BASIS_SIZE, "size (see the limits)", closed=True)
 
 
-def gaussian_basis(key: Array, data: SeparateLabels, size: int = 100) -> GaussianBasis:
+def gaussian_basis(key: Array, data: Data, size: int = 100) -> GaussianBasis:
     """A Gaussian basis on `size` rows of the data (or all, if fewer), drawn by weight.
 
     Each column's bandwidth is its standard deviation times `sqrt(2 * columns)`, the typical
@@ -196,7 +197,7 @@ def gaussian_basis(key: Array, data: SeparateLabels, size: int = 100) -> Gaussia
     >>> ju.gaussian_basis(key, data, size=20)(data.outcomes.x[:3]).shape
     (3, 20)
     """
-    check_data(data)
+    data = sample_of(data)
     _check_size(size)
     tables = _with_every_column(data)
     return _gaussian_basis(key, tables, min(size, sum(len(table.x) for table in tables)))
@@ -216,7 +217,7 @@ def _gaussian_basis(key: Array, tables: list[Table], size: int) -> GaussianBasis
     return GaussianBasis(centers, _default_bandwidth(spread))
 
 
-def fourier_basis(key: Array, data: SeparateLabels, size: int = 100) -> FourierBasis:
+def fourier_basis(key: Array, data: Data, size: int = 100) -> FourierBasis:
     """Random Fourier features with the bandwidth of `gaussian_basis`.
 
     The frequencies come from the key alone. Of the data it holds only each column's mean and
@@ -225,7 +226,7 @@ def fourier_basis(key: Array, data: SeparateLabels, size: int = 100) -> FourierB
     >>> ju.fourier_basis(key, data, size=20)(data.outcomes.x[:3]).shape
     (3, 20)
     """
-    check_data(data)
+    data = sample_of(data)
     _check_size(size)
     origin, spread = _location_and_spread(_with_every_column(data))
     # Drawn in float32, so that the key gives the same basis at either precision.

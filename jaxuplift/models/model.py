@@ -16,9 +16,10 @@ from jaxuplift.arrays.passes import map_blocks
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
-from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.printing import gap_line, number
 from jaxuplift.data.status import Status, raise_on_failure, warn
+from jaxuplift.engines.choice import lazily, lazy_table
 from jaxuplift.models.bases import Basis
 
 _LISTED_FEATURES = 6
@@ -122,8 +123,11 @@ def check_model(model: Any) -> None:
     raise_on_failure(model.status)
 
 
-def predict(model: Model, x: Any) -> Array:
+def predict(model: Model, x: Any) -> Any:
     """The estimated uplift: (rows,), or (rows, treatments) for several. x is an array or a frame.
+
+    A table that is not loaded gives a lazy result of its own engine: for Dask a series, and
+    otherwise the table with a column `uplift`. Several treatments get a column each.
 
     Under `jit`, a model whose `status` is a failure predicts NaN.
 
@@ -131,7 +135,22 @@ def predict(model: Model, x: Any) -> Array:
     (4000,)
     """
     check_model(model)
-    return as_result(predict_rows(model, encoded_rows(model, x)))
+    if (table := lazy_table(x)) is None:
+        return as_result(predict_rows(model, encoded_rows(model, x)))
+    check_columns(model, table.columns)
+
+    def predicted(batch: Any) -> np.ndarray:
+        return np.asarray(predict_rows(model, encoded_rows(model, batch)))
+
+    return lazily(table, predicted, "uplift", model.encoding.treatments)
+
+
+def check_columns(model: Model, present: list[Any], *others: str) -> None:
+    """Those of a table that is not loaded, which must fail now and not when it is first read."""
+    if not model.encoding.by_name():
+        raise ValueError("This model knows no column's name, so it takes only rows in memory.")
+    features = model.encoding.sources()[: len(model.encoding.names)]
+    require_columns([*dict.fromkeys(features), *others], present, "x")
 
 
 def as_result(values: Values) -> Array:

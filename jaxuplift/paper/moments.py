@@ -12,8 +12,11 @@ from jax import Array, lax
 from jaxuplift.arrays.blocks import gathered, round_size, sum_groups, unsharded
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, gram, ratio
+from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values
+from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.large import Batch, Data, LargeData
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.models.bases import Basis, as_pytree, basis_size
@@ -114,7 +117,7 @@ def _along(leading: Values, array: Array) -> Array:
     return jnp.reshape(leading, leading.shape + (1,) * (array.ndim - leading.ndim))
 
 
-def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> Moments:
+def moments(data: Data, basis: Basis, critic: Basis | None = None) -> Moments:
     """Reduce the rows to the moments of f = αᵀφ(x) and g = βᵀψ(x), in blocks.
 
     `basis` is φ and `critic` is ψ, which defaults to φ. With r the weight of Appendix I,
@@ -127,12 +130,32 @@ def moments(data: SeparateLabels, basis: Basis, critic: Basis | None = None) -> 
     >>> m.A.shape, m.b.shape, m.C.shape
     ((20, 5), (5,), (5, 5))
     """
+    if isinstance(data, LargeData):
+        return _of_all_rows(data, basis, critic)
     rows, layout = sources(data)
     rows = {
         name: pad(s, round_size(len(s.table.x))) if s.table.x.size < _PADDED_NUMBERS else s
         for name, s in rows.items()
     }
     return moments_of(data, rows, layout, basis, critic)
+
+
+def _of_all_rows(data: LargeData, basis: Basis, critic: Basis | None) -> Moments:
+    host_only("On a table that is not loaded, the closed form", basis, critic)
+    if data.encoding.strata or data.encoding.shared_names is not None or data.sample.rates:
+        raise checks.needs_memory("The closed form with strata, periods, rates or extra features")
+    data.verify()
+    found = moments(data.sample, basis, critic)
+    bases = found.basis, found.critic
+
+    def of_batch(batch: Batch) -> dict[str, Sums]:
+        rows, layout = sources(batch.data)
+        rows = {name: pad(own, round_size(len(batch.place))) for name, own in rows.items()}
+        sums = moments_of(batch.data, rows, layout, *bases).sums
+        return jax.tree.map(lambda part: np.asarray(part, float), sums)
+
+    exact = {name: stream.total(of_batch)[name] for name, stream in data.streams.items()}
+    return dataclasses.replace(found, sums=found.sums | checks.tree_on_device(exact))
 
 
 def moments_of(
