@@ -20,15 +20,17 @@ _FEWEST_ROWS = 4096  # in a block: with fewer, adding up wide sums takes longer 
 LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its last block
 
 
-def block_rows(width: int) -> int:
+def block_rows(width: int, fewest: int = _FEWEST_ROWS) -> int:
     """Rows per block: a block fits a CPU's cache, or fills an accelerator."""
     cells = 2**20 if jax.default_backend() == "cpu" else 2**25
-    return max(_FEWEST_ROWS, cells // width)
+    return max(fewest, cells // width)
 
 
-def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
+def map_rows(
+    function: Callable[[Any], Any], rows: Any, width: int, fewest: int = _FEWEST_ROWS
+) -> Any:
     """Apply `function` to a pytree of row arrays. `width` is the size of its widest row."""
-    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width)
+    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width, fewest)
     if jax.export.is_symbolic_dim(n) or n <= block:
         return function(rows)
     count = -(-n // block)

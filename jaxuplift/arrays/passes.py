@@ -28,7 +28,9 @@ from jaxuplift.arrays.values import Tree, Values, length, local, pick
 # the next.
 _BLOCKS = (128, 2048, 65_536)
 _CHUNK_CELLS = 2**19  # in one call of a sum: so few that padding a short table costs nothing
-_ROW_CELLS = 128  # about the most numbers that a kernel makes of one row
+# About the most numbers that a kernel makes of one row. On a CPU that gives blocks which XLA leaves
+# to one core, so that batches on several threads do not get in each other's way.
+_ROW_CELLS = 512
 
 
 def map_blocks(program: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
@@ -37,7 +39,7 @@ def map_blocks(program: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> T
         return program(shared, unsharded(local(rows)))
     rows, shared, count = local(rows), jax.device_put(shared), length(rows)
     small, medium, large = _BLOCKS
-    size = small if count <= small else medium if count <= large else large
+    size = small if count <= small else medium if count < large else large
     results = [program(shared, block) for block in _padded_chunks(rows, size, repeat=True)]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
@@ -50,7 +52,7 @@ def _padded_chunks(rows: Tree, size: int, repeat: bool) -> Iterator[Tree]:
 
 def _is_short(rows: Any) -> bool:
     """Whether NumPy would finish a light kernel before XLA had compiled it."""
-    return is_eager() and length(rows) <= _BLOCKS[-1]
+    return is_eager() and length(rows) < _BLOCKS[-1]
 
 
 def row_values(*, light: bool = False) -> Callable[[Function], Function]:
@@ -63,7 +65,7 @@ def row_values(*, light: bool = False) -> Callable[[Function], Function]:
         @compiled()
         @functools.wraps(kernel)
         def program(shared: Any, rows: Any) -> Any:
-            return map_rows(functools.partial(kernel, shared), rows, _ROW_CELLS)
+            return map_rows(functools.partial(kernel, shared), rows, _ROW_CELLS, LIVE_BLOCK)
 
         @functools.wraps(kernel)
         def run(shared: Any, rows: Any) -> Any:

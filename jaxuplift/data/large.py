@@ -52,7 +52,7 @@ class Stream:
     example: np.ndarray  # for each place, a row of the sample
     powers: np.ndarray  # (3, places): the number of rows, and the sums of w and of w²
     # A larger sample of the outcomes, in which rare values are commoner and weighted down.
-    enriched: Batch | None = None
+    enriched: tuple[Batch, ...] = ()
     progress: bool = True
 
     def total(self, function: Callable[[Batch], Tree]) -> Tree:

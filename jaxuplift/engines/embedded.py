@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterable
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxuplift.engines.interface import (
@@ -14,11 +16,29 @@ from jaxuplift.engines.interface import (
     Tick,
     added,
     batch_rows,
-    partition_sum,
+    batch_sum,
+    batches,
     with_values,
 )
 
 _QUERY = Origin(0, "the query's result")
+_MOST_THREADS = 4  # each holds a batch, and with more they mostly wait for Python's lock
+
+
+def _threaded_sum(function: Summand, found: Iterable[tuple[Any, Origin]], tick: Tick) -> Any:
+    """The batches are added in their order, so the result repeats exactly."""
+    import pyarrow as pa
+
+    total, threads, waiting = None, min(os.cpu_count() or 1, _MOST_THREADS), deque[Any]()
+    with ThreadPoolExecutor(threads) as pool:
+        for batch, origin in found:
+            waiting.append(pool.submit(batch_sum, function, batch, origin))
+            tick(len(batch))
+            if len(waiting) > threads:
+                total = added(total, waiting.popleft().result())
+        total = added(total, *(job.result() for job in waiting))
+    pa.default_memory_pool().release_unused()  # or else the fit that follows comes on top of it
+    return total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,17 +70,17 @@ class ArrowTable:
             path = getattr(piece.fragment, "path", None)
             return "the table" if path is None else f"the file {path!r}"
 
-        total = None
-        try:
+        def of_files() -> Iterator[tuple[Any, Origin]]:
             files = itertools.groupby(self._scanner(columns).scan_batches(), file_of)
             for number, (name, pieces) in enumerate(files):
-                batches = map(operator.attrgetter("record_batch"), pieces)
-                total = added(total, partition_sum(function, batches, Origin(number, name), tick))
+                yield from batches((piece.record_batch for piece in pieces), Origin(number, name))
+
+        try:
+            return _threaded_sum(function, of_files(), tick)
         except (pa.ArrowException, FileNotFoundError) as error:
             raise ValueError(
                 self._other_type(columns) or f"The table has changed or cannot be read: {error}"
             ) from error
-        return total
 
     def _other_type(self, columns: list[str]) -> str | None:
         """Arrow's own message names neither the column nor the file."""
@@ -97,7 +117,7 @@ class _Mapped:
     """Batches with new columns. DuckDB asks for their stream anew each time that it reads them."""
 
     schema: Any
-    batches: Callable[[], Iterable[Any]]
+    pieces: Callable[[], Iterable[Any]]
     function: Mapper
     names: list[str]
 
@@ -105,9 +125,7 @@ class _Mapped:
         import pyarrow as pa
 
         def extended() -> Iterable[Any]:
-            yield from map(
-                functools.partial(with_values, self.function, self.names), self.batches()
-            )
+            yield from map(functools.partial(with_values, self.function, self.names), self.pieces())
 
         schema = pa.schema([*self.schema, *((name, pa.float64()) for name in self.names)])
         return pa.RecordBatchReader.from_batches(schema, extended())
@@ -126,7 +144,7 @@ class PolarsTable:
 
     def total(self, function: Summand, columns: list[str], tick: Tick) -> Any:
         pieces = self.frame.select(columns).collect_batches(chunk_size=batch_rows(len(columns)))
-        return partition_sum(function, (piece.to_arrow() for piece in pieces), _QUERY, tick)
+        return _threaded_sum(function, batches((p.to_arrow() for p in pieces), _QUERY), tick)
 
     def mapped(self, function: Mapper, names: list[str]) -> Any:
         import polars as pl
@@ -153,12 +171,12 @@ class DuckDBTable:
         return self.relation.select(", ".join(quoted)).to_arrow_reader(batch_rows(len(columns)))
 
     def total(self, function: Summand, columns: list[str], tick: Tick) -> Any:
-        return partition_sum(function, self._reader(columns), _QUERY, tick)
+        return _threaded_sum(function, batches(self._reader(columns), _QUERY), tick)
 
     def mapped(self, function: Mapper, names: list[str]) -> Any:
         import duckdb
 
         schema = self.relation.limit(0).to_arrow_table().schema
-        batches = functools.partial(self._reader, self.columns)
+        pieces = functools.partial(self._reader, self.columns)
         # A connection runs one query at a time, so the result needs one of its own.
-        return duckdb.connect().from_arrow(_Mapped(schema, batches, function, names))
+        return duckdb.connect().from_arrow(_Mapped(schema, pieces, function, names))

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
-# A batch is long enough for a pass's fixed costs not to count, and takes a few hundred megabytes.
-_BATCH_ROWS, _BATCH_CELLS = 2**17, 2**22
+# A batch is long enough for a pass's fixed costs not to count, and takes about 100 MB.
+_BATCH_ROWS, _BATCH_CELLS = 2**16, 2**21
 
 Tick = Callable[[int], Any]  # is told of rows that are done
 
@@ -51,24 +51,8 @@ def added(*sums: Any) -> Any:
     return jax.tree.map(lambda *own: functools.reduce(operator.add, own), *present or [None])
 
 
-def partition_sum(
-    function: Summand, pieces: Iterable[Any], origin: Origin, tick: Tick = lambda _: None
-) -> Any:
-    """The sum over one partition. A bad value's message says where it is."""
-    total = None
-    for batch in _batches(pieces):
-        try:
-            found = function(batch, origin)
-        except ValueError as error:
-            offset = f", counting from its row {origin.start:,}" * bool(origin.start)
-            raise ValueError(f"{error} That is in {origin.name}{offset}.") from None
-        total, origin = added(total, found), origin._replace(start=origin.start + len(batch))
-        tick(len(batch))
-    return total
-
-
-def _batches(pieces: Iterable[Any]) -> Iterator[Any]:
-    """Tables of one length, and a shorter last one, from pieces of any length."""
+def batches(pieces: Iterable[Any], origin: Origin) -> Iterator[tuple[Any, Origin]]:
+    """One partition as tables of one length and a shorter last one, from pieces of any length."""
     import pyarrow as pa
 
     waiting: list[Any] = []
@@ -76,10 +60,24 @@ def _batches(pieces: Iterable[Any]) -> Iterator[Any]:
         waiting.append(pa.table(piece))
         while sum(map(len, waiting)) >= (size := batch_rows(piece.num_columns)):
             joined = pa.concat_tables(waiting)
-            yield joined[:size].combine_chunks()
-            waiting = [joined[size:]]
+            yield joined[:size], origin
+            waiting, origin = [joined[size:]], origin._replace(start=origin.start + size)
     if sum(map(len, waiting)):
-        yield pa.concat_tables(waiting).combine_chunks()
+        yield pa.concat_tables(waiting), origin
+
+
+def batch_sum(function: Summand, batch: Any, origin: Origin) -> Any:
+    """A bad value's message says where it is."""
+    try:
+        return function(batch.combine_chunks(), origin)
+    except ValueError as error:
+        offset = f", counting from its row {origin.start:,}" * bool(origin.start)
+        raise ValueError(f"{error} That is in {origin.name}{offset}.") from None
+
+
+def partition_sum(function: Summand, pieces: Iterable[Any], origin: Origin) -> Any:
+    sums = (batch_sum(function, *batch) for batch in batches(pieces, origin))
+    return functools.reduce(added, sums, None)
 
 
 def with_values(function: Mapper, names: Sequence[str], batch: Any) -> Any:

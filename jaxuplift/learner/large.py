@@ -4,20 +4,29 @@ It starts from a fit h₀ on a smaller sample, whose kernel and noise it keeps. 
 then what that fit leaves, and `start` is h₀ at its rows.
 """
 
+import math
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.linalg import as_counts, mean, or_one, ratio
-from jaxuplift.arrays.values import Values, local
+from jaxuplift.arrays.linalg import as_counts, gram, mean, or_one, ratio
+from jaxuplift.arrays.passes import row_sums
+from jaxuplift.arrays.values import Values, local, pick
+from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.noise import Noise, clip_bound, debias_winsorized, excess_sums
-from jaxuplift.learner.problem import Problem, sample
-from jaxuplift.learner.regression import Regression, fold_grams, shifted, stacked
+from jaxuplift.learner.problem import FOLDS, Problem, sample
+from jaxuplift.learner.refining import Refinable, refinable, refined
+from jaxuplift.learner.regression import Regression, by_fold, fold_grams, shifted, stacked
 from jaxuplift.learner.rules import RULES, fit_rules
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Terms
 
 _SEARCH_ROWS = 2**19
+# The Gram matrix of the features takes this share of the rows, and at least so many. Its error then
+# adds a few hundredths of the starting fit's.
+_GRAM_SHARE, _GRAM_ROWS = 1 / 16, 2**20
 
 
 class Sums(NamedTuple):
@@ -29,7 +38,7 @@ class Sums(NamedTuple):
 class Structure(NamedTuple):
     """All of a regression but its coefficients."""
 
-    terms: Terms
+    features: Refinable
     freedom: Values
     noise: Noise
     bound: float  # of a residual, in units of its noise
@@ -37,27 +46,51 @@ class Structure(NamedTuple):
     label_size: float = 1.0
     multiplier_size: float = 1.0
 
-    def standardised(self, raw: Problem, start: Values) -> tuple[Problem, Values]:
-        """The winsorized problem at unit sizes, and what winsorizing took off its label."""
+    def standardised(self, raw: Problem, start: Values) -> tuple[Problem, Values, Values]:
+        """The winsorized problem at unit sizes, its label's residual part, and the excess."""
         noise = self.noise(raw.z)
         residual, multiplier = raw.label / noise, raw.multiplier / noise
         kept = np.clip(residual, -self.bound, self.bound)
         label = (kept + multiplier * (start - self.level)) / self.label_size
         standard = raw._replace(label=label, multiplier=multiplier / self.multiplier_size)
-        return standard, (residual - kept) / self.label_size
+        return standard, kept / self.label_size, (residual - kept) / self.label_size
 
-    def sums(self, raw: Problem, start: Values) -> Sums:
-        """The weights must count rows: over the table, they sum to its effective size."""
-        problem, excess = self.standardised(raw, start)
-        return Sums(fold_grams(self.terms, problem), excess_sums(problem, excess), raw.weight.sum())
+    def sums(self, raw: Problem, start: Values, rows: float) -> Sums:
+        """Of a batch of a table of so many rows, whose weights sum to its effective size.
+
+        Only products with the residual hold noise, and need every row. The others are taken from
+        a part of them, as in a subsampled Newton method (Byrd, Chin, Neveitt and Nocedal, 2011).
+        """
+        problem, residual, excess = self.standardised(raw, start)
+        fitted = problem._replace(label=problem.label - residual)
+        share, present = max(_GRAM_SHARE, _GRAM_ROWS / rows), np.count_nonzero(raw.weight)
+        part = pick(fitted, thinned(raw.weight, math.ceil(share * max(present, 1))))
+        grams = np.asarray(fold_grams(self.features, part)) * present / len(part.label)
+
+        own = (raw.weight * residual)[:, None] * (raw.fold[:, None] == np.arange(FOLDS)[None])
+        products = _products(self.features, (raw.z, own), problem.multiplier)
+        products = np.column_stack([products, own.T @ (fitted.label + residual / 2)])
+        grams[:, -1] += products
+        grams[:, :, -1] += products
+        return Sums(grams, excess_sums(problem, excess), raw.weight.sum())
 
     def solved(self, sums: Sums) -> tuple[Regression, float]:
         """The regression, and by how many standard errors held-out rows favour its shape."""
-        found = stacked(self.terms, sums.grams, sums.weight, self.freedom, self.noise)
-        variation = _variation(np.asarray(sums.grams), np.asarray(found.coefficients), sums.weight)
+        terms, grams = refined(self.features, np.asarray(sums.grams))
+        found = stacked(terms, grams, sums.weight, self.freedom, self.noise)
+        variation = _variation(grams, np.asarray(found.coefficients), sums.weight)
         unit = self.label_size / self.multiplier_size
         level = self.level + unit * debias_winsorized(sums.excess)
         return shifted(found, level, unit)._replace(unit=np.asarray(unit)), variation
+
+
+@row_sums()
+def _products(features: Refinable, rows: tuple[Values, Values], weight: Values) -> Values:
+    """Of the features with a value for each fold. A gradient gives them at a prediction's cost."""
+    z, values = rows[0], weight[:, None] * rows[1]
+    zeros = jnp.zeros((FOLDS, jax.eval_shape(features.terms, z).shape[1]))
+    of_terms = jax.grad(lambda c: jnp.sum(values * by_fold(features.terms, c, z)))(zeros)
+    return jnp.hstack([of_terms, gram(rows[1], weight, features.more(z))])
 
 
 def search(
@@ -66,7 +99,7 @@ def search(
     """From a weighted sample, which holds about this share of the table's large residuals."""
     raw = raw._replace(weight=as_counts(raw.weight))
     bound = float(clip_bound(raw.label / first.noise(raw.z), raw.weight, share))
-    found = Structure(first.terms, first.freedom, first.noise, bound)
+    found = Structure(refinable(first.terms), first.freedom, first.noise, bound)
     plain = found.standardised(raw, start)[0]
     square = float(or_one(mean(plain.multiplier**2, raw.weight)))
     level = float(mean(plain.multiplier * plain.label, raw.weight)) / square
@@ -81,7 +114,7 @@ def search(
     searched = sample(problem._replace(label=problem.label / noise), columns, _SEARCH_ROWS)
     rules = local(fit_rules(searched, RULES))
     rules = rules._replace(intercept=noise * rules.intercept, size=noise * rules.size)
-    return found._replace(terms=Terms(first.terms.kernel, rules))
+    return found._replace(features=refinable(Terms(first.terms.kernel, rules)))
 
 
 def _variation(grams: np.ndarray, coefficients: np.ndarray, rows: Values) -> float:

@@ -154,7 +154,7 @@ def _centers(problem: Problem, count: int) -> Values:
     return (xp.round(cells / _CENTER_GRID) * _CENTER_GRID).astype(jnp.result_type(float))
 
 
-def fold_grams(terms: Terms, problem: Problem) -> Values:
+def fold_grams(terms: Callable[[Values], Values], problem: Problem) -> Values:
     rows = problem.z, problem.multiplier, problem.label
     total = functools.partial(feature_gram, jax.device_put(terms))
     return by_group(total, rows, problem.weight, problem.fold, FOLDS)
@@ -204,5 +204,13 @@ def evaluate(terms: Terms, alpha: Values, z: Values) -> Values:
 
 @row_values()
 def _predict(shared: tuple[Terms, Values], rows: tuple[Values, Values]) -> Values:
-    (terms, coefficients), (z, fold) = shared, rows
-    return jnp.take_along_axis(dot(terms(z), coefficients.T), fold[:, None], axis=1)[:, 0]
+    z, fold = rows
+    return jnp.take_along_axis(by_fold(*shared, z), fold[:, None], axis=1)[:, 0]
+
+
+def by_fold(terms: Terms, coefficients: Values, z: Values) -> Values:
+    """`terms(z) @ coefficients.T`. Mixing the coefficients first spares most of the arithmetic."""
+    kernel, ends = terms.kernel, np.cumsum([1 + z.shape[1], len(terms.kernel.mixing)])
+    line, process, rules = jnp.split(coefficients, ends, axis=1)
+    mixed = terms._replace(kernel=kernel._replace(mixing=dot(kernel.mixing, process.T)))
+    return dot(mixed(z), jnp.hstack([line, jnp.eye(FOLDS), rules]).T)

@@ -23,11 +23,13 @@ class Scaler(NamedTuple):
 
     def __call__(self, x: Values) -> Values:
         def add_segment(z: Values, segment: tuple[Values, ...]) -> tuple[Values, None]:
-            start, width, rise = (part[None] for part in segment)
-            return z + rise * jnp.clip(ratio(x - start, width), 0, 1), None
+            start, rate, rise = (part[None] for part in segment)
+            return z + rise * jnp.clip((x - start) * rate, 0, 1), None
 
-        segments = self.knots[:-1], jnp.diff(self.knots, axis=0), jnp.diff(self.values, axis=0)
-        return lax.scan(add_segment, self.values[:1] + jnp.zeros_like(x), segments)[0]
+        rates = ratio(1.0, jnp.diff(self.knots, axis=0))
+        segments = self.knots[:-1], rates, jnp.diff(self.values, axis=0)
+        # Unrolled, the segments fuse into one loop over the rows.
+        return lax.scan(add_segment, self.values[:1] + jnp.zeros_like(x), segments, unroll=True)[0]
 
 
 class Kernel(NamedTuple):

@@ -1,6 +1,7 @@
 """A batch, encoded as the sample was. What its labels mean is looked up by its rows' places."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -103,14 +104,14 @@ def sum_batches(
     encoding: Encoding,
     progress: bool,
 ) -> Tree:
-    size = batch_rows(len(encoding.sources()))  # a column of many levels becomes many
-
     def summand(rows: Rows) -> Any:
-        total = None
-        for start in range(0, len(rows.position), size):
-            part = slice(start, start + size)
-            own = Rows(rows.table[part], rows.position[part], rows.source)
-            total = added(total, function(reader.batch(own, encoding)))
-        return total
+        batches = (reader.batch(rows.part(own), encoding) for own in parts_of(rows, encoding))
+        return functools.reduce(added, map(function, batches))
 
     return passes.total(summand, progress)
+
+
+def parts_of(rows: Rows, encoding: Encoding) -> list[slice]:
+    """Each is a batch once it is encoded, when a column of many levels has become many."""
+    size = batch_rows(len(encoding.sources()))
+    return [slice(start, start + size) for start in range(0, len(rows.position), size)]

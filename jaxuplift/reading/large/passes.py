@@ -25,6 +25,9 @@ class Rows(NamedTuple):
         """A random word for each row. It ignores the values, so equal rows fall independently."""
         return mixed(self.position)
 
+    def part(self, rows: slice) -> "Rows":
+        return Rows(self.table[rows], self.position[rows], self.source)
+
     def only(self, kept: np.ndarray) -> "Rows":
         return Rows(self.table.filter(kept), self.position[kept], self.source)
 

@@ -13,9 +13,9 @@ from jaxuplift.arrays.linalg import ratio
 from jaxuplift.arrays.values import pick, put
 from jaxuplift.data import checks
 from jaxuplift.data.labels import label_of
-from jaxuplift.data.large import LargeData, Stream
+from jaxuplift.data.large import Batch, LargeData, Stream
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.reading.large.batches import Clusters, Reader, identities, sum_batches
+from jaxuplift.reading.large.batches import Clusters, Reader, identities, parts_of, sum_batches
 from jaxuplift.reading.large.census import Census, Plan, census
 from jaxuplift.reading.large.passes import Passes, Rows
 from jaxuplift.reading.large.sampling import Sample, draw
@@ -164,10 +164,13 @@ def _streamed(
         "copies": checks.on_device(np.where(weight > 0, ratio(weight, drawn.facts["weight"]), 1)),
     }
     data = data.map_annexes(lambda own, annex: annex._replace(**more) if own == name else annex)
-    batch = None
+    batches: tuple[Batch, ...] = ()
     if enriched is not None:
         rows = Rows(enriched.table, enriched.facts["position"], "the sample")
-        batch = reader.batch(rows, data.encoding, enriched.facts["weight"])
+        batches = tuple(
+            reader.batch(rows.part(own), data.encoding, enriched.facts["weight"][own])
+            for own in parts_of(rows, data.encoding)
+        )
     run = functools.partial(sum_batches, scanned.passes, reader)
     powers = scanned.census.places.sums[:, :3].T * is_kept
-    return data, Stream(run, data.encoding, place, np.asarray(example), powers, batch)
+    return data, Stream(run, data.encoding, place, np.asarray(example), powers, batches)

@@ -10,6 +10,7 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from jaxuplift.arrays.linalg import mean, ratio
@@ -20,6 +21,7 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner import large as learner
 from jaxuplift.learner.problem import Problem
 from jaxuplift.learner.regression import shifted
+from jaxuplift.learner.scaling import Columns
 from jaxuplift.panels.comparison import Comparison, without_effects
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates
@@ -57,10 +59,9 @@ def fit_all_rows(
     carrier = _centred(seed, data, rows, first, parameters, stream)
     before = carrier.completed(data, rows, stream.place)
 
-    assert stream.enriched is not None
-    structures = _searched(carrier, stream)
-    unit = stream.powers[2].sum() / stream.powers[1].sum()
-    steps, sums = stream.total(functools.partial(_sums, carrier, structures, unit))
+    structures = _searched(carrier, stream, feature_columns(rows, data)[1])
+    sizes = stream.powers.sum(axis=1)
+    steps, sums = stream.total(functools.partial(_sums, carrier, structures, sizes))
     regressions, variation = zip(*map(learner.Structure.solved, structures, steps), strict=True)
     shrinkage = np.asarray(shrinkage_of(rows))
     shrunk = stack([shifted(one, 0.0, s) for one, s in zip(regressions, shrinkage, strict=True)])
@@ -91,9 +92,7 @@ def fit_all_rows(
     pilot = Pilot(shrunk, now.uplift, first.noise, residual)
     noise = first.noise * np.sqrt(np.where(thinning > 0, thinning, 1))
     found = own_effects(rows, pilot._replace(noise=noise), data.encoding)
-    return CrossFit(
-        rows, pilot, found, AllRows(carrier, stream.powers[0].sum(), np.array(variation))
-    )
+    return CrossFit(rows, pilot, found, AllRows(carrier, sizes[0], np.array(variation)))
 
 
 def adjusted_panel(
@@ -186,17 +185,15 @@ def _problems(found: Carried, weight: np.ndarray) -> list[tuple[Problem, np.ndar
     ]
 
 
-def _searched(carrier: Carrier, stream: Stream) -> list[learner.Structure]:
-    assert stream.enriched is not None
-    found, weight = carrier(stream.enriched), stream.enriched.weight()
-    columns, share = (
-        feature_columns(found.rows, found.data)[1],
-        len(weight) / stream.powers[0].sum(),
-    )
-    return [
-        learner.search(pick(carrier.regressions, j), *problem, columns, share)
-        for j, problem in enumerate(_problems(found, weight))
-    ]
+def _searched(carrier: Carrier, stream: Stream, columns: Columns) -> list[learner.Structure]:
+    parts = [_problems(carrier(batch), batch.weight()) for batch in stream.enriched]
+    share = sum(len(batch.place) for batch in stream.enriched) / stream.powers[0].sum()
+
+    def searched(j: int) -> learner.Structure:
+        problem = jax.tree.map(lambda *own: np.concatenate(own), *(part[j] for part in parts))
+        return learner.search(pick(carrier.regressions, j), *problem, columns, share)
+
+    return [searched(j) for j in range(len(parts[0]))]
 
 
 def _weighted_lever(found: Carried, structures: list[learner.Structure]) -> np.ndarray:
@@ -209,9 +206,9 @@ def _weighted_lever(found: Carried, structures: list[learner.Structure]) -> np.n
 
 
 def _sums(
-    carrier: Carrier, structures: list[learner.Structure], unit: float, batch: Batch
+    carrier: Carrier, structures: list[learner.Structure], sizes: np.ndarray, batch: Batch
 ) -> tuple[list[learner.Sums], ResidualSums]:
-    found = carrier(batch)
-    problems = zip(structures, _problems(found, batch.weight() / unit), strict=True)
-    steps = [structure.sums(*problem) for structure, problem in problems]
+    found, (rows, total, square) = carrier(batch), sizes
+    problems = zip(structures, _problems(found, batch.weight() * total / square), strict=True)
+    steps = [structure.sums(*problem, rows) for structure, problem in problems]
     return steps, residual_sums(found, batch, _weighted_lever(found, structures))
