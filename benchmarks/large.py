@@ -1,7 +1,5 @@
 """Time, peak memory and rounding on large data. Each case runs in a process of its own."""
 
-import resource
-import sys
 import warnings
 
 import jax
@@ -11,15 +9,10 @@ import pandas as pd
 import jaxuplift as ju
 from benchmarks import report
 from benchmarks.cases import frame
-from benchmarks.timing import apart, seconds, tables, warm
+from benchmarks.timing import apart, peak_megabytes, seconds, tables, warm
 from jaxuplift.scenarios.strata import Courts
 
 BATCH, KEY = 500_000, jax.random.key(0)
-
-
-def peak_megabytes():
-    unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
 def streamed(rows, dtype):

@@ -2,6 +2,8 @@
 
 import contextlib
 import multiprocessing
+import resource
+import sys
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
@@ -24,6 +26,12 @@ def warm(*functions, repeats=7):
         return seconds(function)
 
     return np.median([[rested(f) for f in functions] for _ in range(repeats)], axis=0)
+
+
+def peak_megabytes():
+    """The resident memory of the whole process."""
+    unit = 1e6 if sys.platform == "darwin" else 1e6 / 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / unit
 
 
 def numpy_megabytes(function):
