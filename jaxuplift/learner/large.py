@@ -63,7 +63,7 @@ class Structure(NamedTuple):
         """
         problem, residual, excess = self.standardised(raw, start)
         fitted = problem._replace(label=problem.label - residual)
-        share, present = max(_GRAM_SHARE, _GRAM_ROWS / rows), np.count_nonzero(raw.weight)
+        share, present = max(_GRAM_SHARE, _GRAM_ROWS / rows), int(np.count_nonzero(raw.weight))
         part = pick(fitted, thinned(raw.weight, math.ceil(share * max(present, 1))))
         grams = np.asarray(fold_grams(self.features, part)) * present / len(part.label)
 
@@ -88,24 +88,28 @@ class Structure(NamedTuple):
 def _products(features: Refinable, rows: tuple[Values, Values], weight: Values) -> Values:
     """Of the features with a value for each fold. A gradient gives them at a prediction's cost."""
     z, values = rows[0], weight[:, None] * rows[1]
-    zeros = jnp.zeros((FOLDS, jax.eval_shape(features.terms, z).shape[1]))
+    zeros = jnp.zeros((FOLDS, jax.eval_shape(lambda: features.terms(z)).shape[1]))
     of_terms = jax.grad(lambda c: jnp.sum(values * by_fold(features.terms, c, z)))(zeros)
     return jnp.hstack([of_terms, gram(rows[1], weight, features.more(z))])
 
 
-def search(
-    first: Regression, raw: Problem, start: Values, columns: Columns, share: float
-) -> Structure:
+def structure_of(first: Regression, raw: Problem, start: Values, share: float) -> Structure:
     """From a weighted sample, which holds about this share of the table's large residuals."""
-    raw = raw._replace(weight=as_counts(raw.weight))
     bound = float(clip_bound(raw.label / first.noise(raw.z), raw.weight, share))
     found = Structure(refinable(first.terms), first.freedom, first.noise, bound)
     plain = found.standardised(raw, start)[0]
     square = float(or_one(mean(plain.multiplier**2, raw.weight)))
     level = float(mean(plain.multiplier * plain.label, raw.weight)) / square
     size = or_one(np.sqrt(mean((plain.label - level * plain.multiplier) ** 2, raw.weight)))
-    found = found._replace(level=level, label_size=float(size), multiplier_size=square**0.5)
+    return found._replace(level=level, label_size=float(size), multiplier_size=square**0.5)
 
+
+def search(
+    first: Regression, raw: Problem, start: Values, columns: Columns, share: float
+) -> Structure:
+    """`structure_of`, with new rules from that sample."""
+    raw = raw._replace(weight=as_counts(raw.weight))
+    found = structure_of(first, raw, start, share)
     # Rows that were kept for their large residuals make a sum more precise than its weights say.
     # So the rules' prior is set in the noise of the sample as it is, which is the sandwich's.
     problem = found.standardised(raw, start)[0]

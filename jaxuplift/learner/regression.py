@@ -31,6 +31,7 @@ from jaxuplift.learner.noise import (
 from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import SAMPLE, Columns
+from jaxuplift.models.bases import Basis
 from jaxuplift.models.learned import Terms
 
 _CENTER_GRID = 0.25  # standard deviations: far below any length scale, yet nobody's own value
@@ -154,7 +155,7 @@ def _centers(problem: Problem, count: int) -> Values:
     return (xp.round(cells / _CENTER_GRID) * _CENTER_GRID).astype(jnp.result_type(float))
 
 
-def fold_grams(terms: Callable[[Values], Values], problem: Problem) -> Values:
+def fold_grams(terms: Basis, problem: Problem) -> Values:
     rows = problem.z, problem.multiplier, problem.label
     total = functools.partial(feature_gram, jax.device_put(terms))
     return by_group(total, rows, problem.weight, problem.fold, FOLDS)

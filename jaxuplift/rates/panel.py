@@ -6,6 +6,8 @@ rates vary with x is learned from all cells together:
     π(x, c) = π_c + a(x) + b(x)·(π_c - mean).
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from jaxuplift.arrays.groups import group_products, group_sums
@@ -17,7 +19,7 @@ from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import STRONGEST
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import CAPACITY, FOLDS
-from jaxuplift.learner.regression import Effort, regress
+from jaxuplift.learner.regression import Effort, Regression, regress
 from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.rates.errors import cell_covariances
 from jaxuplift.rates.fitting import MIN_GROUP, Rates
@@ -52,18 +54,19 @@ def learn_panel_rates(seed: Values, data: SeparateLabels) -> Rates:
     )
     residual = rows.label - rate[cell]
     scatter = group_products(part[:, None] * residual, residual, cell, len(sizes))
-    marks = None if marks is None else np.bincount(cell, part * marks) > 0
-    model = PanelRates(rate, _fit_profile(seed, data, rows, part, rate[cell]))
-    units = Units(keys, sizes, rate, None, marks)
+    found = fit_profile(seed, data, part, rate[cell])
+    return with_cell_moments(data, PanelRates(rate, found and found[0]), scatter, sizes)
+
+
+def with_cell_moments(
+    data: SeparateLabels, model: PanelRates, scatter: Values, sizes: Values
+) -> Rates:
+    """From treatment rows, given their covariance and their effective number in each cell."""
+    annex, weight = local((data.annex("treatments"), data.tables()["treatments"].weight))
+    cell, keys = np.maximum(np.asarray(annex.unit), 0), np.asarray(data.units)
+    marks = None if annex.tested is None else np.bincount(cell, weight * annex.tested) > 0
+    units = Units(keys, sizes, model.rate, None, marks)
     return _rates(model, units, _covariance_of_means(scatter, sizes), data.encoding)
-
-
-def with_cell_moments(rates: Rates, rate: Values, scatter: Values, sizes: Values) -> Rates:
-    """The rates of a sample, with the whole table's means, covariances and sizes in each cell."""
-    assert isinstance(rates.model, PanelRates)
-    assert rates.units is not None
-    model, units = rates.model._replace(rate=rate), rates.units._replace(rows=sizes)
-    return _rates(model, units, _covariance_of_means(scatter, sizes), rates.encoding)
 
 
 def _rates(
@@ -82,32 +85,52 @@ def _covariance_of_means(scatter: Values, sizes: Values) -> Values:
     return np.where(freedom > 1e-6, ratio(scatter, freedom), pooled)
 
 
-def _fit_profile(
-    seed: Values, data: SeparateLabels, rows: Inputs, part: Values, own: Values
-) -> Profile | None:
+class ProfileRows(NamedTuple):
     """b is a slope on the cell's rate, whose noise would flatten it. So that rate is taken from the
     cell's other rows, and calibrated."""
+
+    label: Values  # t, less its mean
+    others: Values  # the rate of the cell's other rows, likewise
+    weight: Values
+
+    def reliability(self) -> Values:
+        return ratio(mean(self.others * self.label, self.weight), mean(self.others**2, self.weight))
+
+
+def profile_rows(rows: Inputs, part: Values, own: Values, centre: Values) -> ProfileRows:
+    """`part` is each row's share of its cell, and `own` that cell's rate."""
+    others = ratio(own - part[:, None] * rows.label, 1 - part[:, None])
+    return ProfileRows(rows.label - centre, others - centre, rows.weight * (part < 1))
+
+
+def fit_profile(
+    seed: Values, data: SeparateLabels, part: Values, own: Values
+) -> tuple[Profile, Regression, Regression] | None:
+    """The profile, and the regressions of a and of b, with a leading axis for the treatment."""
+    rows = inputs(data, "treatments")
     assert rows.unit is not None
     by_cell = rows._replace(population=np.maximum(rows.unit, 0))
     described = population_columns(by_cell, len(np.asarray(data.units)))
     scaler, columns = fit_columns(rows.x, rows.weight, described, MIN_GROUP)
     if not columns.nonlinear.any():
         return None
-    columns, weight = columns.only(columns.nonlinear), rows.weight * (part < 1)
     fold, centre = folds(seed, data, "treatments", FOLDS), mean(rows.label, rows.weight)
-    label = rows.label - centre
-    others = ratio(own - part[:, None] * rows.label, 1 - part[:, None]) - centre
-    expected = others * ratio(mean(others * label, weight), mean(others**2, weight))
+    columns, found = columns.only(columns.nonlinear), profile_rows(rows, part, own, centre)
+    expected = found.others * found.reliability()
 
-    def one(treatment: tuple[Values, Values]) -> tuple[Function, Function]:
+    def one(treatment: tuple[Values, Values]) -> tuple[Regression, Regression]:
         residual, multiplier = treatment
-        level = regress(columns, residual, 1.0, weight, fold, _EFFORT)
-        slope = regress(columns, residual - level.held_out, multiplier, weight, fold, _EFFORT)
-        first, second = (Function(f.regression.terms, f.regression.alpha()) for f in (level, slope))
-        return first, second
+        level = regress(columns, residual, 1.0, found.weight, fold, _EFFORT)
+        slope = regress(columns, residual - level.held_out, multiplier, found.weight, fold, _EFFORT)
+        return level.regression, slope.regression
 
+    fits = each(one, ((found.label - expected).T, expected.T))
     silent = scaler._replace(values=scaler.values * columns.nonlinear[None])
-    return Profile(silent, centre, *each(one, ((label - expected).T, expected.T)))
+    return Profile(silent, centre, *map(as_function, fits)), *fits
+
+
+def as_function(regressions: Regression) -> Function:
+    return Function(regressions.terms, regressions.coefficients.mean(axis=1))
 
 
 def _summary(units: Units, rate: Values, regions: int) -> FirstStage:

@@ -15,7 +15,8 @@ from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, learn_rates
-from jaxuplift.rates.large import learn_large_rates
+from jaxuplift.rates.large.curves import large_rates
+from jaxuplift.rates.large.panel import large_panel_rates
 from jaxuplift.rates.panel import learn_panel_rates
 from jaxuplift.uplift.adjusting import adjusted_for_features
 from jaxuplift.uplift.crossfit import CrossFit, fit_uplift, own_effects, rows_of
@@ -41,11 +42,11 @@ def rates_of(seed: Any, data: Data) -> tuple[Rates, Influence | None]:
     sample, stream = sample_of(data), stream_of(data, "treatments")
     if sample.rates is not None:
         return local(sample.rates), None
-    if stream is not None:
-        return learn_large_rates(seed, sample, stream)
-    if sample.encoding.is_panel:
+    if not sample.encoding.is_panel:
+        return learn_rates(seed, sample) if stream is None else large_rates(seed, sample, stream)
+    if stream is None:
         return learn_panel_rates(seed, sample), None
-    return learn_rates(seed, sample)
+    return large_panel_rates(seed, sample, stream), None
 
 
 def residualized_rows(key: Array, data: Data, tick: Tick = lambda: None) -> ResidualizedRows:

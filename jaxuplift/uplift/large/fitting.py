@@ -190,8 +190,10 @@ def _searched(carrier: Carrier, stream: Stream, columns: Columns) -> list[learne
     share = sum(len(batch.place) for batch in stream.enriched) / stream.powers[0].sum()
 
     def searched(j: int) -> learner.Structure:
-        problem = jax.tree.map(lambda *own: np.concatenate(own), *(part[j] for part in parts))
-        return learner.search(pick(carrier.regressions, j), *problem, columns, share)
+        problem, start = jax.tree.map(
+            lambda *own: np.concatenate(own), *(part[j] for part in parts)
+        )
+        return learner.search(pick(carrier.regressions, j), problem, start, columns, share)
 
     return [searched(j) for j in range(len(parts[0]))]
 

@@ -1,4 +1,4 @@
-"""The rates of a treatment table that is not in memory.
+"""The rates of populations, from a treatment table that is not in memory.
 
 The sample gives the curves. A first pass gives each unit's Gram matrix, from which the deviations
 are fitted again, so that a small population has all its rows. A second sums the residuals.
@@ -29,7 +29,6 @@ from jaxuplift.rates.errors import (
 )
 from jaxuplift.rates.fitting import Rates, learn_rates
 from jaxuplift.rates.layout import Layout, layout_of
-from jaxuplift.rates.panel import learn_panel_rates, with_cell_moments
 from jaxuplift.rates.saved import Curves, FirstStage, Mix, Units, curves_at
 from jaxuplift.rates.units import fit_units
 
@@ -52,11 +51,9 @@ class _Model(NamedTuple):
         return rows._replace(weight=batch.weight() * self.scale[rows.population])
 
 
-def learn_large_rates(
+def large_rates(
     seed: Values, data: SeparateLabels, stream: Stream
 ) -> tuple[Rates, Influence | None]:
-    if data.encoding.is_panel:
-        return _of_a_panel(learn_panel_rates(seed, data), data, stream), None
     start, count = learn_rates(seed, data)[0], len(data.encoding.populations)
     assert isinstance(start.model, Curves)
     rows = inputs(data, "treatments")
@@ -194,24 +191,3 @@ def _influence(pairs: _Pairs, sums: ResidualSums, step: Values) -> Influence:
     design = pairs.tally.sums[:, 2:].reshape(-1, features) - taken.reshape(-1, features)
     residual = np.tile(np.eye(treatments), (len(unit), 1))
     return Influence(sums.solver(), design, residual, *np.repeat([unit, cluster], treatments, 1))
-
-
-def _of_a_panel(start: Rates, data: SeparateLabels, stream: Stream) -> Rates:
-    assert start.units is not None
-    cell, cells = np.maximum(np.asarray(data.annex("treatments").unit), 0), len(start.units.keys)
-    of_places = cell[stream.example]
-
-    def grams(batch: Batch) -> Values:
-        label = inputs(batch.data, "treatments").label
-        columns = np.column_stack([np.ones(len(label)), label])
-        products = (batch.weight()[:, None] * columns)[:, :, None] * columns[:, None]
-        return group_sums(products, of_places[batch.place], cells)
-
-    sums, (_, totals, squares) = stream.total(grams), stream.by_group(cell, cells)
-    second = ratio(sums, totals[:, None, None])
-    rate = second[:, 0, 1:]
-    scatter = second[:, 1:, 1:] - rate[:, :, None] * rate[:, None]
-    scatter = (
-        scatter * np.sign(np.maximum(diagonals(scatter), 0))[:, None]
-    )  # rounding leaves no negative variance
-    return with_cell_moments(start, rate, scatter, ratio(totals**2, squares))

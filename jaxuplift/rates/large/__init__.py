@@ -1,0 +1,1 @@
+"""The rates of a treatment table that is not in memory."""
