@@ -14,12 +14,13 @@ from jaxuplift.answers.groups import MAX_GROUPS, Groups, groups_of
 from jaxuplift.answers.panel import cells_of, per_unit_in
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
-from jaxuplift.answers.terms import Measured, Term, moment, response
+from jaxuplift.answers.terms import Measured, Term, moment, response, share_of
 from jaxuplift.arrays.linalg import as_diagonals, or_one
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, check_rule, sample_of
+from jaxuplift.data.printing import number
 from jaxuplift.data.status import IDENTIFIED, warn
 from jaxuplift.lever.centring import LEAST_OVERLAP, mean_diagonal, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
@@ -198,15 +199,24 @@ def _by_group(
     counted = groups.codes[scores.mass > 0] if cells is None else cells[cells >= 0]
     present, labels, limit = np.unique(counted), groups.labels, float(uplift_limit(scores.data))
     checks.refuse_past(MAX_GROUPS, len(present), "groups")
+    is_sample = scores.over_table is not None
 
     def terms(scores: Scores) -> Iterator[Term]:
         codes = groups_of(scores.data, by).among(labels)
+        if is_sample:
+            yield share_of(~np.isin(codes, present), len(treatments))
         for averages in (_Averages(scores, j) for j in treatments):
             yield from (averages.term(i, 1.0 * (codes == i), target) for i in present)
 
     found: Iterator[Measured]
     if panel is None or cells is None:
-        found = (_clipped(one, limit) for one in scores.measured(terms, level))
+        measured = scores.measured(terms, level)
+        if is_sample and (missed := next(measured).estimate.value) > 0:
+            warn(
+                f"Some groups are too rare to be in the table's sample, and are left out: they "
+                f"hold {number(100 * missed, 2)}% of the rows. Merge them with others."
+            )
+        found = (_clipped(one, limit) for one in measured)
     else:
         found = (per_unit_in(panel, cells == i, j, level) for j in treatments for i in present)
     # Groups of whole regions are independent but for the controls, so only a scale is estimated.

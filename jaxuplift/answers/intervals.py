@@ -11,6 +11,7 @@ from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, or_one
 from jaxuplift.arrays.passes import map_blocks
 from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.data import checks
 from jaxuplift.data.status import is_identified
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.model import (
@@ -37,6 +38,7 @@ def predict_interval(model: Model, x: Any, level: float = 0.95) -> tuple[Array, 
     >>> bool(np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.85)
     True
     """
+    checks.refuse_lazy(x)
     check_model(model)
     if not has_intervals(model):
         raise ValueError("Only a model from fit has intervals.")

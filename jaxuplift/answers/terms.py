@@ -45,6 +45,13 @@ class Measured(NamedTuple):
     error: Any  # an Error, or a panel's kind of one
 
 
+def share_of(marked: np.ndarray, treatments: int) -> Term:
+    """The weighted share of the marked rows."""
+    zeros = np.zeros(len(marked))
+    score = Score(1.0 * marked, zeros, np.zeros((len(marked), treatments)), zeros)
+    return Term(score, zeros + 1, "all rows", np.inf)
+
+
 def moment(stage: FirstStageRows, instrument: int, label: Values, uplift: Values) -> Score:
     """One instrument's d·ỹ - R·f."""
     d, own_bias = stage.lever[:, instrument], np.sum(stage.own_bias[:, instrument] * uplift, axis=1)

@@ -144,6 +144,7 @@ def per_row(values: Any, rows: int, name: str) -> Array:
 
 def matrix(values: Any, name: str) -> Any:
     """Rows by columns, from shape (n, d) or (n,), still on the host if it was there."""
+    refuse_lazy(values)
     if np.ndim(values) not in (1, 2):
         raise ValueError(f"{name} must be rows by columns, but has shape {np.shape(values)}.")
     refuse_past(MAX_COLUMNS, (*np.shape(values), 1)[1], f"columns in {name}")

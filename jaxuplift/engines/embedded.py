@@ -77,7 +77,7 @@ class ArrowTable:
 
         try:
             return _threaded_sum(function, of_files(), tick)
-        except (pa.ArrowException, FileNotFoundError) as error:
+        except (pa.ArrowException, OSError) as error:
             raise ValueError(
                 self._other_type(columns) or f"The table has changed or cannot be read: {error}"
             ) from error
@@ -116,7 +116,7 @@ class ArrowTable:
 class _Mapped:
     """Batches with new columns. DuckDB asks for their stream anew each time that it reads them."""
 
-    schema: Any
+    fields: Any  # of the batches as they come
     pieces: Callable[[], Iterable[Any]]
     function: Mapper
     names: list[str]
@@ -127,7 +127,7 @@ class _Mapped:
         def extended() -> Iterable[Any]:
             yield from map(functools.partial(with_values, self.function, self.names), self.pieces())
 
-        schema = pa.schema([*self.schema, *((name, pa.float64()) for name in self.names)])
+        schema = pa.schema([*self.fields, *((name, pa.float64()) for name in self.names)])
         return pa.RecordBatchReader.from_batches(schema, extended())
 
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
