@@ -7,6 +7,8 @@ from pathlib import Path
 import jax
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
 
 import jaxuplift as ju
@@ -236,3 +238,33 @@ def report_of(sales, columns=()):
 def with_exact_rates(sales, **options):
     options = {"extra_features": ["a"], "period": "week"} | options
     return build(sales, report_of(sales), **options)
+
+
+def unloaded(frame):
+    """A frame as an Arrow dataset in memory. Anything else stays as it is."""
+    if not isinstance(frame, pd.DataFrame):
+        return frame
+    return ds.dataset(pa.Table.from_pandas(frame, preserve_index=False))
+
+
+def parquet(folder, *frames):
+    """A folder with a file for each frame, as a dataset."""
+    folder.mkdir(exist_ok=True)
+    for i, frame in enumerate(frames):
+        frame.to_parquet(folder / f"part{i}.parquet", index=False)
+    return ds.dataset(folder)
+
+
+def customers(seed=0, count=2, rates=None, change=None, rest=lambda d: 0, rows=100_000):
+    """Long frames like `campaign`'s, sorted by k, with a plan and an uplift that has a step."""
+    rng = np.random.default_rng([seed, 26])
+
+    def table():
+        d = pd.DataFrame(rng.normal(size=(rows, 3)), columns=list("abc"))
+        d = d.assign(k=np.sort(rng.integers(count, size=rows)), plan=rng.choice([*"xyz"], rows))
+        d = change(d, rng) if change else d
+        d["t"] = 1 * (rng.random(rows) < (rates(d) if rates else 0.8 - 0.6 * d.k / (count - 1)))
+        effect = d.t * (1 + d.a / 2 + (d.b > 0))
+        return d.assign(y=5 + d.b + np.sin(d.c) + effect + rest(d) + rng.normal(size=rows))
+
+    return table().drop(columns="t"), table().drop(columns="y")

@@ -1,0 +1,144 @@
+"""Real engines on loopback: a Dask cluster of two processes, and Spark with retries."""
+
+import os
+import sys
+
+import jax
+import numpy as np
+import pandas as pd
+import pyarrow.dataset as ds
+import pytest
+
+import jaxuplift as ju
+from benchmarks import warehouse
+from jaxuplift.engines.choice import lazy_table
+from tests.helpers import build, customers, relative
+
+pytestmark = pytest.mark.slow
+LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
+SALES, ADS = customers(count=5, rows=6000)
+
+
+@pytest.fixture(scope="module")
+def client():
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with distributed.LocalCluster(n_workers=2, **options) as cluster, cluster.get_client() as found:
+        yield found
+
+
+@pytest.fixture(scope="module")
+def spark():
+    sql = pytest.importorskip("pyspark.sql")
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
+    settings = {"ui.enabled": "false", "driver.host": "127.0.0.1", "driver.memory": "2g"}
+    builder = sql.SparkSession.builder.master("local[2,3]")  # two cores, and three tries of a task
+    session = builder.config(map={f"spark.{k}": v for k, v in settings.items()}).getOrCreate()
+    yield session
+    session.stop()
+
+
+@pytest.fixture(params=["dask", "spark"])
+def engine(request):
+    """From pandas frames to a table with a partition for each, which first runs any `before`."""
+    running = request.getfixturevalue("client" if request.param == "dask" else "spark")
+
+    def table(*frames, before=lambda: None):
+        def part(number):
+            before()
+            return frames[number]
+
+        if request.param == "dask":
+            import dask.dataframe as dd
+
+            return dd.from_map(part, range(len(frames)), meta=frames[0][:0])
+        numbers = running.range(len(frames), numPartitions=len(frames))
+        schema = running.createDataFrame(frames[0][:1]).schema
+        return numbers.mapInPandas(lambda ids: (part(i.id[0]) for i in ids), schema)
+
+    return table
+
+
+def test_two_million_rows_agree_in_memory_and_on_every_engine(key, client, spark, tmp_path):
+    import dask.dataframe as dd
+
+    for label in "yt":
+        warehouse.write(tmp_path, warehouse.customers, 1_000_000, label)
+    fresh = warehouse.features(np.random.default_rng(1), 20_000)
+
+    def answers(read, key=key):
+        tables = (read(str(tmp_path / label)) for label in "yt")
+        data = ju.cross_fit(key, ju.from_frames(*tables, "y", "t", "k"))
+        error = np.asarray(ju.predict(ju.fit(key, data), fresh)) - warehouse.uplift(fresh)
+        return ju.average_uplift(key, data), np.sqrt(np.mean(error**2))
+
+    in_memory = [answers(pd.read_parquet, jax.random.key(seed)) for seed in range(3)]
+    (wanted, _), errors = in_memory[0], [error for _, error in in_memory]
+    assert wanted.value == pytest.approx(0.5, abs=3.5 * wanted.std_error)
+    for read in (
+        ds.dataset,
+        lambda path: dd.read_parquet(path).sort_values("k").repartition(npartitions=7),
+        lambda path: spark.read.parquet(path).repartition(3, "k"),
+    ):
+        found, error = answers(read)
+        print(found, wanted, error, errors)
+        assert found.value == pytest.approx(wanted.value, abs=wanted.std_error / 4)
+        assert found.std_error == pytest.approx(wanted.std_error, rel=0.05)
+        assert error < max(errors) + np.ptp(errors)
+
+
+def test_a_worker_that_is_killed_during_a_pass_changes_nothing(engine, sample_rows, tmp_path):
+    sample_rows(600)
+    trigger = tmp_path / "die once"
+
+    def die():
+        try:
+            trigger.unlink()
+        except FileNotFoundError:
+            return
+        os.kill(os.getpid(), 9)
+
+    data = build(engine(SALES[:2000], SALES[:0], SALES[2000:], before=die), ADS)
+    wanted = ju.moments(data, LINE).b
+    assert relative(wanted, ju.moments(build(SALES, ADS), LINE).b) < 1e-4
+    trigger.touch()
+    np.testing.assert_array_equal(ju.moments(data, LINE).b, wanted)
+    assert not trigger.exists()
+
+
+def test_a_bad_value_names_its_column_and_its_partition(engine):
+    with pytest.raises(ValueError, match=r"'y' of the outcomes has an empty cell.*partition 1"):
+        build(engine(SALES, SALES[:9].assign(y=np.nan), SALES), ADS)
+
+
+def test_a_pass_tells_of_its_rows(engine):
+    ticks, table = [], lazy_table(engine(SALES[:2000], SALES[2000:]))
+    assert table.total(lambda batch, _: len(batch), ["y"], ticks.append) == sum(ticks) == 6000
+
+
+def test_predictions_are_lazy_in_the_engines_form(engine):
+    model, table = (
+        ju.fit_minimax(build(SALES, ADS), LINE),
+        engine(SALES[:50], SALES[:0], SALES[50:]),
+    )
+    policy = ju.choose_policy(model, SALES, cost=1.5)
+    for result, wanted, name in (
+        (ju.predict(model, table), ju.predict(model, SALES), "uplift"),
+        (policy.apply(table), policy.treat, "treat"),
+    ):
+        found = result.compute() if hasattr(result, "compute") else result.toPandas()[name]
+        assert found.name == name
+        assert relative(found.to_numpy(), np.asarray(wanted)) < 1e-6
+
+
+def test_dasks_own_scheduler_serves_at_either_precision(x64, sample_rows):
+    dask, dd = map(pytest.importorskip, ("dask", "dask.dataframe"))
+    sample_rows(600)
+    with dask.config.set(scheduler="threads"):
+        found = ju.moments(build(dd.from_pandas(SALES, npartitions=11), ADS), LINE)
+        mixed = dd.from_map(
+            lambda a: SALES.assign(a=a), [0.5, "n/a"], meta=SALES[:0], enforce_metadata=False
+        )
+        with pytest.raises(ValueError, match=r"'a' .* in partition 0, but text in partition 1"):
+            build(mixed, ADS)
+    assert relative(found.b, ju.moments(build(SALES, ADS), LINE).b) < 1e-10
