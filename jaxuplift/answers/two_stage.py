@@ -17,7 +17,8 @@ from jaxuplift.arrays.linalg import diagonals, gram, mean, or_one, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
-from jaxuplift.data.large import Data, Stream, sample_of
+from jaxuplift.data.large import Data, sample_of
+from jaxuplift.rates.saved import CellRates, PanelRates
 from jaxuplift.uplift.rows import ResidualizedRows
 
 TARGET = "two-stage least squares"
@@ -113,16 +114,15 @@ def _from_rates(rows: ResidualizedRows, table: Inputs, encoding: Encoding) -> _F
     return _FirstStage(predicted, _f(explained, rows.fixed.contrasts(), noise), error)
 
 
-def _from_panel(rows: ResidualizedRows, second: _Regression, stream: Stream | None) -> _FirstStage:
+def _from_panel(rows: ResidualizedRows, second: _Regression) -> _FirstStage:
     """Each cell has its own rate. The errors are clustered by region, which covers its noise."""
     assert rows.panel is not None
     rates, cells = rows.panel.rates, np.count_nonzero(rows.panel.grid.size)
+    assert isinstance(rates.fitted.model, CellRates | PanelRates)
+    rate = np.asarray(rates.fitted.model.rate, float)[rates.group]
     noise = mean(diagonals(rates.own_bias), rows.weight)
-    explained = cells * mean(second.residuals(rates.value) ** 2, rows.weight)
+    explained = cells * mean(second.residuals(rate) ** 2, rows.weight)
     f = _f(explained, cells - 1 - second.effects.rank(), noise)
-    rate = rates.value
-    if stream is not None:  # a sample's noise within the cells must not count
-        rate = stream.sample_means(rate, rows.weight)[stream.place]
     return _FirstStage(rate, f, lambda *_: (0.0, None))
 
 
@@ -144,7 +144,7 @@ def two_stage(
     if rows.panel is not None:
         regions = effects.beside(outcomes.population, len(data.encoding.populations))
         second = _regression(regions, outcomes.x)
-        first = _from_panel(rows, second, source.stream)
+        first = _from_panel(rows, second)
     elif data.treatments is None:
         second, first = _regression(effects, outcomes.x), _from_rates(rows, outcomes, data.encoding)
     else:
