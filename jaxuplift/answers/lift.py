@@ -14,7 +14,7 @@ from jaxuplift.answers.panel import TESTED, estimate_of, per_unit_in
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.terms import Score, Term
-from jaxuplift.arrays.groups import group_lines
+from jaxuplift.arrays.groups import group_lines, group_sums
 from jaxuplift.arrays.linalg import normalised, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data.inputs import inputs
@@ -209,14 +209,16 @@ class _Added(NamedTuple):
 def _of_all_treatment(scores: Scores, treatment: int, level: float) -> Lift:
     """Σ π·u: the fitted uplift at each row's own rate, plus its score's correction at E[π | x]."""
     target = TESTED if (found := scores.domain([treatment])[0]) == "all rows" else found
-    by_cell, (rows, mass) = scores.total(lambda scores: _added_sums(scores, treatment))
+    of_strata = _rates_of_strata(scores)
+    by_cell, (rows, mass) = scores.total(lambda scores: _added_sums(scores, treatment, of_strata))
     sums = _Added(*by_cell.sum(axis=0) * rows / mass)  # the weights average 1
     slope = ratio(sums.gain + sums.correction, sums.rate)
 
     def terms(scores: Scores) -> Iterator[Term]:
         """The rates are those of these very rows, so their scatter is no error."""
         fitted, kept = scores.fitted, scores.domain([treatment])[1]
-        score = _correction(scores, treatment, _rates(scores)).plus(sums.gain / sums.rows)
+        rates = _rates(scores) + of_strata[scores.population]
+        score = _correction(scores, treatment, rates).plus(sums.gain / sums.rows)
         unit, strength = np.eye(len(fitted.rows.strength))[treatment], fitted.rows.strength
         for factor in (
             fitted.pilot.uplift[:, treatment],
@@ -241,9 +243,12 @@ def _of_all_treatment(scores: Scores, treatment: int, level: float) -> Lift:
     return dataclasses.replace(lifted, series=_series(scores.data, panel.grid, *columns))
 
 
-def _added_sums(scores: Scores, treatment: int) -> tuple[np.ndarray, np.ndarray]:
+def _added_sums(
+    scores: Scores, treatment: int, of_strata: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """Those of `_Added` in each cell, and the table's number of rows and its weight."""
-    rows, rates, weight = scores.fitted.rows, _rates(scores), scores.domain([treatment])[1]
+    rows, weight = scores.fitted.rows, scores.domain([treatment])[1]
+    rates = _rates(scores) + of_strata[scores.population]
     exposed = rows.rates.first_stage.rate[scores.population, treatment] != 0
     values = _Added(
         np.ones(len(rates)),
@@ -278,16 +283,23 @@ def _correction(scores: Scores, treatment: int, rates: np.ndarray) -> Score:
 
 
 def _rates(scores: Scores) -> np.ndarray:
-    """The unshrunk rates at the outcome rows."""
-    rows = scores.fitted.rows
-    stage, summary = rows.first_stage, rows.rates.first_stage
-    rate = rows.row_rates.own + group_lines(rows.rates.errors.step, (stage.design, stage.group))
+    """The unshrunk rates at the outcome rows, less any strata's effects."""
+    rows, stage = scores.fitted.rows, scores.fitted.rows.first_stage
+    step = group_lines(rows.rates.errors.step, (stage.design, stage.group))
+    return np.asarray(rows.row_rates.own + step, float)
 
-    def of_strata() -> Values:
-        """Their effects were taken out, but each population's mean is known."""
-        if not rows.fixed.strata.codes:
-            return 0 * rate
-        population = rows.fixed.strata.beside(scores.population, len(summary.rate))
-        return summary.rate[scores.population] - population.means(rate, 0)
 
-    return np.asarray(rate + scores.parameters.by_place("strata's rates", of_strata), float)
+def _rates_of_strata(scores: Scores) -> np.ndarray:
+    """What those effects add in each population, whose mean rate is known."""
+    known = np.asarray(scores.fitted.rows.rates.first_stage.rate, float)
+    if not scores.fitted.rows.fixed.strata.codes:
+        return 0 * known
+
+    def sums(scores: Scores) -> np.ndarray:
+        weight = (scores.mass * (scores.fitted.rows.weight > 0))[:, None]
+        return group_sums(
+            np.hstack([weight, weight * _rates(scores)]), scores.population, len(known)
+        )
+
+    total, rates = np.hsplit(scores.total(sums), [1])
+    return known - ratio(rates, total)
