@@ -1,4 +1,5 @@
 import os
+import sys
 
 import jax
 import matplotlib
@@ -29,6 +30,7 @@ def pytest_configure():
     jax.config.update("jax_numpy_rank_promotion", "raise")
     # Each worker has a core, on which BLAS's idle threads would only spin.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
 
 
 @pytest.fixture(autouse=True)

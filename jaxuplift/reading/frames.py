@@ -17,6 +17,7 @@ from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import declared
 from jaxuplift.engines.choice import lazy_table
 from jaxuplift.rates.fitting import MIN_GROUP, Rates
+from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.building import RawTable, build, check_encoding
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
@@ -151,7 +152,7 @@ def from_frames(
 
         is_panel = period is not None or getattr(known, "is_panel", False)
         request = Request(labels, roles, weight, cluster, marks, is_panel)
-        return _not_loaded(frames, request, known, report, in_memory, encoding)
+        return _not_loaded(frames, request, known, rates or report, in_memory, encoding)
 
     if report:
         refuse_totals(report, frames.get("outcomes"))
@@ -194,7 +195,7 @@ def from_frames(
 
 
 def _not_loaded(
-    frames: dict[str, Any], request: Request, known: Any, report: Any, read: Any, encoding: Any
+    frames: dict[str, Any], request: Request, known: Any, other: Any, read: Any, encoding: Any
 ) -> LargeData:
     # These import Arrow, which only such tables need.
     from jaxuplift.reading.large.plans import planned
@@ -203,7 +204,9 @@ def _not_loaded(
     host_only("Reading a table that is not loaded")
     if known is not None:
         check_encoding(known)
-    bands = None if report is None else report.keys.columns
+    bands = other.keys.columns if isinstance(other, Cells) else None
+    if isinstance(other, Rates) and isinstance(other.model, CellRates):
+        bands = [*other.encoding.sources()]
     return large_data(planned(frames, request, known, bands), read, encoding)
 
 

@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import build, courts, customers, report_of, shoppers, unloaded, warns
+from tests.helpers import build, courts, customers, parquet, report_of, shoppers, unloaded, warns
 
 pytestmark = pytest.mark.slow
 ROWS, SHOCKS = 100_000, np.random.default_rng(5).normal(size=10_000)
@@ -117,9 +117,8 @@ def test_each_answer_is_that_of_the_rows_in_memory(key, design):
     ours, theirs = both(ju.diagnose)
     if "period" not in options:
         assert_alike(*both(ju.average_uplift, target="gap-weighted"), apart=0.5)
-        assert_alike(ours.two_stage, theirs.two_stage, apart=1e-3, error=0.05)
         assert ours.first_stage_f == pytest.approx(theirs.first_stage_f, rel=1e-5)
-    assert_alike(ours.two_stage, theirs.two_stage, apart=0.5)
+    assert_alike(ours.two_stage, theirs.two_stage, apart=1e-3, error=0.05)
     assert [w[:30] for w in ours.warnings] == [w[:30] for w in theirs.warnings]
     assert ours.effective_sizes == pytest.approx(theirs.effective_sizes, rel=1e-4)
 
@@ -184,3 +183,64 @@ def test_a_rare_outcomes_segment_is_found_from_its_events(key, sample_rows):
     found = np.asarray(ju.predict(model, sales[:50_000]))
     assert found[inside[:50_000]].mean() - found[~inside[:50_000]].mean() > 0.003
     assert np.argmax(jax.device_get(model.report.importance)) == 2
+
+
+def test_files_that_are_empty_tiny_or_weightless_and_any_type_of_column(key, tmp_path):
+    def typed(d, rng):
+        day = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(400, size=len(d)), "D")
+        more = {"day": day.date, "when": day.tz_localize("UTC"), "member": d.c > 0}
+        more |= {"plan": d.plan.astype("category"), "w": 1.0 * (d.index >= 500), "nothing": None}
+        return d.assign(**more, visits=pd.array(np.where(d.c > 2, None, d.index % 7), "Int64"))
+
+    def named(d):
+        d = d.assign(k=np.where(d.index == ROWS - 1, "last", "region " + d.k.astype(str)))
+        return d.assign(t=d.t.map({0: "No", 1: "yes "})) if "t" in d else d
+
+    tables = [*map(named, regions(10, change=typed))]
+    files = [
+        parquet(tmp_path / name, d[:500], d[:0], d[500:-1], d[-1:])
+        for name, d in zip("yt", tables, strict=True)
+    ]
+    large, loaded = (ju.cross_fit(key, build(*given, weight="w")) for given in (files, tables))
+    assert large.encoding.names == loaded.encoding.names
+    for by in (None, "plan", "visits"):
+        assert_alike(
+            *(ju.average_uplift(key, d, by=by) for d in (large, loaded)), 0.25 + 0.25 * bool(by)
+        )
+
+
+@pytest.mark.parametrize("design", ["report", "panel"])
+def test_a_reports_or_a_panels_rates_and_parts_serve_too(key, design):
+    (sales, side), options = DESIGNS[design]()
+    own = {"features": ["plan"]} if design == "report" else options
+    rates = ju.fit_rates(key, build(None, unloaded(side), **own))
+    found, wanted = (ju.lift(key, build(t, rates, **options)) for t in (unloaded(sales), sales))
+    assert_alike(found, wanted, apart=0.25)
+    parts = ju.split(key, build(unloaded(sales), side, **options), 0.5)
+    totals = [ju.lift(key, part).total for part in parts]
+    assert sum(part.value for part in totals) == pytest.approx(
+        wanted.total.value, abs=wanted.total.std_error
+    )
+
+
+def test_rows_of_a_level_that_the_rates_never_met_leave_the_target(key):
+    sales, ads = regions(10)
+    sales = sales.assign(y=sales.y + 5 * (sales.plan == "z") * sales.k)
+    rates = ju.fit_rates(key, build(None, ads[ads.plan != "z"]))
+    with warns("new level|lack the level|no data"):
+        found, wanted = (ju.average_uplift(key, build(t, rates)) for t in (unloaded(sales), sales))
+    assert found.target == "trimmed rows"
+    assert_alike(found, wanted, apart=0.25)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_no_unit_matters(key, unit):
+    sales, ads = regions(10, change=weighted, rows=40_000)
+
+    def average(unit):
+        tables = sales.assign(y=sales.y * unit, w=sales.w * unit), ads.assign(t=ads.t / unit**0.5)
+        return ju.average_uplift(key, build(*map(unloaded, tables), dose=True, weight="w"))
+
+    found = average(unit)
+    found = found._replace(value=found.value / unit**1.5, std_error=found.std_error / unit**1.5)
+    assert_alike(found, average(1.0), apart=0.1, error=0.02)

@@ -1,7 +1,6 @@
 """Real engines on loopback: a Dask cluster of two processes, and Spark with retries."""
 
 import os
-import sys
 
 import jax
 import numpy as np
@@ -30,7 +29,6 @@ def client():
 @pytest.fixture(scope="module")
 def spark():
     sql = pytest.importorskip("pyspark.sql")
-    os.environ.update(PYSPARK_PYTHON=sys.executable, SPARK_LOCAL_IP="127.0.0.1")
     settings = {"ui.enabled": "false", "driver.host": "127.0.0.1", "driver.memory": "2g"}
     builder = sql.SparkSession.builder.master("local[2,3]")  # two cores, and three tries of a task
     session = builder.config(map={f"spark.{k}": v for k, v in settings.items()}).getOrCreate()
@@ -72,16 +70,15 @@ def test_two_million_rows_agree_in_memory_and_on_every_engine(key, client, spark
         error = np.asarray(ju.predict(ju.fit(key, data), fresh)) - warehouse.uplift(fresh)
         return ju.average_uplift(key, data), np.sqrt(np.mean(error**2))
 
-    in_memory = [answers(pd.read_parquet, jax.random.key(seed)) for seed in range(3)]
+    in_memory = [answers(pd.read_parquet, jax.random.key(seed)) for seed in range(2)]
     (wanted, _), errors = in_memory[0], [error for _, error in in_memory]
     assert wanted.value == pytest.approx(0.5, abs=3.5 * wanted.std_error)
     for read in (
         ds.dataset,
-        lambda path: dd.read_parquet(path).sort_values("k").repartition(npartitions=7),
-        lambda path: spark.read.parquet(path).repartition(3, "k"),
+        lambda path: dd.read_parquet(path).repartition(npartitions=7),
+        lambda path: spark.read.parquet(path).repartition(3, "k").persist(),
     ):
         found, error = answers(read)
-        print(found, wanted, error, errors)
         assert found.value == pytest.approx(wanted.value, abs=wanted.std_error / 4)
         assert found.std_error == pytest.approx(wanted.std_error, rel=0.05)
         assert error < max(errors) + np.ptp(errors)

@@ -135,7 +135,7 @@ COMMAS = [f"{i},5" for i in range(ROWS)]
             both(**{f"c{i}": np.resize([f"v{j}" for j in range(90)], ROWS) for i in range(30)}),
             "limit",
         ),
-        ((pl.from_pandas(SALES).lazy(), MAILINGS), "in memory"),
+        ((SALES.to_dict("list"), MAILINGS), "in memory"),
         ((SALES[:0], MAILINGS), "empty"),
         ((SALES, MAILINGS.rename(columns={"age": "Age "})), "'age'.*spelled 'Age '.*Rename"),
         ((SALES.assign(zip_code=1), MAILINGS.assign(ZipCode=1)), "'zip_code'.*spelled 'ZipCode'"),

@@ -55,6 +55,8 @@ class Reader:
     annex: Annex
     clusters: Clusters | None
     nested: bool
+    # With fitted curves for rates: in each column, the words of the levels that they never met.
+    unknown: dict[str, np.ndarray]
 
     def batch(self, rows: Rows, encoding: Encoding, weight: np.ndarray | None = None) -> Batch:
         assert isinstance(encoding, FrameEncoding)
@@ -73,6 +75,9 @@ class Reader:
             controls=controls if controls.shape[1] else None,
             identity=identities(rows, cluster, self.nested),
         )
+        if self.unknown:
+            marks = [np.isin(words_of(table[name]), own) for name, own in self.unknown.items()]
+            annex = annex._replace(cell=-np.any(marks, axis=0).astype(np.int32))
         label = np.asarray(self._labels(table, encoding), dtype)
         own = Table(encoded(encoding.columns), label, self.population[place], weight, cluster)
         first, second = (own if name == plan.table else None for name in TABLES)

@@ -21,7 +21,7 @@ def planned(
     known: Any,
     bands: list[Any] | None,
 ) -> dict[str, tuple[Passes, Plan]]:
-    """`known` is any encoding, and `bands` are the columns of any report."""
+    """`known` is any encoding, and `bands` are the columns that tell a report's cells apart."""
     found, columns = {}, {name: table.columns for name, table in tables.items()}
     roles = request.roles
     for name, table in tables.items():
@@ -32,7 +32,8 @@ def planned(
         elif roles.features is not None:
             shared = roles.features
         else:  # with names that nearly match, which are refused later
-            shared = [c for c in own if name_key(c) in {*map(name_key, other)}]
+            theirs = {*map(name_key, other)}
+            shared = [c for c in own if name_key(c) in theirs]
         listed = [*shared, *(roles.features or []), *roles.extra, *roles.controls]
         if name == "outcomes" and known is None:
             require_columns(listed, own, name)

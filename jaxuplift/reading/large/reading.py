@@ -157,7 +157,13 @@ def _streamed(
     example = put(heaviest_last, place[heaviest_last], len(keys))
     is_kept = table.weight[example] > 0
     by_place = pick(annex._replace(controls=None), example)
-    reader = Reader(plan, keys, table.population[example], is_kept, by_place, clusters, data.nested)
+    unknown = {}
+    if annex.cell is not None and data.rates is not None and data.rates.support is not None:
+        encoding, names = data.rates.encoding, data.rates.encoding.sources()
+        columns = [names[flags[0]] for flags in encoding.categories()]
+        unknown = _unknown_levels(drawn.table.select(columns), annex.cell >= 0)
+    population = table.population[example]
+    reader = Reader(plan, keys, population, is_kept, by_place, clusters, data.nested, unknown)
 
     more = {
         "identity": jax.device_put(identities(scanned.rows(), table.cluster, data.nested)),
@@ -174,3 +180,9 @@ def _streamed(
     run = functools.partial(sum_batches, scanned.passes, reader)
     powers = scanned.census.places.sums[:, :3].T * is_kept
     return data, Stream(run, data.encoding, place, np.asarray(example), powers, batches)
+
+
+def _unknown_levels(table: Any, is_known: np.ndarray) -> dict[str, np.ndarray]:
+    """Every level has witnesses, so those that no known row of the sample has are the unknown."""
+    columns = {name: words_of(table[name]) for name in table.column_names}
+    return {name: np.setdiff1d(words, words[is_known]) for name, words in columns.items()}
