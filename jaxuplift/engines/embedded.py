@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,19 +21,21 @@ from jaxuplift.engines.interface import (
 )
 
 _QUERY = Origin(0, "the query's result")
-_MOST_THREADS = 4  # each holds a batch, and with more they mostly wait for Python's lock
+# One batch's NumPy then runs beside another's XLA, which spreads over further cores by itself.
+# Each thread adds about 150 MB.
+_THREADS = 2
 
 
 def _threaded_sum(function: Summand, found: Iterable[tuple[Any, Origin]], tick: Tick) -> Any:
     """The batches are added in their order, so the result repeats exactly."""
     import pyarrow as pa
 
-    total, threads, waiting = None, min(os.cpu_count() or 1, _MOST_THREADS), deque[Any]()
-    with ThreadPoolExecutor(threads) as pool:
+    total, waiting = None, deque[Any]()
+    with ThreadPoolExecutor(_THREADS) as pool:
         for batch, origin in found:
             waiting.append(pool.submit(batch_sum, function, batch, origin))
             tick(len(batch))
-            if len(waiting) > threads:
+            if len(waiting) > _THREADS:
                 total = added(total, waiting.popleft().result())
         total = added(total, *(job.result() for job in waiting))
     pa.default_memory_pool().release_unused()  # or else the fit that follows comes on top of it
