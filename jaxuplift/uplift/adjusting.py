@@ -45,6 +45,37 @@ def plain_effects(grid: Grid, y: np.ndarray) -> TwoWay:
     return two_way(grid.size * ~grid.tested, levels(grid.means(y), grid.size, grid.tested))
 
 
+class Untested(NamedTuple):
+    """The untested rows, from which alone a panel learns what x does to the outcome."""
+
+    grid: Grid
+    effects: TwoWay
+    weight: np.ndarray
+    z: np.ndarray
+    within: np.ndarray  # what the effects leave of z
+    varies: np.ndarray  # whether they leave anything of each column
+
+    def slopes(self, values: np.ndarray) -> np.ndarray:
+        columns = self.within * self.varies
+        products = (self.weight[:, None] * columns).T @ self.residuals(values)
+        return gram_inverse(columns, self.weight) @ products
+
+    def residuals(self, values: np.ndarray) -> np.ndarray:
+        return without_effects(values, self.grid, self.effects)
+
+    def effects_on(self, values: np.ndarray) -> np.ndarray:
+        """Those of the regions and periods, fitted beside a line on x."""
+        left = values - self.z @ self.slopes(values)
+        return left - self.residuals(left)
+
+
+def untested_rows(columns: Columns, y: np.ndarray, grid: Grid) -> Untested:
+    effects, z = plain_effects(grid, y), np.asarray(columns.z, float)
+    weight, within = grid.weight * ~grid.at_rows(grid.tested), without_effects(z, grid, effects)
+    varies = np.asarray(columns.nonlinear) & (mean(within**2, weight) > _ROUNDING)
+    return Untested(grid, effects, weight, z, within, varies)
+
+
 def adjusted_for_features(
     seed: Values, data: SeparateLabels, fitted: Rates, parameters: Parameters
 ) -> Adjusted:
@@ -56,31 +87,25 @@ def adjusted_for_features(
     scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
     fold, z = np.asarray(folds(seed, data, "outcomes", FOLDS)), np.asarray(columns.z, float)
 
-    effects = parameters.unkept(lambda: plain_effects(grid, y))
-    untested = parameters.unkept(lambda: grid.weight * ~grid.at_rows(grid.tested))
-    within = parameters.unkept(lambda: without_effects(z, grid, effects))
-    varies = parameters.overall(
-        "varies", lambda: columns.nonlinear & (mean(within**2, untested) > _ROUNDING)
-    )
+    untested = parameters.unkept(lambda: untested_rows(columns, y, grid))
+    varies = parameters.overall("varies", lambda: untested.varies)
 
-    def slopes(values: np.ndarray) -> np.ndarray:
-        products = (untested[:, None] * within * varies).T @ without_effects(values, grid, effects)
-        return gram_inverse(within * varies, untested) @ products
+    def line(name: str, values: np.ndarray) -> np.ndarray:
+        return z @ parameters.overall(name, lambda: untested.slopes(values))
 
-    treatment = rates.value - z @ parameters.overall("rates' line", lambda: slopes(rates.value))
-    centre = parameters.overall("untested rate", lambda: mean(treatment, untested))
+    treatment = rates.value - line("rates' line", rates.value)
+    centre = parameters.overall("untested rate", lambda: mean(treatment, untested.weight))
     supplied = local(data.outcome_table().mean)
-    outcome = y - (
-        z @ parameters.overall("outcome's line", lambda: slopes(y))
-        if supplied is None
-        else supplied
-    )
+    outcome = y - (line("outcome's line", y) if supplied is None else supplied)
     if supplied is None and varies.any():
-        left = parameters.unkept(lambda: without_effects(outcome, grid, effects))
-        outcome = outcome - fit_baseline(columns.only(varies), left, untested, fold, parameters)
+        left, counted = (
+            parameters.unkept(lambda: untested.residuals(outcome)),
+            parameters.unkept(lambda: untested.weight),
+        )
+        outcome = outcome - fit_baseline(columns.only(varies), left, counted, fold, parameters)
 
     of_people = parameters.overall(
-        "of people", lambda: varies & (mean(grid.within_cells(z) ** 2, untested) > _ROUNDING)
+        "of people", lambda: varies & (mean(grid.within_cells(z) ** 2, untested.weight) > _ROUNDING)
     )
 
     def lines_by_period() -> np.ndarray:

@@ -152,8 +152,7 @@ def _less_baseline(
 ) -> Values:
     # The effects may dwarf the rest, and be noise to the learner.
     left = rows.label - parameters.by_place(
-        "effects on the outcome",
-        lambda: fixed.fitted(rows.label - _within_line(columns.z, rows.label, fixed)),
+        "effects on the outcome", lambda: effects_on(columns.z, rows.label, fixed)
     )
     left = left - fit_baseline(columns, left, rows.weight, fold, parameters)
     if rows.strata is None:
@@ -161,12 +160,13 @@ def _less_baseline(
     return left - strata_slopes(columns.z, left, fixed, rows.strata, fold, parameters)
 
 
-def _within_line(z: Values, label: Values, fixed: FixedEffects) -> Values:
-    """The outcome's line on x within the strata, whose means would otherwise take up part of it."""
+def effects_on(z: Values, label: Values, fixed: FixedEffects) -> Values:
+    """The fixed effects, fitted beside a line on x, of which strata would otherwise take a part."""
     if not fixed.strata.codes:
-        return 0 * label
+        return fixed.fitted(label)
     within = fixed.strata.residuals(xp.asarray(z, float))
-    return dot(z, dot(gram_inverse(within, fixed.weight), dot(fixed.weight * label, within)))
+    slopes = dot(gram_inverse(within, fixed.weight), dot(fixed.weight * label, within))
+    return fixed.fitted(label - dot(z, slopes))
 
 
 def feature_columns(rows: ResidualizedRows, data: SeparateLabels) -> tuple[Scaler, Columns]:
