@@ -104,9 +104,14 @@ def fit_all_deviations(
 
 
 def fit_curves(
-    scaler: Scaler, columns: Columns, rows: Inputs, guide: Values, fold: Values, layout: Layout
+    scaler: Scaler,
+    columns: Columns,
+    rows: Inputs,
+    supplied: Values | None,
+    fold: Values,
+    layout: Layout,
 ) -> tuple[Curves, Inputs, Fitted]:
-    """`guide` is what the common curve is fitted to: t, or the user's own prediction of it.
+    """The populations' curves are fitted to what a `supplied` E[t | x] leaves, or else ours does.
 
     Columns that describe whole populations enter only through μ. The rates are net of any
     strata's effects, and so is the label of the rows that are returned.
@@ -117,9 +122,14 @@ def fit_curves(
         fit = regress(personal, label, 1.0, rows.weight, fold, _COMMON_EFFORT)
         return Function(fit.regression.terms, fit.regression.alpha()), fit.held_out
 
+    guide = rows.label if supplied is None else supplied
     function, held_out = each(common_curve, (guide - layout.effects(guide)).T)
     # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
     common, whole = held_out.T, function(personal.z)
+    if supplied is not None:
+        # It is known only at these rows, so a curve through it takes its place in the label. That
+        # leaves the residuals as they are, and moves every population's rate alike.
+        common, rows = whole, rows._replace(label=rows.label - supplied + whole)
     rows = rows._replace(label=rows.label - layout.effects(rows.label - common))
     design = fit_design(columns, rows, whole, count, layout.groups())
     phi, weight = design(columns.z, whole), rows.weight[:, None] + 0 * common

@@ -102,9 +102,9 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     layout, net = layout_of(rows, data.encoding, data.units), rows
     model: Curves | KnownRates
     if known is None:
-        guide = rows.label if table.mean is None or table.residualized else local(table.mean)
+        supplied = None if table.mean is None or table.residualized else as_columns(table.mean)
         fold = folds(seed, data, "treatments", FOLDS)
-        model, net, fitted = fit_curves(scaler, columns, rows, as_columns(guide), fold, layout)
+        model, net, fitted = fit_curves(scaler, columns, rows, local(supplied), fold, layout)
     else:
         model = KnownRates(scaler, fit_design(columns, rows, known.centre, count, layout.groups()))
         design = model.design(columns.z, known.centre)

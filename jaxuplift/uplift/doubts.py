@@ -18,7 +18,7 @@ from jaxuplift.lever.centring import LEAST_OVERLAP
 from jaxuplift.panels.doubts import hidden_periods, panel_doubts
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
-from jaxuplift.uplift.leaks import leak_doubts
+from jaxuplift.uplift.leaks import leak_doubts, treatment_mean_doubts
 from jaxuplift.uplift.rows import ResidualizedRows
 from jaxuplift.uplift.strata import codes_of_strata, small_strata, strata_without_a_lever
 
@@ -58,6 +58,7 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
         yield small_strata(data.encoding)
     yield from _one_sided_columns(rows, outcomes, data)
     yield from _leaking_mean(rows, data)
+    yield from treatment_mean_doubts(data)
     yield from codes_of_strata(rows, outcomes, data.encoding)
     if isinstance(cells := rows.rates.model, CellRates):
         rate = (cells.rate + rows.rates.errors.step[:, :, 0])[rows.first_stage.group]

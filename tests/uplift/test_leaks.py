@@ -28,8 +28,9 @@ def test_a_leak_is_named(key, leak):
     with warns("outcome_mean differs"):
         ju.residualize(key, data)
     data = ju.with_nuisances(build(SALES, ADS), treatment_mean=out_of_fold(ADS, "t", **leak))
-    with warns("treatment_mean differs"):
-        ju.residualize(key, data)
+    for function in (ju.residualize, ju.fit_rates):
+        with warns("treatment_mean differs"):
+            function(key, data)
 
 
 def test_an_honest_mean_passes_although_the_populations_differ_in_x(key):
