@@ -39,7 +39,6 @@ from jaxuplift.answers.projection import linear_projection
 from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
 from jaxuplift.data.sampling import split
 from jaxuplift.data.status import NumericalError, Status, UpliftWarning
-from jaxuplift.data.supplied import with_nuisances
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.edges.plots import (
     plot_calibration,
@@ -81,6 +80,7 @@ from jaxuplift.reading.frames import from_frames
 from jaxuplift.reading.reports.cells import cells
 from jaxuplift.reading.trials import split_trial
 from jaxuplift.uplift.automatic import fit
+from jaxuplift.uplift.nuisances import with_nuisances
 from jaxuplift.uplift.sources import cross_fit
 
 __version__ = "0.2.0"

@@ -6,20 +6,15 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, normalised
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, positions
-from jaxuplift.data.tables import Annex, RowRates, SeparateLabels, Table, check_data
-
-_MEAN_RANGE = (-0.25, 1.25)  # a linear model of a flag may stray this far; one of ±1 goes further
+from jaxuplift.data.tables import SeparateLabels
 
 
-def _for_each_table(values: Any, data: SeparateLabels, name: str) -> list[Any]:
+def for_each_table(values: Any, data: SeparateLabels, name: str) -> list[Any]:
     """What holds in each table, from a function of x, one array for each, or what holds in all."""
     tables = data.tables().values()
     if callable(values):
@@ -39,7 +34,7 @@ def _is_per_table(values: Any, data: SeparateLabels) -> bool:
 
 def per_table(values: Any, data: SeparateLabels, name: str) -> list[Array]:
     """One number at every row of each table."""
-    found = zip(_for_each_table(values, data, name), data.tables().values(), strict=True)
+    found = zip(for_each_table(values, data, name), data.tables().values(), strict=True)
     return [checks.per_row(v, len(table.x), name) for v, table in found]
 
 
@@ -98,91 +93,3 @@ def at_outcome_rows(values: Any, data: SeparateLabels, name: str) -> np.ndarray:
     ):
         values = values[0]
     return np.asarray(per_treatment(values, len(x), data.encoding, name), float)
-
-
-def with_nuisances(
-    data: SeparateLabels,
-    *,
-    policies: Mapping[Any, Any] | None = None,
-    outcome_mean: Any = None,
-    treatment_mean: Any = None,
-) -> SeparateLabels:
-    """Attach what you know, for `fit`, `sweep` and the answers to use.
-
-    Args:
-        policies: for each population's label, its chance of treatment or its mean dose: a number,
-            a function of the encoded x, or a pair of arrays for the outcome rows and the treatment
-            rows. For several treatments, each of those has one more axis, or is a dict by name.
-        outcome_mean, treatment_mean: your own out-of-fold predictions of E[y | x] and E[t | x],
-            from x alone (not the population), one per row of that table. Shuffle the folds: one
-            that knows the population, and would bias the estimate, gets a warning. `fit` uses the
-            first as it is, and fits the rates' common curve to the second.
-
-    >>> policies = dict(enumerate(SCENARIOS["linear"].policies))
-    >>> model = ju.fit(key, ju.with_nuisances(data, policies=policies))
-    """
-    check_data(data)
-    means = {"outcomes": outcome_mean, "treatments": treatment_mean}
-    if absent := [name for name, m in means.items() if m is not None and name not in data.tables()]:
-        raise ValueError(f"A mean was given for the {absent[0]}, which the data lack.")
-    has_rates = data.has_cells or data.rates is not None
-    if has_rates and (policies is not None or treatment_mean is not None):
-        raise ValueError(
-            "Cells and fitted rates bring their own rates. For known ones, use cells(rate=)."
-        )
-    if data.encoding.is_panel and (policies is not None or treatment_mean is not None):
-        raise ValueError(
-            "A panel's rates are those of its cells. For known ones, use cells(rate=)."
-        )
-    if treatment_mean is not None and data.encoding.kind != "doses":
-        checks.within(treatment_mean, *_MEAN_RANGE, "treatment_mean (for t as 0/1)")
-    known = {} if policies is None else _known_rates(data, policies)
-
-    def attach(name: str, table: Table) -> Table:
-        argument, rows = f"{name.removesuffix('s')}_mean", len(table.x)
-        if means[name] is not None and table.label.ndim == 1:
-            table = table._replace(mean=checks.per_row(means[name], rows, argument))
-        elif means[name] is not None:
-            table = table._replace(
-                mean=checks.on_device(per_treatment(means[name], rows, data.encoding, argument))
-            )
-        return table._replace(gap=known[name][1]) if known else table
-
-    def annexed(name: str, annex: Annex) -> Annex:
-        return annex._replace(known=known[name][0]) if known else annex
-
-    return data.map(attach).map_annexes(annexed)
-
-
-def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRates, Array | None]]:
-    """For each table, the rates at its rows, and in the paper's case the gap."""
-    labels, encoding = data.encoding.populations, data.encoding
-    order: Any = positions(policies, labels) if isinstance(policies, Mapping) else []
-    if sorted(order) != [*range(len(labels))]:
-        raise ValueError(f"policies must be a dict with the keys {checks.show(labels, 20)}.")
-    tables = {name: local(table) for name, table in data.tables().items()}
-    shares = {
-        n: normalised(group_sums(t.mass, t.population, len(labels))) for n, t in tables.items()
-    }
-    strata = {name: inputs(data, name).within(encoding) for name in tables}
-    sums: dict[str, list[Any]] = {name: [0] * 4 for name in tables}
-    for k, (label, policy) in zip(order, policies.items(), strict=True):
-        called = f"The policy of {label!r}"
-        given = _for_each_table(policy, data, called)
-        for (name, table), values in zip(tables.items(), given, strict=True):
-            rate = xp.asarray(per_treatment(values, len(table.x), encoding, called), float)
-            if encoding.kind != "doses":
-                checks.within(rate, 0, 1, called, closed=True)
-            member = table.population == k
-            share = (shares[name][k] + strata[name].fitted(1.0 * member))[:, None]
-            both = xp.column_stack([rate, 0 * rate + mean(rate, member * table.mass)[None]])
-            second = (share * both)[:, :, None] * rate[:, None]
-            terms = member[:, None] * rate, share * both, second, (1 - 2 * k) * rate
-            sums[name] = [total + term for total, term in zip(sums[name], terms, strict=True)]
-    known = {}
-    for name, (own, means, second, gap) in sums.items():
-        centre = means[:, : own.shape[1]]
-        covariances = xp.split(second - means[:, :, None] * centre[:, None], 2, axis=1)
-        rates = RowRates(own, centre, *covariances)
-        known[name] = checks.tree_on_device((rates, gap[:, 0] if data.is_papers_case else None))
-    return known

@@ -1,0 +1,151 @@
+"""`with_nuisances`: known policies, and means from the user's own predictions or learner."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import mean, normalised
+from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.values import as_columns, local, xp
+from jaxuplift.data import checks
+from jaxuplift.data.inputs import inputs, placed, population_columns
+from jaxuplift.data.labels import positions
+from jaxuplift.data.sampling import folds
+from jaxuplift.data.supplied import for_each_table, per_treatment
+from jaxuplift.data.tables import Annex, RowRates, SeparateLabels, Table, check_data
+from jaxuplift.learner.foreign import cross_predict, is_classifier, is_estimator
+from jaxuplift.learner.problem import FOLDS
+from jaxuplift.learner.scaling import fit_columns
+from jaxuplift.lever.fixed_effects import fixed_effects
+from jaxuplift.panels.grid import grid_of
+from jaxuplift.uplift.adjusting import untested_rows
+from jaxuplift.uplift.rows import LEVER_SEED, effects_on
+
+_MEAN_RANGE = (-0.25, 1.25)  # a linear model of a flag may stray this far; one of ±1 goes further
+
+
+def with_nuisances(
+    data: SeparateLabels,
+    *,
+    policies: Mapping[Any, Any] | None = None,
+    outcome_mean: Any = None,
+    treatment_mean: Any = None,
+) -> SeparateLabels:
+    """Attach what you know, for `fit`, `sweep` and the answers to use.
+
+    Args:
+        policies: for each population's label, its chance of treatment or its mean dose: a number,
+            a function of the encoded x, or a pair of arrays for the outcome rows and the treatment
+            rows. For several treatments, each of those has one more axis, or is a dict by name.
+        outcome_mean, treatment_mean: E[y | x] and E[t | x], which are then used as they are. Each
+            is an estimator in scikit-learn's style, or one out-of-fold prediction per row.
+
+    An estimator is copied and fitted here, on four folds that mix the populations. It gets the
+    encoded features and controls, but none that describes whole populations. Predictions of your
+    own must likewise come from x alone: any that know the population get a warning.
+
+    >>> policies = dict(enumerate(SCENARIOS["linear"].policies))
+    >>> model = ju.fit(key, ju.with_nuisances(data, policies=policies))
+    """
+    check_data(data)
+    means = {"outcomes": outcome_mean, "treatments": treatment_mean}
+    if absent := [name for name, m in means.items() if m is not None and name not in data.tables()]:
+        raise ValueError(f"A mean was given for the {absent[0]}, which the data lack.")
+    has_rates = data.has_cells or data.rates is not None
+    if has_rates and (policies is not None or treatment_mean is not None):
+        raise ValueError(
+            "Cells and fitted rates bring their own rates. For known ones, use cells(rate=)."
+        )
+    if data.encoding.is_panel and (policies is not None or treatment_mean is not None):
+        raise ValueError(
+            "A panel's rates are those of its cells. For known ones, use cells(rate=)."
+        )
+    known = {} if policies is None else _known_rates(data, policies)
+
+    def attach(name: str, table: Table) -> Table:
+        if means[name] is not None:
+            table = table._replace(mean=_checked_mean(means[name], data, name))
+        return table._replace(gap=known[name][1]) if known else table
+
+    def annexed(name: str, annex: Annex) -> Annex:
+        return annex._replace(known=known[name][0]) if known else annex
+
+    return data.map(attach).map_annexes(annexed)
+
+
+def _checked_mean(given: Any, data: SeparateLabels, name: str) -> Array:
+    table, argument = data.tables()[name], f"{name.removesuffix('s')}_mean"
+    is_chance = name == "treatments" and data.encoding.kind != "doses"
+    if is_estimator(given):
+        host_only(f"An estimator for {argument}", data)
+        learned = _learned_mean(given, data, name, argument).reshape(table.label.shape)
+        return checks.on_device(np.clip(learned, 0, 1) if is_chance else learned)
+    if table.label.ndim == 1:
+        values = checks.per_row(given, len(table.x), argument)
+    else:
+        values = checks.on_device(per_treatment(given, len(table.x), data.encoding, argument))
+    if is_chance:
+        checks.within(values, *_MEAN_RANGE, "treatment_mean (for t as 0/1)")
+    return values
+
+
+def _learned_mean(estimator: Any, data: SeparateLabels, name: str, argument: str) -> np.ndarray:
+    """The estimator gets the problem that the built-in learner would have had."""
+    rows = placed(data, name)
+    described = population_columns(rows, len(data.encoding.populations))
+    columns = fit_columns(rows.x, rows.weight, described)[1]
+    kept, weight = columns.nonlinear, rows.weight
+    effects_of: Callable[[Any], Any]
+    if data.encoding.is_panel:
+        untested = untested_rows(columns, np.asarray(rows.label), grid_of(data))
+        kept, weight, effects_of = untested.varies, untested.weight, untested.effects_on
+    else:
+        fixed = fixed_effects(columns.z, described, rows, data.encoding)
+        effects_of = functools.partial(effects_on, columns.only(kept).z, fixed=fixed)
+    x = np.asarray(rows.x)[:, np.asarray(kept)[: rows.x.shape[1]]]
+    fold = np.asarray(folds(LEVER_SEED, data, name, FOLDS))
+    # Fixed effects would be noise to a regressor, but a classifier needs the label's two values.
+    labels = [
+        y if is_classifier(estimator) else y - effects_of(y) for y in as_columns(rows.label).T
+    ]
+    return np.column_stack(
+        [cross_predict(estimator, x, label, np.asarray(weight), fold, argument) for label in labels]
+    )
+
+
+def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRates, Array | None]]:
+    """For each table, the rates at its rows, and in the paper's case the gap."""
+    labels, encoding = data.encoding.populations, data.encoding
+    order: Any = positions(policies, labels) if isinstance(policies, Mapping) else []
+    if sorted(order) != [*range(len(labels))]:
+        raise ValueError(f"policies must be a dict with the keys {checks.show(labels, 20)}.")
+    tables = {name: local(table) for name, table in data.tables().items()}
+    shares = {
+        n: normalised(group_sums(t.mass, t.population, len(labels))) for n, t in tables.items()
+    }
+    strata = {name: inputs(data, name).within(encoding) for name in tables}
+    sums: dict[str, list[Any]] = {name: [0] * 4 for name in tables}
+    for k, (label, policy) in zip(order, policies.items(), strict=True):
+        called = f"The policy of {label!r}"
+        given = for_each_table(policy, data, called)
+        for (name, table), values in zip(tables.items(), given, strict=True):
+            rate = xp.asarray(per_treatment(values, len(table.x), encoding, called), float)
+            if encoding.kind != "doses":
+                checks.within(rate, 0, 1, called, closed=True)
+            member = table.population == k
+            share = (shares[name][k] + strata[name].fitted(1.0 * member))[:, None]
+            both = xp.column_stack([rate, 0 * rate + mean(rate, member * table.mass)[None]])
+            second = (share * both)[:, :, None] * rate[:, None]
+            terms = member[:, None] * rate, share * both, second, (1 - 2 * k) * rate
+            sums[name] = [total + term for total, term in zip(sums[name], terms, strict=True)]
+    known = {}
+    for name, (own, means, second, gap) in sums.items():
+        centre = means[:, : own.shape[1]]
+        covariances = xp.split(second - means[:, :, None] * centre[:, None], 2, axis=1)
+        rates = RowRates(own, centre, *covariances)
+        known[name] = checks.tree_on_device((rates, gap[:, 0] if data.is_papers_case else None))
+    return known
