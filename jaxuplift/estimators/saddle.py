@@ -12,10 +12,10 @@ from jax import Array, lax
 
 from jaxuplift.arrays.blocks import map_rows
 from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import add_ridge, mean, ratio
+from jaxuplift.arrays.linalg import add_ridge, mean, or_one, ratio
 from jaxuplift.arrays.solvers import cholesky, whitener
 from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import local, pick
+from jaxuplift.arrays.values import as_columns, local, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.progress import progress_bar
@@ -23,14 +23,14 @@ from jaxuplift.data.sampling import folds, seed_of, take
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.estimators.linear_saddle import train_linear
-from jaxuplift.estimators.networks import Linear, Network, as_network, own_network, perceptron
+from jaxuplift.estimators.modules import as_player, in_training
+from jaxuplift.estimators.networks import Linear, Network, perceptron
 from jaxuplift.estimators.updates import (
     Batch,
     SaddleState,
     batch,
     batch_objective,
-    check_one_critic,
-    output,
+    check_batchable,
     saddle_updates,
 )
 from jaxuplift.learner.scaling import fit_scaler
@@ -77,12 +77,13 @@ def fit_saddle(
     resume: Model | None = None,
     progress: bool = True,
 ) -> Model:
-    """Train f against a critic g by saddle updates, for one treatment. Use `residualize` first.
+    """Train f against a critic g by saddle updates. Use `residualize` first.
 
     Args:
-        f, g: each is None for a 64-64 MLP, `(apply, params)` for your own `apply(params, x)`, a
-            module of one value per row, as in Equinox, or a basis for a linear model.
-            If f is a basis, g defaults to it.
+        f, g: each is None for a 64-64 MLP, a module of Flax or Equinox, `(apply, params)` for your
+            own `apply(params, x)`, or a basis for a linear model. If f is a basis, g defaults to
+            it. A network gives a value for each treatment. If it takes `key=` or `rngs=`, it gets
+            a new key at each step, and None to predict.
         optimizer_f, optimizer_g: optax optimisers. Networks default to optimistic Adam.
         ridge_f, ridge_g: penalties on the squared parameters: 1e-3 for a basis, 0 for a network.
         alternating: move the critic first, and not both players at once.
@@ -103,8 +104,9 @@ def fit_saddle(
         raise ValueError(
             "fit_saddle runs on the host, outside jit and vmap. There, use saddle_updates."
         )
-    check_one_critic(data)
-    f, g = (as_network(player, len(data.encoding.names)) for player in (f, g))
+    key_f, key_g, key_batches = jax.random.split(key, 3)
+    sizes = len(data.encoding.names), len(data.encoding.treatments)
+    f, g = as_player(key_f, f, *sizes, "f"), as_player(key_g, g, *sizes, "g")
     checks.within(
         min(steps, batch_size, patience or 1), 0, np.inf, "steps, batch_size and patience"
     )
@@ -122,11 +124,11 @@ def fit_saddle(
         given = optimizer_f, optimizer_g
         return train_linear(moments(data, f, g), ridges, given, alternating, steps, resume)
 
-    key_f, key_g, key_batches = jax.random.split(key, 3)
+    check_batchable(data)
     training, held = _hold_out(key, data)
     rows = batch(training)
-    unit = jnp.sqrt(mean(rows.outcomes.label**2, rows.outcomes.r))
-    players = _player(key_f, f, data, unit, ridges[0]), _player(key_g, g, data, unit, ridges[1])
+    unit_f, unit_g = _units(rows, data.encoding.kind == "doses")
+    players = _player(key_f, f, data, unit_f, ridges[0]), _player(key_g, g, data, unit_g, ridges[1])
     optimizers = optimizer_f or _adam(_RATE_F), optimizer_g or _adam(_RATE_G)
     applies = tuple(player.apply for player in players)
     first = saddle_updates(batch_objective, *optimizers).init(*(p.params for p in players))
@@ -139,7 +141,7 @@ def fit_saddle(
             run, value, (loss, latest) = _advance(
                 key_batches, run, rows, held, applies, ridges, optimizers, alternating, batch_size
             )
-            sound = (latest <= ceiling) & (jnp.abs(value) <= _RUNAWAY**2 * unit**2)
+            sound = (latest <= ceiling) & (jnp.abs(value) <= _RUNAWAY**2 * unit_g @ unit_g)
             raise_on_failure(status_unless(sound, Status.DIVERGED))
             log.append((int(run.steps), float(value), float(loss)))
             best_step = min(log, key=lambda entry: entry[2])[0]
@@ -149,8 +151,8 @@ def fit_saddle(
             if patience and run.steps - best_step >= patience:
                 break
     history = History(*(jnp.array(column) for column in zip(*log, strict=True)))
-    basis = Network(applies[0], run.best)
-    return Model(basis, jnp.ones(1), jnp.int32(0), data.encoding, history=history, state=run)
+    basis, alpha = Network(applies[0], run.best), jnp.ones(len(unit_f))
+    return Model(basis, alpha, jnp.int32(0), data.encoding, history=history, state=run)
 
 
 @cache
@@ -171,17 +173,24 @@ def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, LossRow
     return take(data, {"outcomes": ~held}), scored
 
 
+def _units(rows: Batch, are_doses: bool) -> tuple[Array, Array]:
+    """The size of each output of f and of g. That of f is per unit of its dose."""
+    (_, z, r_y), (_, w, r_t) = rows
+    unit = jnp.sqrt(mean(as_columns(z) ** 2, r_y))
+    dose = jnp.sqrt(mean(jnp.sum(w.reshape(len(w), len(unit), -1) ** 2, axis=2), r_t))
+    return (unit / or_one(dose) if are_doses else unit), unit
+
+
 def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: float) -> Network:
     if given is None:
         table = local(data.outcome_table())
         scaler = Scaler(*(part[:, : table.x.shape[1]] for part in fit_scaler(table.x, table.mass)))
         return perceptron(key, checks.tree_on_device(scaler), unit)
-    if callable(given):
-        factor = cholesky(add_ridge(moments(data, given).C, ridge))
-        return Network(Linear(as_pytree(given), unit * whitener(factor)), jnp.zeros(len(factor)))
-    if not isinstance(given, tuple | list) or len(given) != 2:
-        raise ValueError("f and g must each be None, a basis, a module or a pair (apply, params).")
-    return own_network(*given)
+    if not callable(given):
+        return Network(*given)
+    factor = cholesky(add_ridge(moments(data, given).C, ridge))
+    linear = Linear(as_pytree(given), whitener(factor), unit)
+    return Network(linear, jnp.zeros((len(factor), len(unit))))
 
 
 def _size(apply: Any, params: Any) -> Array:
@@ -205,22 +214,22 @@ def _advance(
     """Train to the next check. Returns the mean Ĵ, and the loss of the average and the latest f."""
     f, g = applies
 
-    def objective(params_f: Any, params_g: Any, minibatch: Batch) -> Array:
+    def objective(params_f: Any, params_g: Any, minibatch: Batch, keys: Array) -> Array:
         penalty = ridges[0] * _size(f, params_f) - ridges[1] * _size(g, params_g)
-        return batch_objective(f, g, params_f, params_g, minibatch) + penalty
+        players = map(in_training, applies, keys)
+        return batch_objective(*players, params_f, params_g, minibatch) + penalty
 
     updates = saddle_updates(objective, *optimizers, alternating=alternating)
 
     def step(run: _Run, _: None) -> tuple[_Run, Array]:
-        saddle, value = updates.step(
-            run.saddle, rows.sample(jax.random.fold_in(key, run.steps), size)
-        )
+        keys = jax.random.split(jax.random.fold_in(key, run.steps), 3)
+        saddle, value = updates.step(run.saddle, rows.sample(keys[0], size), keys[1:])
         rate = jnp.maximum(_AVERAGING, ratio(jnp.ones(()), run.steps + 1.0))
         average = optax.incremental_update(saddle.f, run.average, rate)
         return _Run(saddle, average, run.best, run.steps + 1), value
 
     def loss(params: Any) -> Array:
-        return held.loss(map_rows(lambda x: output(f, params, x), held.x, 64))
+        return held.loss(map_rows(lambda x: f(params, x), held.x, 64))
 
     run, values = lax.scan(step, run, length=_CHECK_EVERY)
     return run, values.mean(), (loss(run.average), loss(run.saddle.f))

@@ -5,20 +5,21 @@ from typing import Any, NamedTuple
 
 import chex
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from jaxuplift.arrays.linalg import dot
-from jaxuplift.arrays.values import Values
+from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.paper.signals import on_lever, population_scale, residualized, signals, sources
 
-Apply = Any  # a callable pytree from parameters and rows to one value per row
+Apply = Any  # a callable pytree from parameters and rows to a value per row and treatment
 
 
 class Rows(NamedTuple):
     x: Values
-    label: Values  # z or w
+    label: Values  # z or w, with the axes of `Signals.label`
     r: Array  # the weight of Appendix I, whose mean is 1
 
 
@@ -45,7 +46,7 @@ def batch(data: SeparateLabels) -> Batch:
     (256, 5)
     """
     found, layout = sources(data)
-    check_one_critic(data)
+    check_batchable(data)
 
     def rows(name: str) -> Rows:
         x, label, group, weight, mass, _ = signals(name, found[name], layout)
@@ -57,28 +58,33 @@ def batch(data: SeparateLabels) -> Batch:
     return Batch(*map(rows, TABLES))
 
 
-def check_one_critic(data: SeparateLabels) -> None:
+def check_batchable(data: SeparateLabels) -> None:
+    """Raw labels of more populations have a critic each, which only moments can hold."""
     data.outcome_table()
-    if len(data.encoding.treatments) > 1:
+    counts = len(data.encoding.populations), len(data.encoding.treatments)
+    if counts != (2, 1) and not on_lever(data):
         raise ValueError(
-            "Saddle training takes one treatment. For several, use fit or fit_minimax."
+            "With more than two populations or one treatment, saddle training needs residualize "
+            "first."
         )
-    if len(data.encoding.populations) > 2 and not on_lever(data):
-        raise ValueError("With more than two populations, saddle training needs residualize first.")
 
 
-def output(apply: Apply, params: Any, x: Values) -> Array:
-    """A function's value per row, whether it returns shape (rows,) or (rows, 1)."""
+def output(apply: Apply, params: Any, x: Values, treatments: int) -> Array:
+    """A function's values as rows by treatments. For one treatment it may return shape (rows,)."""
     values = apply(params, x)
-    if values.shape not in ((x.shape[0],), (x.shape[0], 1)):
-        raise ValueError(f"A network must return one value per row, not shape {values.shape}.")
-    return values.reshape(x.shape[0])
+    if values.ndim == 0 or as_columns(values).shape != (len(x), treatments):
+        raise ValueError(
+            f"A network must return one value per row{' and treatment' * (treatments > 1)}, "
+            f"not shape {values.shape}."
+        )
+    return as_columns(values)
 
 
 def batch_objective(f: Apply, g: Apply, params_f: Any, params_g: Any, batch: Batch) -> Array:
-    """Ĵ(f, g) = 2·mean(r·w·f·g) - 4·mean(r·z·g) - mean(r·g²), the last over both tables.
+    """Ĵ(f, g) = 2·mean(r·fᵀw·g) - 4·mean(r·zᵀg) - mean(r·gᵀg), the last over both tables.
 
-    `f(params_f, x)` and `g(params_g, x)` return one value per row. There is no penalty.
+    `f(params_f, x)` and `g(params_g, x)` return one value per row, or rows by treatments. There is
+    no penalty.
 
     >>> def line(params, x):
     ...     return x @ params
@@ -86,10 +92,14 @@ def batch_objective(f: Apply, g: Apply, params_f: Any, params_g: Any, batch: Bat
     0.0
     """
     (x_y, z, r_y), (x_t, w, r_t) = batch
-    chex.assert_shape([z, r_y, w, r_t], [(len(x_y),)] * 2 + [(len(x_t),)] * 2)
-    g_y, g_t, f_t = output(g, params_g, x_y), output(g, params_g, x_t), output(f, params_f, x_t)
-    outcome = dot(r_y, g_y * (-4 * z - g_y / 2)) / len(z)
-    return outcome + dot(r_t, g_t * (2 * w * f_t - g_t / 2)) / len(w)
+    chex.assert_equal_shape_prefix([x_y, z, r_y], 1)
+    chex.assert_equal_shape_prefix([x_t, w, r_t], 1)
+    z = as_columns(z)
+    count = z.shape[1]
+    g_y, g_t = (output(g, params_g, x, count) for x in (x_y, x_t))
+    moved = jnp.sum(output(f, params_f, x_t, count)[:, :, None] * w.reshape(-1, count, count), 1)
+    outcome = dot(r_y, g_y * (-4 * z - g_y / 2)).sum() / len(z)
+    return outcome + dot(r_t, g_t * (2 * moved - g_t / 2)).sum() / len(w)
 
 
 class SaddleState(NamedTuple):
