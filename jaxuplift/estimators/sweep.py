@@ -62,7 +62,7 @@ def sweep(
 
     `scales` multiply every bandwidth in the basis and the critic. Each grid has a default. The
     candidates are fitted to the labels as given, so `residualize` first. They are scored on
-    held-out outcome rows by the loss of `held_out_loss`. It takes one treatment.
+    held-out outcome rows by the loss of `held_out_loss`.
 
     >>> result = ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data))
     >>> result.loss.shape
@@ -104,10 +104,6 @@ def summarize(
     (5,)
     """
     check_complete(data, FOLDS)
-    if len(data.encoding.treatments) > 1:
-        raise ValueError(
-            "sweep takes one treatment. For several, use fit, or vmap over fit_minimax."
-        )
     if data.has_cells and not on_lever(data):
         raise ValueError("Cells cannot be cut into folds. Call residualize first.")
     basis, critic = as_bases(basis, critic)

@@ -31,12 +31,13 @@ class LossRows(NamedTuple):
         """For each fold, the matrix whose quadratic form in (α, -1) is αᵀφ's summed loss."""
 
         def block(x: Array, values: Array) -> Array:
-            weight, label, lever = values
-            columns = jnp.column_stack([basis(x) * lever[:, None], label])
+            (weight, label, *levers), features = values, basis(x)
+            columns = jnp.column_stack([*(features * lever[:, None] for lever in levers), label])
             return gram(columns, weight, columns)
 
-        values = jnp.stack([self.weight, self.label, self.lever[:, 0]])
-        return sum_groups(block, self.x, values, fold, folds, basis_size(basis, self.x.shape[1]))
+        values = jnp.vstack([self.weight, self.label, self.lever.T])
+        width = basis_size(basis, self.x.shape[1]) * self.lever.shape[1]
+        return sum_groups(block, self.x, values, fold, folds, width)
 
 
 def loss_rows(rows: ResidualizedRows, data: SeparateLabels) -> LossRows:

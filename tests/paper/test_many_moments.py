@@ -91,6 +91,35 @@ def test_sweeps_and_networks_take_many_populations_and_refuse_several_treatments
     assert relative(swept.model.alpha, np.asarray(refitted.alpha)) < 1e-3
     with pytest.raises(ValueError, match="needs residualize first"):
         ju.fit_saddle(key, data)
-    for estimator in (ju.sweep, ju.fit_saddle):
-        with pytest.raises(ValueError, match="one treatment"):
-            estimator(key, arms[1], LINE)
+
+
+@pytest.mark.slow
+def test_the_sweep_and_saddle_training_take_several_treatments(key, arms):
+    draw, data = arms
+    residual = ju.residualize(key, data)
+    swept = ju.sweep(key, residual, LINE)
+    ridges = swept.ridge_f[swept.best[1]], swept.ridge_g[swept.best[2]]
+    assert (
+        relative(swept.model.alpha, jax.jit(ju.fit_minimax)(residual, LINE, *ridges).alpha) < 1e-3
+    )
+    # Held out, the loss is a little above that of the refitted model on the same rows.
+    assert 1 < swept.loss.min() / ju.held_out_loss(swept.model, data) < 1.01
+    for given in (residual, data):
+        wanted = ju.fit_minimax(given, LINE, 1e-4, 1e-4).alpha
+        found = ju.fit_saddle(key, given, LINE, ridge_f=1e-4, ridge_g=1e-4).alpha
+        assert relative(found, wanted) < 1e-3
+    errors = np.asarray(ju.predict(ju.fit_saddle(key, residual), draw.x_test)) - draw.uplift_test
+    swapped = draw.uplift_test[:, ::-1] - draw.uplift_test
+    assert np.all(np.mean(errors**2, axis=0) < 0.4 * np.mean(swapped**2, axis=0))
+
+
+def test_the_objective_of_a_batch_is_that_of_its_moments(key, arms):
+    residual, rng = ju.residualize(key, arms[1]), np.random.default_rng(0)
+    alpha, beta = rng.normal(size=(2, 2, len(residual.encoding.names) + 1))
+
+    def line(params, x):
+        return LINE(x) @ params.T
+
+    found = ju.batch_objective(line, line, alpha, beta, ju.batch(residual))
+    wanted = ju.objective(ju.Saddle(alpha.ravel(), beta), ju.moments(residual, LINE), 0, 0)
+    assert found == pytest.approx(float(wanted), rel=1e-4)
