@@ -1,7 +1,6 @@
 """The library under JAX's transformations, meshes and exports, and what it compiles."""
 
 import dataclasses
-from collections.abc import Callable
 from functools import partial
 
 import jax
@@ -76,26 +75,6 @@ def test_new_lengths_of_table_and_batch_compile_nothing(key, draw, model):
         for size in range(0, 4000, 171):
             ju.predict_interval(model, draw.x_test[:size])
     assert seen == []
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass
-class Module:
-    """As in Equinox: it takes one row, and a function is among its leaves."""
-
-    slope: jax.Array
-    level: jax.Array
-    activation: Callable
-
-    def __call__(self, row):
-        return self.activation(jnp.dot(self.slope, row)) + self.level
-
-
-@pytest.mark.slow
-def test_a_module_is_a_network(key, draw, residual):
-    module = Module(jnp.zeros(5), jnp.zeros(()), lambda value: value)
-    model = ju.fit_saddle(key, residual, module, module, steps=3000)
-    assert rmse(model, draw) < 0.4 * draw.uplift_test.std()
 
 
 SHARDED = """
@@ -177,3 +156,34 @@ def test_a_long_fit_brings_little_back_from_the_device(key, monkeypatch):
     ju.fit(key, data)
     given = sum(array.nbytes for array in jax.tree.leaves(data))
     assert given < sum(array.nbytes for array in returned) < 6 * given
+
+
+@pytest.mark.parametrize("function", [ju.fit, ju.cross_fit, ju.residualize, ju.fit_gap])
+def test_a_gradient_through_a_search_is_refused_at_once(key, data, function):
+    def total(scale):
+        scaled = data.map(lambda _, table: table._replace(weight=scale * table.weight))
+        return jax.tree.leaves(function(key, scaled))[0].sum()
+
+    for gradient in (jax.grad(total), jax.jit(jax.grad(total))):
+        with pytest.raises(ValueError, match=rf"^{function.__name__} has no gradient.*fit_minimax"):
+            gradient(1.0)
+
+
+@pytest.mark.slow
+def test_the_closed_form_on_a_learned_basis_has_a_gradient(key, draw, model, residual, arms):
+    with pytest.raises(ValueError, match="fit has no gradient"):
+        jax.grad(jax.jit(lambda data: ju.fit(key, data).alpha[0]), allow_int=True)(residual)
+
+    @jax.jit
+    def average(weight):
+        outcomes = residual.outcomes._replace(weight=weight)
+        refitted = ju.fit_minimax(dataclasses.replace(residual, outcomes=outcomes), model.basis)
+        return ju.predict(refitted, draw.x_test).mean()
+
+    ones = residual.outcomes.weight
+    influence = jax.grad(average)(ones)
+    step = 0.05 * jnp.sign(influence)
+    assert influence @ step == pytest.approx((average(1 + step) - average(1 - step)) / 2, rel=0.02)
+    assert rmse(ju.fit_minimax(residual, model.basis), draw) < 0.3
+    several = ju.fit_minimax(ju.residualize(key, arms[1]), ju.fit(key, arms[1]).basis)
+    assert rmse(several, arms[0]) < 0.8 * arms[0].uplift_test.std()

@@ -29,3 +29,17 @@ def host_only(name: str, *arguments: Any) -> None:
     """Refuse a call whose result depends on values that a transformation hides."""
     if is_transformed(arguments):
         raise ValueError(f"{name} runs on the host, so call it outside jit, vmap and grad.")
+
+
+def without_gradient(tree: Any, message: str) -> None:
+    """Raise this message as soon as any of the values is differentiated, inside `jit` or out."""
+
+    @jax.custom_jvp
+    def guard(*leaves: Any) -> Any:
+        return leaves
+
+    @guard.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(message)
+
+    guard(*filter(is_traced, jax.tree.leaves(tree)))

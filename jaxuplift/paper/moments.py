@@ -13,13 +13,14 @@ from jaxuplift.arrays.blocks import gathered, round_size, sum_groups, unsharded
 from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import dot, gram, ratio
 from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import Values
+from jaxuplift.arrays.values import Values, length, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.large import Batch, Data, LargeData
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.models.bases import Basis, as_pytree, basis_size
+from jaxuplift.models.bases import Basis, as_pytree, basis_size, concatenate
+from jaxuplift.models.learned import PerTreatment
 from jaxuplift.paper.signals import Layout, Source, population_scale, residualized, signals, sources
 
 MAX_SUMS = 2**27  # numbers in the sums of all populations
@@ -172,7 +173,14 @@ def moments_of(
 
 
 def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:
-    return as_pytree(basis), None if critic is None else as_pytree(critic)
+    """The bases that `fit` has learned for several treatments go side by side."""
+
+    def flat(given: Basis) -> Basis:
+        if not isinstance(given, PerTreatment):
+            return as_pytree(given)
+        return concatenate(*(pick(given.bases, j) for j in range(length(given.bases))))
+
+    return flat(basis), None if critic is None else flat(critic)
 
 
 @compiled("layout")

@@ -27,6 +27,7 @@ from jaxuplift.rates.fitting import MIN_GROUP
 from jaxuplift.uplift.baseline import fit_baseline
 from jaxuplift.uplift.leaks import leak_doubts
 from jaxuplift.uplift.rows import FEWEST_ROWS
+from jaxuplift.uplift.sources import refuse_gradient
 
 _SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
 _GAP_EFFORT = Effort(kernel_steps=6, max_rules=6)
@@ -37,6 +38,7 @@ def _with_residuals(
     key: Array, data: SeparateLabels, name: str
 ) -> tuple[Table, Scaler, Columns, Values]:
     """The table with its mean and its share, and the scaler, columns and folds that gave them."""
+    refuse_gradient(data)
     table, rows = local(data.tables()[name]), inputs(data, name)
     scaler = fit_scaler(rows.x, rows.weight, 1 if name == "outcomes" else MIN_GROUP)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)

@@ -41,7 +41,8 @@ def fit(key: Array, data: Data, *, progress: bool = True) -> Model:
     instrumental variables. It warns where the uplift is not identified.
 
     It is pure, so it runs under `jit` and `vmap`. There nothing is printed or raised: read
-    `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified.
+    `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified. It has
+    no gradient, but `fit_minimax` on the result's `.basis` has.
 
     >>> model = ju.fit(key, data)
     >>> error = ju.predict(model, draw.x_test) - draw.uplift_test

@@ -6,7 +6,7 @@ from typing import Any
 from jax import Array
 
 from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.tracing import host_only, without_gradient
 from jaxuplift.arrays.values import local
 from jaxuplift.data.large import Data, LargeData, sample_of, stream_of
 from jaxuplift.data.sampling import seed_of
@@ -26,10 +26,20 @@ from jaxuplift.uplift.rows import FEWEST_ROWS, LEVER_SEED, ResidualizedRows, Tic
 STAGES = 4  # how often `fit_nuisances` reports progress
 
 
+def refuse_gradient(data: SeparateLabels) -> None:
+    without_gradient(
+        data,
+        f"{called_function()} has no gradient, because it searches among rules. Learn outside "
+        "grad, with model = fit(key, data) and residual = residualize(key, data), and "
+        "differentiate the closed form on that basis: fit_minimax(residual, model.basis).",
+    )
+
+
 def _checked(key: Array, data: Data) -> SeparateLabels:
     sample = sample_of(data)
     check_complete(sample, FEWEST_ROWS)
     sample.outcome_table()
+    refuse_gradient(sample)
     if sample.encoding.is_panel:
         host_only("Fitting a panel", key, sample)
     if isinstance(data, LargeData):
