@@ -19,7 +19,7 @@ from jaxuplift.answers.bounds import (
     rademacher_complexity,
 )
 from jaxuplift.answers.diagnostics import Diagnosis, diagnose
-from jaxuplift.answers.estimate import Estimate
+from jaxuplift.answers.estimate import Estimate, Results
 from jaxuplift.answers.evaluation import Evaluation, compare, evaluate
 from jaxuplift.answers.intervals import predict_interval
 from jaxuplift.answers.joint import (
@@ -101,6 +101,7 @@ __all__ = [
     "Plan",
     "Policy",
     "Rates",
+    "Results",
     "Saddle",
     "Sensitivity",
     "SeparateLabels",

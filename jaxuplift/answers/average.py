@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 from jax import Array
-from scipy import special
 
-from jaxuplift.answers.estimate import Estimate, Results, by_treatment, critical_value
+from jaxuplift.answers.contrasts import jointly, of_treatments
+from jaxuplift.answers.estimate import Results, by_treatment, critical_value
 from jaxuplift.answers.groups import MAX_GROUPS, Groups, groups_of
 from jaxuplift.answers.panel import cells_of, per_unit_in
 from jaxuplift.answers.scores import Scores
@@ -42,6 +42,7 @@ def average_uplift(
 
     With several treatments, the result is a dict of those by treatment. A dict prints as a table,
     and that of groups has the `.p_value` of a test that they all have the same uplift.
+    `.difference(a, b)` compares two treatments or two groups.
 
     Args:
         by: the name of a feature or a stratum, a function of the encoded x that returns labels, or
@@ -63,10 +64,8 @@ def average_uplift(
     groups = None if by is None else groups_of(sample_of(data), check_rule(by, data, "by"))
     scores = row_scores("average_uplift", key, data)
     if groups is None:
-        results: list[Any] = [found.estimate for found in measure(scores, target, level)]
-    else:
-        results = _by_group(scores, by, groups, target, level)
-    return by_treatment(data.encoding.treatments, results)
+        return of_treatments(scores, measure(scores, target, level))
+    return _by_group(scores, by, groups, target, level)
 
 
 def check_request(name: str, key: Array, data: Data, target: str | None, level: float) -> None:
@@ -191,9 +190,7 @@ class _Averages:
         return Term(score, within, target, strength, divisor=response(blind, j, j))
 
 
-def _by_group(
-    scores: Scores, by: Any, groups: Groups, target: str | None, level: float
-) -> list[Results]:
+def _by_group(scores: Scores, by: Any, groups: Groups, target: str | None, level: float) -> Results:
     panel, treatments = scores.fitted.rows.panel, range(len(scores.data.encoding.treatments))
     cells = None if panel is None else cells_of(groups.codes, panel)
     counted = groups.codes[scores.mass > 0] if cells is None else cells[cells >= 0]
@@ -223,36 +220,19 @@ def _by_group(
     are_apart = cells is not None and bool(
         np.all((cells < 0) | (cells == cells.max(axis=1)[:, None]))
     )
-    results = []
+    names, results, kept = [labels[i] for i in present], [], []
     for _ in treatments:
         own = [Measured(one.estimate, one.error.compact()) for one in islice(found, len(present))]
-        estimates: dict[Any, Estimate] = {
-            labels[i]: estimate for i, (estimate, _) in zip(present, own, strict=True)
-        }
+        estimates = dict(zip(names, (estimate for estimate, _ in own), strict=True))
         if lone := [label for label, estimate in estimates.items() if np.isinf(estimate.std_error)]:
             warn(
                 f"The group(s) {checks.show(lone)} have no standard error: each has too few "
                 "clusters or rows, or no lever."
             )
-        results.append(Results(estimates, groups.name, _p_value(scores, own, limit, are_apart)))
-    return results
-
-
-def _p_value(scores: Scores, groups: list[Measured], limit: float, are_apart: bool) -> float | None:
-    """Wald's test that the groups which have an interval all have the same uplift."""
-    groups = [g for g in groups if g.estimate.upper - g.estimate.lower < 2 * limit]
-    if len(groups) < 2:
-        return None
-    errors, contrast = [group.error for group in groups], np.diff(np.eye(len(groups)), axis=0)
-    covariance, freedom = scores.covariance_of_groups(errors, contrast[0])
-    differences, tested = contrast @ [group.estimate.value for group in groups], len(contrast)
-    statistic = differences @ np.linalg.pinv(contrast @ covariance @ contrast.T) @ differences
-    if np.isinf(freedom):
-        return float(special.chdtrc(tested, statistic))
-    if are_apart:
-        return float(special.fdtrc(tested, freedom, statistic / tested))
-    # Hotelling's correction, for a covariance that rests on few clusters or populations.
-    left = freedom - tested + 1
-    if left < 1:
-        return None
-    return float(special.fdtrc(tested, left, statistic * left / (freedom * tested)))
+        joint = jointly(scores, own, limit)
+        results.append(
+            Results(estimates, groups.name, joint.p_value(are_apart), joint.correlation())
+        )
+        kept.append(own)
+    within_groups = [jointly(scores, one, limit).correlation() for one in zip(*kept, strict=True)]
+    return by_treatment(scores.data.encoding.treatments, results, np.stack(within_groups))

@@ -11,6 +11,7 @@ from scipy import special
 
 from jaxuplift.answers.average import CLEAR, overall
 from jaxuplift.answers.balance import FEW_ROWS, imbalance
+from jaxuplift.answers.contrasts import of_treatments
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
@@ -199,7 +200,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
         unidentified=tuple(encoding.treatments[j] for j in np.flatnonzero(~identified)),
         identified_rows=(rows.identified & identified)[one],
         populations=populations,
-        average=by_treatment(names, [found.estimate for found in overall(scores, None, _LEVEL)]),
+        average=of_treatments(scores, overall(scores, None, _LEVEL)),
         two_stage=by_treatment(names, textbook),
         first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),
         placebo=None if panel is None else panel.placebo_or_none(),

@@ -18,8 +18,8 @@ from jaxuplift.rates.saved import RateErrors
 class Error(NamedTuple):
     """How an estimate depends on each thing that is random. It is linear in the estimate."""
 
-    rows: np.ndarray  # on unit noises that stand for the pulls of the counted rows
-    weights: np.ndarray  # on those rows' outcomes
+    rows: Any  # each row's pull. Those of a sample are scaled to give its table's variance
+    weights: np.ndarray  # on the outcomes of the rows that count
     populations: Any  # W_k, the sum of those weights
     clusters: Any  # the sum of each cluster's pulls
     rates: Any  # on each group's step
@@ -27,7 +27,7 @@ class Error(NamedTuple):
 
     def compact(self) -> "Error":
         """The same error, to be kept among many."""
-        parts = ("populations", "clusters", "rates", "own_bias")
+        parts = ("rows", "populations", "clusters", "rates", "own_bias")
         return self._replace(**{name: sparse_row(getattr(self, name)) for name in parts})
 
 
@@ -46,7 +46,8 @@ def _products(parts: sparse.csr_array, times: Callable[[np.ndarray], np.ndarray]
 
 def products(errors: Sequence[Error], name: str) -> np.ndarray:
     """The sums of products of one part: a covariance, if each entry multiplies a unit noise."""
-    return _products(_stacked(errors, name), lambda part: part)
+    parts = _stacked(errors, name)
+    return (parts @ parts.T).toarray()
 
 
 def rate_covariance(errors: Sequence[Error], rates: RateErrors) -> np.ndarray:

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.data import checks
+from jaxuplift.data.labels import positions
 from jaxuplift.data.printing import aligned, number
 
 
@@ -44,9 +45,41 @@ class Results(dict):
     For groups, `p_value` tests whether their uplifts differ.
     """
 
-    def __init__(self, items: Any = (), heading: str = "name", p_value: float | None = None):
+    def __init__(
+        self,
+        items: Any = (),
+        heading: str = "name",
+        p_value: float | None = None,
+        correlation: np.ndarray | None = None,
+    ):
+        """`correlation` is that of the estimates. If each has groups, it has an axis for those."""
         super().__init__(items)
         self.heading, self.p_value = heading, p_value
+        self._correlation, self._correlated = correlation, [*self]
+
+    def difference(self, first: Any, second: Any) -> Any:
+        """The first's estimate less the second's, as an `Estimate`, or as one for each group.
+
+        >>> by_sign = ju.average_uplift(key, data, by=lambda x: np.where(x[:, 0] > 0, "+", "-"))
+        >>> by_sign.difference("+", "-").lower > 0
+        True
+        """
+        if self._correlation is None:
+            raise ValueError(
+                "The covariance of these results is not known. Take differences of those that "
+                "average_uplift returns."
+            )
+        i, j = positions([first, second], self._correlated)
+        if min(i, j) < 0:
+            raise ValueError(
+                f"There is no {self.heading} {first if i < 0 else second!r} among "
+                f"{checks.show(self, 20)}."
+            )
+        (a, b), correlation = (self[self._correlated[k]] for k in (i, j)), self._correlation
+        if isinstance(a, Estimate):
+            return _difference(a, b, correlation[i, j])
+        found = map(_difference, a.values(), b.values(), correlation[:, i, j])
+        return Results(zip(a, found, strict=True), a.heading)
 
     def table(self) -> dict[str, list[Any]]:
         """Every row, as columns for a pandas or Polars `DataFrame`."""
@@ -79,11 +112,30 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def by_treatment(names: Any, results: list[Any]) -> Any:
+def _difference(a: Estimate, b: Estimate, correlation: float) -> Estimate:
+    """Its interval is recovered from the two's own, skewed as they are (Zou and Donner, 2008)."""
+
+    def combined(first: float, second: float) -> float:
+        if not np.isfinite(first + second):
+            return np.inf
+        return max(first**2 + second**2 - 2 * float(correlation) * first * second, 0) ** 0.5
+
+    value = a.value - b.value
+    return Estimate(
+        value,
+        combined(a.std_error, b.std_error),
+        value - combined(a.value - a.lower, b.upper - b.value),
+        value + combined(a.upper - a.value, b.value - b.lower),
+        a.target if a.target == b.target else f"{a.target} less {b.target}",
+        a.level,
+    )
+
+
+def by_treatment(names: Any, results: list[Any], correlation: np.ndarray | None = None) -> Any:
     """The one result, or for several treatments a mapping by their names."""
     if len(results) == 1:
         return results[0]
-    return Results(zip(names, results, strict=True), "treatment")
+    return Results(zip(names, results, strict=True), "treatment", correlation=correlation)
 
 
 def critical_value(level: float, freedom: Any = np.inf) -> Any:

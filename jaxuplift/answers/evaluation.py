@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.average import check_request
+from jaxuplift.answers.contrasts import of_treatments
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.scores import Scores
@@ -206,5 +207,5 @@ def compare(key: Array, first: Any, second: Any, holdout: Data, *, level: float 
         both = zip(ranked(scores, first, "first"), ranked(scores, second, "second"), strict=True)
         return (ours.term(ours.gain().plus(theirs.gain().times(-1))) for ours, theirs in both)
 
-    measured = row_scores("compare", key, holdout).measured(terms, level)
-    return by_treatment(holdout.encoding.treatments, [found.estimate for found in measured])
+    scores = row_scores("compare", key, holdout)
+    return of_treatments(scores, [*scores.measured(terms, level)])

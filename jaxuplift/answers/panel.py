@@ -86,9 +86,7 @@ class PanelScores(Scores):
             PanelError(weights, errors),
         )
 
-    def covariance_of_groups(
-        self, errors: Sequence[Any], along: np.ndarray
-    ) -> tuple[np.ndarray, float]:
+    def joint_covariance(self, errors: Sequence[Any]) -> tuple[np.ndarray, float]:
         regions = [error.regions for error in errors]
         return covariance_of(regions), float(np.median([error.freedom for error in regions]))
 

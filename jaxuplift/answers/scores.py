@@ -28,7 +28,7 @@ from jaxuplift.answers.terms import Measured, Score, Term, moment, response
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
 from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Tree, Values, pick
+from jaxuplift.arrays.values import Tree, Values, pick, put
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.first_stage import FirstStageRows
@@ -140,18 +140,21 @@ class Scores:
         """Those that every term needs."""
         return None
 
+    def _weighted_values(self, term: Term, index: np.ndarray, name: str = "value") -> np.ndarray:
+        """p·v at these rows, as in `_Sums`."""
+        columns = [getattr(score, name)[index] for score in (term.score, term.divisor) if score]
+        weight = (term.within * self.mass)[index, None]
+        return weight * np.column_stack([*columns, np.ones(len(index))])
+
     def sums(self, term: Term) -> Any:
         index, stage = np.flatnonzero(term.within * self.mass), self.fitted.rows.first_stage
         weight, population = (term.within * self.mass)[index, None], self.population[index]
         scores = pick([score for score in (term.score, term.divisor) if score], index)
         values, on_outcome, own_bias = (
-            weight * np.column_stack([*(getattr(s, name) for s in scores), np.ones(len(index))])
-            for name in ("value", "on_outcome", "own_bias")
+            self._weighted_values(term, index, name) for name in ("value", "on_outcome", "own_bias")
         )
-        pulls, cluster = (
-            values / (1 - self.leverage[index, None]),
-            self.data.outcome_table().cluster,
-        )
+        pulls = values / (1 - self.leverage[index, None])
+        cluster = self.data.outcome_table().cluster
         cluster = 0 * population if cluster is None else np.asarray(cluster)[index]
         places = stage.design[index], stage.group[index], len(self.fitted.rows.rates.errors.step)
         count = len(self.data.encoding.populations)
@@ -172,11 +175,15 @@ class Scores:
         # A divisor is in doubt only through the rates. Or else a few large regions, whose levers
         # are known exactly, would leave the ratio unbounded.
         pull = along[: len(values)] @ centring / mass
-        rows = np.sqrt([max(pull @ sums.squares @ pull, 0)])
+        variance = max(pull @ sums.squares @ pull, 0)
 
         index = np.flatnonzero(term.within * self.mass)
         part, on_outcome = normalised((term.within * self.mass)[index]), term.score.on_outcome
         weights = part * (on_outcome[index] - part @ on_outcome[index])
+        copies = self.data.annex("outcomes").copies
+        copies = np.ones(len(index)) if copies is None else np.asarray(copies)[index]
+        own = self._weighted_values(term, index) @ pull / (1 - self.leverage[index]) / copies**0.5
+        rows = put(own * np.sqrt(ratio(variance, own @ own)), index, len(self.mass))
 
         def error(i: int) -> Error:
             on_populations, sizes = sums.populations[:, i] / mass, sums.populations[:, -1] / mass
@@ -191,10 +198,8 @@ class Scores:
 
         first = error(0)
         errors = first, error(1) if is_ratio else jax.tree.map(np.zeros_like, first)
-        clusters, pulls = int(np.count_nonzero(sums.clusters[:, -1])), np.diag([rows[0] ** 2, 0])
+        clusters, pulls = int(np.count_nonzero(sums.clusters[:, -1])), np.diag([variance, 0])
         covariance, freedom = self.covariance(errors, clusters, along, pulls)
-        copies = self.data.annex("outcomes").copies
-        copies = np.ones(len(index)) if copies is None else np.asarray(copies)[index]
         freedom = min(freedom, _row_freedom(weights, copies)) if sums.rows[0] > 1 else 0
         estimate = ratio_estimate(top, bottom, covariance, term.target, level, freedom)
         return Measured(
@@ -231,12 +236,10 @@ class Scores:
             return total, min(freedom, left)
         return clustered, left
 
-    def covariance_of_groups(
-        self, errors: Sequence[Error], along: np.ndarray
-    ) -> tuple[np.ndarray, float]:
-        """`covariance`, for estimates that share no row."""
-        rows = np.diag([error.rows @ error.rows for error in errors])
-        return self.covariance(errors, count_clusters(errors), along, rows)
+    def joint_covariance(self, errors: Sequence[Any]) -> tuple[np.ndarray, float]:
+        """`covariance`, of two or more estimates that are to be compared."""
+        along = np.pad([1.0, -1.0], (0, len(errors) - 2))
+        return self.covariance(errors, count_clusters(errors), along, products(errors, "rows"))
 
 
 def _row_freedom(weights: np.ndarray, copies: np.ndarray) -> float:

@@ -29,8 +29,9 @@ def test_a_leak_is_named(key, leak):
         ju.residualize(key, data)
     data = ju.with_nuisances(build(SALES, ADS), treatment_mean=out_of_fold(ADS, "t", **leak))
     for function in (ju.residualize, ju.fit_rates):
-        with warns("treatment_mean differs"):
+        with warns("treatment_mean differs|not identified") as caught:
             function(key, data)
+        assert "treatment_mean differs" in str(caught[0].message)
 
 
 def test_an_honest_mean_passes_although_the_populations_differ_in_x(key):

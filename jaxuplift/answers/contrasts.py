@@ -1,0 +1,61 @@
+"""Several estimates together: their correlation, and the test that they are all the same."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from jaxuplift.answers.estimate import by_treatment
+from jaxuplift.answers.scores import Scores
+from jaxuplift.answers.terms import Measured
+from jaxuplift.arrays.linalg import ratio
+
+
+class Joint(NamedTuple):
+    is_bounded: np.ndarray  # whether each estimate has an interval. The rest is of those that do
+    values: np.ndarray
+    covariance: np.ndarray
+    freedom: float
+
+    def correlation(self) -> np.ndarray:
+        """Of all the estimates."""
+        whole, size = np.eye(len(self.is_bounded)), np.sqrt(np.diag(self.covariance))
+        whole[np.ix_(self.is_bounded, self.is_bounded)] = ratio(
+            self.covariance, np.outer(size, size)
+        )
+        return whole
+
+    def p_value(self, are_apart: bool) -> float | None:
+        """That of Wald's test. If they `are_apart`, only the covariance's scale is estimated."""
+        if (tested := len(self.values) - 1) < 1:
+            return None
+        contrast, freedom = np.diff(np.eye(tested + 1), axis=0), self.freedom
+        apart = contrast @ self.values
+        statistic = apart @ np.linalg.pinv(contrast @ self.covariance @ contrast.T) @ apart
+        if np.isinf(freedom):
+            return float(special.chdtrc(tested, statistic))
+        if are_apart:
+            return float(special.fdtrc(tested, freedom, statistic / tested))
+        # Hotelling's correction, for a covariance that rests on few clusters or populations.
+        if (left := freedom - tested + 1) < 1:
+            return None
+        return float(special.fdtrc(tested, left, statistic * left / (freedom * tested)))
+
+
+def jointly(scores: Scores, measured: Sequence[Measured], limit: float) -> Joint:
+    """An interval that fills the whole range, from -limit to limit, counts as none."""
+    is_bounded = np.array([one.upper - one.lower < 2 * limit for one, _ in measured])
+    kept = [one for one, bounded in zip(measured, is_bounded, strict=True) if bounded]
+    values = np.array([one.estimate.value for one in kept])
+    if len(kept) < 2:
+        return Joint(is_bounded, values, np.eye(len(kept)), np.inf)
+    return Joint(is_bounded, values, *scores.joint_covariance([one.error for one in kept]))
+
+
+def of_treatments(scores: Scores, measured: Sequence[Measured]) -> Any:
+    """The one estimate, or each treatment's with what their differences need."""
+    correlation = jointly(scores, measured, np.inf).correlation()
+    return by_treatment(
+        scores.data.encoding.treatments, [m.estimate for m in measured], correlation
+    )
