@@ -8,7 +8,7 @@ from scipy import special
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import positions
-from jaxuplift.data.printing import aligned, number
+from jaxuplift.data.printing import aligned, html_table, html_text, number
 
 
 class Estimate(NamedTuple):
@@ -34,6 +34,9 @@ class Estimate(NamedTuple):
     def table(self) -> dict[str, list[Any]]:
         """One row, as columns for a pandas or Polars `DataFrame`."""
         return {name: [value] for name, value in self._asdict().items()}
+
+    def _repr_html_(self) -> str:
+        return html_table(self.table())
 
     def unbounded(self) -> "Estimate":
         return self._replace(lower=-np.inf, upper=np.inf)
@@ -77,32 +80,48 @@ class Results(dict):
             )
         (a, b), correlation = (self[self._correlated[k]] for k in (i, j)), self._correlation
         if isinstance(a, Estimate):
-            return _difference(a, b, correlation[i, j])
-        found = map(_difference, a.values(), b.values(), correlation[:, i, j])
+            return _difference(a, b, float(correlation[i, j]))
+        found = map(_difference, a.values(), b.values(), correlation[:, i, j].tolist())
         return Results(zip(a, found, strict=True), a.heading)
 
     def table(self) -> dict[str, list[Any]]:
         """Every row, as columns for a pandas or Polars `DataFrame`."""
         columns: dict[str, list[Any]] = {}
         for name, result in self.items():
-            part = result.table()
+            if not (part := result.table()):
+                continue
             rows = len(next(iter(part.values())))
             for heading, values in ({self.heading: [name] * rows} | part).items():
                 columns.setdefault(heading, []).extend(values)
         return columns
 
-    def __repr__(self) -> str:
-        if not all(isinstance(result, Estimate) for result in self.values()):
-            return "\n\n".join(f"{self.heading} {name}:\n{result}" for name, result in self.items())
-        if not self:
-            return "{}"
+    def _report(self) -> tuple[dict[str, list[Any]], list[str]]:
+        """The table of estimates, and the notes below it."""
         columns = self.table()
-        lines = [aligned({k: v for k, v in columns.items() if k != "level"})]
-        lines.append(f"The intervals are at {100 * columns['level'][0]:g}%.")
+        notes = [f"The intervals are at {100 * columns.pop('level')[0]:g}%."]
         if self.p_value is not None:
             p_value = number(self.p_value, 2)
-            lines.append(f"The test that all groups have the same uplift gives p = {p_value}.")
-        return "\n".join(lines)
+            notes.append(f"The test that all groups have the same uplift gives p = {p_value}.")
+        return columns, notes
+
+    def _holds_estimates(self) -> bool:
+        return bool(self) and all(isinstance(result, Estimate) for result in self.values())
+
+    def __repr__(self) -> str:
+        if self._holds_estimates():
+            columns, notes = self._report()
+            return "\n".join([aligned(columns), *notes])
+        parts = (f"{self.heading} {name}:\n{result}" for name, result in self.items())
+        return "\n\n".join(parts) or "{}"
+
+    def _repr_html_(self) -> str:
+        if self._holds_estimates():
+            columns, notes = self._report()
+            return html_table(columns, *notes)
+        return "".join(
+            html_text(f"{self.heading} {name}:") + result._repr_html_()
+            for name, result in self.items()
+        )
 
 
 jax.tree_util.register_pytree_node(
@@ -118,7 +137,7 @@ def _difference(a: Estimate, b: Estimate, correlation: float) -> Estimate:
     def combined(first: float, second: float) -> float:
         if not np.isfinite(first + second):
             return np.inf
-        return max(first**2 + second**2 - 2 * float(correlation) * first * second, 0) ** 0.5
+        return max(first**2 + second**2 - 2 * correlation * first * second, 0) ** 0.5
 
     value = a.value - b.value
     return Estimate(

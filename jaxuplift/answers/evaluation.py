@@ -20,7 +20,7 @@ from jaxuplift.arrays.values import Tree
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.large import Data, check_rule, sample_of
-from jaxuplift.data.printing import aligned
+from jaxuplift.data.printing import aligned, html_table, html_text
 from jaxuplift.data.supplied import at_outcome_rows
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_comparable
@@ -43,6 +43,9 @@ class Calibration(NamedTuple):
         """A row per quantile, as columns for a pandas or Polars `DataFrame`."""
         return {name: column.tolist() for name, column in self._asdict().items()}
 
+    def _repr_html_(self) -> str:
+        return html_table(self.table())
+
 
 class Evaluation(NamedTuple):
     """The gain over a random ranking, the uplift curve with its band, and the calibration."""
@@ -57,6 +60,10 @@ class Evaluation(NamedTuple):
 
     def __repr__(self) -> str:
         return f"AUUC gain: {self.auuc_gain}\nCalibration by quantile:\n{aligned(self.table())}"
+
+    def _repr_html_(self) -> str:
+        heading = html_text(f"AUUC gain: {self.auuc_gain}", "Calibration by quantile:")
+        return heading + html_table(self.table())
 
 
 def predictions(model: Any, holdout: SeparateLabels) -> np.ndarray:

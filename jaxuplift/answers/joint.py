@@ -15,6 +15,7 @@ from jaxuplift.arrays.linalg import dot, mean, ratio
 from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
+from jaxuplift.data.printing import html_table
 from jaxuplift.data.treatments import treatment_indicator
 
 
@@ -32,6 +33,9 @@ class Curve(NamedTuple):
     def table(self) -> dict[str, list[Any]]:
         """A row per point, as columns for a pandas or Polars `DataFrame`."""
         return {k: np.asarray(v).tolist() for k, v in self._asdict().items() if v is not None}
+
+    def _repr_html_(self) -> str:
+        return html_table(self.table())
 
 
 class _Trial(NamedTuple):

@@ -20,7 +20,7 @@ from jaxuplift.arrays.values import Values
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, iso_moment
 from jaxuplift.data.large import Data, sample_of
-from jaxuplift.data.printing import aligned, number
+from jaxuplift.data.printing import aligned, html_table, number
 from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.panels.comparison import Comparison
@@ -66,18 +66,23 @@ class Lift:
     def _figures(self) -> Results:
         return Results({n: getattr(self, n) for n in ("total", "per_unit", "relative")}, "lift")
 
-    def __repr__(self) -> str:
-        columns = self._figures().table()
-        shown = {name: columns[name] for name in ("lift", "value", "std_error", "lower", "upper")}
-        lines = [aligned(shown)]
-        lines.append(
-            f"The intervals are at {100 * self.total.level:g}%, over the {self.total.target}."
-        )
+    def _report(self) -> tuple[dict[str, list[Any]], list[str]]:
+        columns, total = self._figures().table(), self.total
+        notes = [f"The intervals are at {100 * total.level:g}%, over the {total.target}."]
         if self.placebo is not None:
-            lines.append(
-                f"The placebo test on the periods before gives p = {number(self.placebo, 2)}."
-            )
-        return "\n".join(lines)
+            p_value = number(self.placebo, 2)
+            notes.append(f"The placebo test on the periods before gives p = {p_value}.")
+        return {k: v for k, v in columns.items() if k not in ("target", "level")}, notes
+
+    def __repr__(self) -> str:
+        columns, notes = self._report()
+        return "\n".join([aligned(columns), *notes])
+
+    def _repr_html_(self) -> str:
+        columns, notes = self._report()
+        return html_table(columns, *notes) + (
+            "" if self.series is None else html_table(self.table())
+        )
 
 
 def lift(key: Array, data: Data, *, level: float = 0.95) -> Any:

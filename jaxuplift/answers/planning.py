@@ -13,7 +13,7 @@ from jaxuplift.arrays.linalg import as_diagonals, diagonals, dot, normalised, or
 from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
-from jaxuplift.data.printing import number
+from jaxuplift.data.printing import html_table, number
 
 _KINDS = ("flags", "arms", "doses")
 _SINGULAR = 1e-4  # of a rate's variance: with less of it to itself, a treatment is not identified
@@ -32,6 +32,9 @@ class Plan:
     def table(self) -> dict[str, list[Any]]:
         """A row per treatment or design, as columns for a pandas or Polars `DataFrame`."""
         return {name: np.ravel(value).tolist() for name, value in vars(self).items()}
+
+    def _repr_html_(self) -> str:
+        return html_table(self.table())
 
     def __repr__(self) -> str:
         if is_traced(self):

@@ -11,7 +11,7 @@ from jaxuplift.answers.average import check_request, measure
 from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.data import checks
-from jaxuplift.data.printing import LINE_WIDTH, number
+from jaxuplift.data.printing import LINE_WIDTH, html_table, number
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.uplift.automatic import uplift_limit
 
@@ -30,6 +30,9 @@ class Sensitivity:
     def table(self) -> dict[str, list[Any]]:
         """One row, as columns for a pandas or Polars `DataFrame`."""
         return {name: [getattr(self, name)] for name in ("direct", "lower", "upper", "breakdown")}
+
+    def _repr_html_(self) -> str:
+        return html_table(self.table(), repr(self))
 
     def __repr__(self) -> str:
         verdict = (

@@ -1,10 +1,13 @@
 """Numbers and tables as people write them."""
 
+import html
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 LINE_WIDTH = 90
+_DISPLAYED_ROWS = 60  # in a notebook, as in pandas
+_NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'  # or else $5 to $9 is set as one
 _PLAIN_RANGE = (1e-6, 1e15)  # beyond it, a run of zeros is harder to read than an exponent
 
 
@@ -23,16 +26,45 @@ def gap_line(gap: Any, strength: Any) -> str:
     return f"  policy gap: {size}, {strength:,.1f} standard errors from zero"
 
 
+def _written(columns: Mapping[str, Sequence[Any]], most: int | None) -> tuple[list[Any], list[str]]:
+    """Each column's name and texts, with whether they are numbers, and any note of the rest."""
+    found = []
+    for name, values in columns.items():
+        numeric = all(isinstance(value, float) for value in values)
+        cells = [number(value) if numeric else str(value) for value in values[:most]]
+        found.append(([name.replace("_", " "), *cells], numeric))
+    left = 0 if most is None else len(next(iter(columns.values()), ())) - most
+    return found, [f"... and {left:,} more"] * (left > 0)
+
+
 def aligned(columns: Mapping[str, Sequence[Any]], most: int | None = None) -> str:
     """A table under its column names, with numbers flush right and text flush left."""
 
-    def column(name: str, values: Sequence[Any]) -> list[str]:
-        numeric = all(isinstance(value, float) for value in values)
-        cells = [name.replace("_", " "), *(number(v) if numeric else str(v) for v in values[:most])]
+    def padded(cells: list[str], numeric: bool) -> list[str]:
         width = max(map(len, cells))
         return [cell.rjust(width) if numeric else cell.ljust(width) for cell in cells]
 
-    lines = zip(*(column(*item) for item in columns.items()), strict=True)
-    rows = len(next(iter(columns.values())))
-    rest = [f"... and {rows - most:,} more"] if most is not None and rows > most else []
+    written, rest = _written(columns, most)
+    lines = zip(*(padded(*column) for column in written), strict=True)
     return "\n".join([*("  ".join(line).rstrip() for line in lines), *rest])
+
+
+def html_table(columns: Mapping[str, Sequence[Any]], *notes: str) -> str:
+    """The same for a notebook, with notes below it."""
+    written, rest = _written(columns, _DISPLAYED_ROWS)
+
+    def row(i: int, tag: str) -> str:
+        cells = (
+            f'<{tag} style="text-align: {"right" if numeric else "left"}">'
+            f"{html.escape(texts[i])}</{tag}>"
+            for texts, numeric in written
+        )
+        return f"<tr>{''.join(cells)}</tr>"
+
+    body = "".join(row(i, "td") for i in range(1, len(written[0][0]) if written else 0))
+    table = f"<table {_NO_FORMULAS}><thead>{row(0, 'th')}</thead><tbody>{body}</tbody></table>"
+    return table + html_text(*rest, *notes)
+
+
+def html_text(*paragraphs: str) -> str:
+    return "".join(f"<p {_NO_FORMULAS}>{html.escape(text.strip())}</p>" for text in paragraphs)

@@ -12,7 +12,7 @@ from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
-from jaxuplift.data.printing import aligned
+from jaxuplift.data.printing import aligned, html_table, html_text
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
@@ -77,18 +77,21 @@ class Rates:
             columns |= {f"{prefix}rate": rate.tolist(), f"{prefix}std_error": error.tolist()}
         return columns
 
+    def _strengths(self) -> list[str]:
+        strengths = np.asarray(self.first_stage.strength)
+        return [
+            f"The rates of {name} differ by {z:,.1f} standard errors"
+            + ("." if is_identified(z) else ", so its uplift is not identified.")
+            for name, z in zip(self.encoding.treatments, strengths, strict=True)
+        ]
+
     def __repr__(self) -> str:
         if is_traced(self):
             return "Rates(traced)"
-        strengths = zip(
-            self.encoding.treatments, np.asarray(self.first_stage.strength), strict=True
-        )
-        lines = [
-            f"The rates of {name} differ by {z:,.1f} standard errors"
-            + ("." if is_identified(z) else ", so its uplift is not identified.")
-            for name, z in strengths
-        ]
-        return "\n".join([*lines, aligned(self.table(), PRINTED_POPULATIONS)])
+        return "\n".join([*self._strengths(), aligned(self.table(), PRINTED_POPULATIONS)])
+
+    def _repr_html_(self) -> str:
+        return html_text(*self._strengths()) + html_table(self.table())
 
 
 def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | None]:
