@@ -1,13 +1,20 @@
-"""How far the samples of the populations and the tables differ in each feature."""
+"""How far each feature differs between the samples, and how far it follows the lever."""
+
+import functools
 
 import numpy as np
 
+from jaxuplift.answers.estimate import Results, ratio_estimate
+from jaxuplift.answers.scores import Scores
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.linalg import mean, normalised, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, inputs, placed, population_columns
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.panels.comparison import without_effects
+from jaxuplift.rates.support import FEW_POPULATIONS
+from jaxuplift.uplift.adjusting import plain_effects
 
 _ROUNDING = 1e-10  # of a variance: all that strata leave of a column that describes them
 FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
@@ -50,3 +57,46 @@ def _sample_moments(rows: Inputs, x: Values, encoding: Encoding) -> tuple[Values
     large = (size[:, 0] >= FEW_ROWS) | (count == 2)
     means = ratio(first, size)[large]
     return means, ratio(second, size)[large] - means**2
+
+
+def against_the_lever(scores: Scores, level: float) -> list[Results]:
+    """For each treatment, each feature's and control's correlation with the lever.
+
+    The lever is taken before it is centred on x, and both are net of any strata's or a panel's
+    effects. The standard errors are those of a test that the correlation is 0.
+    """
+    data, rows = scores.data, scores.fitted.rows
+    outcomes, weight = inputs(data, "outcomes"), normalised(np.asarray(rows.weight))
+    lever, within = rows.row_rates.apart(), rows.fixed.strata.residuals
+    if rows.panel is not None:
+        grid = rows.panel.grid
+        effects = plain_effects(grid, np.asarray(outcomes.label))
+        lever = np.column_stack([grid.at_rows(grid.means(rate)) for rate in rows.row_rates.own.T])
+        within = functools.partial(without_effects, grid=grid, effects=effects)
+
+    def standardised(values: Values) -> Values:
+        centred = values - mean(values.astype(float), weight)
+        left = within(centred)
+        variance = mean(left**2, weight)
+        return ratio(left, np.sqrt(variance * (variance > _ROUNDING * mean(centred**2, weight))))
+
+    # Many populations differ a little by chance, even when their rates are drawn at random.
+    is_many = len(data.encoding.populations) > FEW_POPULATIONS or rows.panel is not None
+    unit = outcomes.population if is_many else None if data.nested else outcomes.cluster
+    units = int(np.count_nonzero(weight if unit is None else np.bincount(unit, weight)))
+    x, names = standardised(outcomes.x), data.encoding.names + data.encoding.control_names
+
+    def correlations(lever: Values) -> Results:
+        pulls = (weight * lever)[:, None] * x
+        pulls = pulls if unit is None else group_sums(pulls, unit, int(unit.max()) + 1)
+        value = pulls.sum(axis=0)
+        variance = (
+            np.maximum(np.sum(pulls**2, axis=0) - value**2 / units, 0) * units / max(units - 1, 1)
+        )
+        estimates = (
+            ratio_estimate(top, 1.0, np.diag([square, 0]), "all rows", level, units - 1)
+            for top, square in zip(value, variance, strict=True)
+        )
+        return Results(zip(names, estimates, strict=True), "feature")
+
+    return [correlations(column) for column in standardised(lever).T]

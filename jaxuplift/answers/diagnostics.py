@@ -1,33 +1,27 @@
 """Is the uplift identified, where, and do the populations tell one story?"""
 
 import dataclasses
-import textwrap
-from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from jax import Array
 from scipy import special
 
 from jaxuplift.answers.average import CLEAR, overall
-from jaxuplift.answers.balance import FEW_ROWS, imbalance
+from jaxuplift.answers.balance import FEW_ROWS, against_the_lever, imbalance
 from jaxuplift.answers.contrasts import of_treatments
-from jaxuplift.answers.estimate import Estimate, by_treatment
+from jaxuplift.answers.diagnosis import Diagnosis, Populations
+from jaxuplift.answers.estimate import by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.two_stage import two_stage
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.data import checks
-from jaxuplift.data.labels import Label
 from jaxuplift.data.large import Data
-from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, number
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import SMALL_LEVER
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.paper.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
-from jaxuplift.rates.fitting import PRINTED_POPULATIONS
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.doubts import doubts
 from jaxuplift.uplift.rows import policy_gap
@@ -37,121 +31,6 @@ _CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the 
 _DISAGREE = 0.01  # the p-value below which the populations' disagreement is worth a warning
 _STANDS_OUT = 0.05  # the chance that any population stands out by luck
 _LEVEL = 0.95  # of both estimates' intervals, as `average_uplift` has by default
-_PANEL_ASSUMPTION = (
-    "No data can check this assumption in full: without the test, the tested regions would have "
-    "moved as control regions of their level did. Anything else that began with it breaks that."
-)
-_ASSUMPTION = (
-    "No data can check this assumption in full: given x, the populations differ in the outcome "
-    "only because they differ in who is treated. A different season, region or offer breaks it."
-)
-
-
-@dataclasses.dataclass(frozen=True)
-class Populations:
-    """What each population shows. Arrays have a row for each, and a column per treatment."""
-
-    labels: tuple[Label, ...]
-    treatments: tuple[Label, ...]
-    rate: np.ndarray  # the mean of t
-    lever: np.ndarray  # its mean over the outcome rows
-    outcome: np.ndarray  # the mean residual outcome, or NaN if there are no outcome rows
-    std_error: np.ndarray  # of that, by chance
-    misfit: np.ndarray  # what the uplift leaves of it
-    slope: np.ndarray  # (treatments,): of the line through the populations
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class Diagnosis:
-    """What the data can support. Print it for a report.
-
-    With several treatments, `gap` has a column for each, and the single numbers are the weakest's.
-    Among more than two populations, the gap is twice the standard deviation of their rates.
-    """
-
-    identified: bool
-    gap_z: float  # how many standard errors the policy gap stands from zero
-    gap: np.ndarray  # the estimated gap at each outcome row
-    typical_gap: float  # its root mean square
-    small_gap: float  # rows with a smaller one are trimmed
-    small_share: float
-    imbalance: dict[str, float]  # per column: the widest standardised difference between samples
-    overlap: dict[tuple[str, Any], float]  # of the effective size, left by weighting to all rows
-    effective_sizes: dict[tuple[str, Any], float]
-    warnings: tuple[str, ...]
-    agreement: float | None = None  # the p-value that all populations tell one story, if testable
-    population_spread: float = 0.0  # the standard deviation of the populations' own effects
-    standouts: tuple[Label, ...] = ()  # the populations that depart from the rest beyond chance
-    unidentified: tuple[Label, ...] = ()  # the treatments whose uplift is not identified
-    identified_rows: np.ndarray | None = None  # whether it is at each outcome row, as in `gap`
-    populations: Populations | None = None
-    # With several treatments, each of these is a dict.
-    average: Any = None  # the Estimate that `average_uplift` gives
-    two_stage: Any = None  # the textbook Estimate: two-sample two-stage least squares
-    first_stage_f: Any = None  # its first stage's F statistic
-    placebo: float | None = None  # on a panel, the p-value of the same estimate before the test
-    is_panel: bool = False
-
-    def table(self) -> dict[str, list[Any]]:
-        """A row per population, as columns for a pandas or Polars `DataFrame`."""
-        assert self.populations is not None
-        found = self.populations
-        columns: dict[str, list[Any]] = {"population": [*found.labels]}
-        for name, rate in zip(found.treatments, found.rate.T, strict=True):
-            columns[f"{name} " * (len(found.treatments) > 1) + "rate"] = rate.tolist()
-        for table in dict.fromkeys(name for name, _ in self.effective_sizes):
-            columns[f"effective_{table}"] = [
-                float(round(self.effective_sizes[table, k])) for k in found.labels
-            ]
-        if self.agreement is not None:
-            columns["misfit_in_std_errors"] = np.round(
-                ratio(found.misfit, found.std_error), 1
-            ).tolist()
-        return columns
-
-    def __repr__(self) -> str:
-        column = max(self.imbalance, key=self.imbalance.__getitem__, default="no column")
-        several = self.gap.ndim > 1 and self.unidentified
-        lines = [
-            f"The uplift is {'identified' if self.identified else 'not identified'}"
-            + (f" for {checks.show(self.unidentified, 10)}." if several else "."),
-            gap_line(self.typical_gap, self.gap_z),
-            f"  rows where the data cannot tell: {1 - np.mean(self.identified_rows):.1%}",  # type: ignore[arg-type]
-            f"  balance: samples differ most in {column}, by {self.imbalance.get(column, 0):.2f} "
-            f"standard deviations; the least overlap is {min(self.overlap.values()):.0%}",
-            self._check() + f"; {checks.show(self.standouts)} stand out" * bool(self.standouts),
-            *self._estimates(),
-            textwrap.indent(aligned(self.table(), PRINTED_POPULATIONS), "  "),
-        ]
-        notes = [f"Warning: {warning}" for warning in self.warnings]
-        notes.append(_PANEL_ASSUMPTION if self.is_panel else _ASSUMPTION)
-        return "\n".join(
-            lines + [textwrap.fill(note, LINE_WIDTH, subsequent_indent="  ") for note in notes]
-        )
-
-    def _check(self) -> str:
-        if self.is_panel:
-            found = "none" if self.placebo is None else f"p = {number(self.placebo, 2)}"
-            return f"  placebo test on the periods before: {found}"
-        if self.agreement is None:
-            return "  agreement: cannot be tested with so few populations"
-        spread = number(self.population_spread, 2)
-        return f"  agreement: p = {number(self.agreement, 2)}; own effects of about {spread}"
-
-    def _estimates(self) -> Iterator[str]:
-        if self.average is None:
-            return
-        parts = self.average, self.two_stage, self.first_stage_f
-        by_name = [part if isinstance(part, dict) else {"": part} for part in parts]
-        for name in by_name[0]:
-            ours, textbook, f = (part[name] for part in by_name)
-            of = f" of {name}" * (name != "")
-            yield f"  average uplift{of}: {_briefly(ours)}, over {ours.target}"
-            yield f"  {textbook.target}{of}: {_briefly(textbook)}, first-stage F {number(f, 3)}"
-
-
-def _briefly(estimate: Estimate) -> str:
-    return f"{number(estimate.value)} (standard error {number(estimate.std_error, 2)})"
 
 
 def diagnose(key: Array, data: Data) -> Diagnosis:
@@ -160,6 +39,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
     `.agreement` is the p-value of a test that every population's outcomes follow from its rates
     alone. It takes more populations than treatments plus one, and cannot see an effect that is
     proportional to the rate. `.two_stage` is the textbook estimate, to set beside `.average`.
+    `.balance` has each feature's correlation with the lever, which random assignment makes 0.
 
     On a panel, `.placebo` takes the place of `.agreement`, and `.two_stage` has two-way fixed
     effects and errors clustered by region.
@@ -205,6 +85,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
         first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),
         placebo=None if panel is None else panel.placebo_or_none(),
         is_panel=panel is not None,
+        balance=by_treatment(names, against_the_lever(scores, _LEVEL)),
     )
     return dataclasses.replace(found, warnings=(*doubts(rows, data), *_warnings(found, data)))
 

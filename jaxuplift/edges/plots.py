@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxuplift.answers.diagnostics import Diagnosis
+from jaxuplift.answers.diagnosis import Diagnosis
 from jaxuplift.answers.evaluation import Evaluation
 from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std_error_of
 from jaxuplift.answers.joint import Curve
