@@ -18,9 +18,10 @@ from jaxuplift.answers.bounds import (
     rademacher_bound,
     rademacher_complexity,
 )
-from jaxuplift.answers.diagnostics import Diagnosis, diagnose
+from jaxuplift.answers.diagnosis import Diagnosis, Populations
+from jaxuplift.answers.diagnostics import diagnose
 from jaxuplift.answers.estimate import Estimate, Results
-from jaxuplift.answers.evaluation import Evaluation, compare, evaluate
+from jaxuplift.answers.evaluation import Calibration, Evaluation, compare, evaluate
 from jaxuplift.answers.intervals import predict_interval
 from jaxuplift.answers.joint import (
     Curve,
@@ -37,9 +38,13 @@ from jaxuplift.answers.planning import Plan, plan
 from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
 from jaxuplift.answers.projection import linear_projection
 from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
+from jaxuplift.answers.shapley import Explanation, explain
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.large import LargeData
 from jaxuplift.data.sampling import split
 from jaxuplift.data.status import NumericalError, Status, UpliftWarning
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.edges.explanations import plot_explanation
 from jaxuplift.edges.plots import (
     plot_calibration,
     plot_curve,
@@ -55,18 +60,26 @@ from jaxuplift.edges.scale import sharded_moments, stream_moments
 from jaxuplift.estimators.closed_form import fit_minimax
 from jaxuplift.estimators.saddle import fit_saddle
 from jaxuplift.estimators.sweep import Sweep, select, summarize, sweep
-from jaxuplift.estimators.updates import batch, batch_objective, saddle_updates
+from jaxuplift.estimators.updates import (
+    Batch,
+    SaddleState,
+    SaddleUpdates,
+    batch,
+    batch_objective,
+    saddle_updates,
+)
 from jaxuplift.files.archive import load, save
 from jaxuplift.files.exchange import fit_rates
 from jaxuplift.models.bases import (
     ConstantBasis,
+    FourierBasis,
     GaussianBasis,
     LinearBasis,
     concatenate,
     fourier_basis,
     gaussian_basis,
 )
-from jaxuplift.models.model import Model, predict
+from jaxuplift.models.model import History, Model, Report, predict
 from jaxuplift.paper.loss import held_out_loss
 from jaxuplift.paper.merging import merge
 from jaxuplift.paper.moments import Moments, moments
@@ -77,7 +90,7 @@ from jaxuplift.paper.two_populations import fit_gap
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.frames import from_frames
-from jaxuplift.reading.reports.cells import cells
+from jaxuplift.reading.reports.cells import Cells, cells
 from jaxuplift.reading.trials import split_trial
 from jaxuplift.uplift.automatic import fit
 from jaxuplift.uplift.nuisances import with_nuisances
@@ -86,13 +99,21 @@ from jaxuplift.uplift.sources import cross_fit
 __version__ = "0.2.0"
 
 __all__ = [
+    "Batch",
     "Bound",
+    "Calibration",
+    "Cells",
     "ConstantBasis",
     "Curve",
     "Diagnosis",
+    "Encoding",
     "Estimate",
     "Evaluation",
+    "Explanation",
+    "FourierBasis",
     "GaussianBasis",
+    "History",
+    "LargeData",
     "Lift",
     "LinearBasis",
     "Model",
@@ -100,9 +121,13 @@ __all__ = [
     "NumericalError",
     "Plan",
     "Policy",
+    "Populations",
     "Rates",
+    "Report",
     "Results",
     "Saddle",
+    "SaddleState",
+    "SaddleUpdates",
     "Sensitivity",
     "SeparateLabels",
     "Status",
@@ -123,6 +148,7 @@ __all__ = [
     "estimator_bound",
     "evaluate",
     "evaluate_policy",
+    "explain",
     "fit",
     "fit_gap",
     "fit_minimax",
@@ -142,6 +168,7 @@ __all__ = [
     "plan",
     "plot_calibration",
     "plot_curve",
+    "plot_explanation",
     "plot_feature",
     "plot_gap",
     "plot_history",

@@ -105,7 +105,7 @@ def as_player(key: Array, given: Any, columns: int, treatments: int, name: str) 
     if callable(given):
         network = _module(given, x, treatments, name)
     elif isinstance(given, tuple | list) and len(given) == 2 and callable(given[0]):
-        network = _partitioned(*given, _keyword(given[0]))
+        network = _partitioned(given[0], given[1], _keyword(given[0]))
     else:
         raise ValueError(f"{name} must be None, a basis, a module or a pair (apply, params).")
     return given if network is None else tuple(_checked(network, x, treatments, name))

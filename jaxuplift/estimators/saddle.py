@@ -216,8 +216,8 @@ def _advance(
 
     def objective(params_f: Any, params_g: Any, minibatch: Batch, keys: Array) -> Array:
         penalty = ridges[0] * _size(f, params_f) - ridges[1] * _size(g, params_g)
-        players = map(in_training, applies, keys)
-        return batch_objective(*players, params_f, params_g, minibatch) + penalty
+        noisy_f, noisy_g = map(in_training, applies, keys)
+        return batch_objective(noisy_f, noisy_g, params_f, params_g, minibatch) + penalty
 
     updates = saddle_updates(objective, *optimizers, alternating=alternating)
 
