@@ -13,7 +13,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS
-from tests.helpers import ROOT
+from tests.helpers import ROOT, finish, start_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -47,9 +47,11 @@ def test_links_and_named_tests_exist(page):
 @pytest.mark.parametrize("page", [p for p in PAGES if "```python" in text(p)], ids=lambda p: p.name)
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", text(page), re.DOTALL):
-        exec(compile(block, page.name, "exec"), names)
+    code, names = "\n".join(re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)), {}
+    if "pyspark" in code:  # whose Java process keeps its folder and settings until Python exits
+        assert "avg(treat)" in finish(start_python(code))
+        return
+    exec(compile(code, page.name, "exec"), names)
     plt.close("all")
     assert names["ju"] is ju
 
