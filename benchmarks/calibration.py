@@ -41,6 +41,15 @@ def with_a_direct_effect(problem, draw, seed):
     return ju.separate_labels((x, y + DIRECT * (k == 0), k), draw.treatments)
 
 
+def with_lightgbm(problem, draw, seed):
+    """On rows sorted by population, where folds of the user's own would give that away."""
+    from lightgbm import LGBMRegressor
+
+    tables = ([part[np.argsort(table[2], kind="stable")] for part in table] for table in draw[:2])
+    learner = LGBMRegressor(verbose=-1, n_jobs=1)
+    return ju.with_nuisances(ju.separate_labels(*tables), outcome_mean=learner)
+
+
 def apart(rng, n, sample):
     return rng.normal(size=(n, 5)) + np.array([0.5, 0.5, 0, 0, 0]) * (1 - 2 * (sample % 2))
 
@@ -71,6 +80,7 @@ NO_GAP_IN_CELLS = replace(
 PLAIN = ("choosers", "dose", "arms", "revenue", "outliers", "uneven", "constant", "small")
 CASES = {
     "linear, by file": Case(LINEAR, from_file, True),
+    "linear, with LightGBM": Case(LINEAR, with_lightgbm),
     "shifted, by file": Case(PROBLEMS["shifted"], from_file, True),
     "regions, by file": Case(REGIONS, from_file, True),
     "thin, by file": Case(PROBLEMS["thin"], from_file),
@@ -132,11 +142,14 @@ def one_draw(case, seed):
         doubts = [warning for warning in caught if "can expose a person" not in str(warning)]
         events = {"warned": bool(doubts), "lists features": "features that matter" in str(model)}
         many = population_rows(problem, draw, seed)
-        averages = averages.values() if isinstance(averages, dict) else [averages]
+        found, averages = averages, averages.values() if isinstance(averages, dict) else [averages]
         pairs = {}
         for j, estimate in enumerate(averages):
             name = "average" + f" {j + 1}" * (len(averages) > 1)
             pairs[name] = estimate, true_average(problem, data, many, estimate, j, key)
+        if len(averages) == 2:
+            truth = pairs["average 1"][1] - pairs["average 2"][1]
+            pairs["difference"] = found.difference(*found), truth
         if len(data.encoding.names) == draw.x_test.shape[1]:
             lower, upper = np.asarray(ju.predict_interval(model, draw.x_test))
             events["test points covered"] = np.mean(

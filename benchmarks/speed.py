@@ -181,6 +181,15 @@ def automatic():
     ]
 
 
+def explanation():
+    key, data = jax.random.key(0), ju.separate_labels(*tables(20_000, 20))
+    model, x = ju.fit(key, data), np.asarray(data.outcomes.x[:1000])
+    explained, fitted = warm(
+        lambda: ju.explain(model, x).values, lambda: ju.fit(key, data), repeats=3
+    )
+    return {"explain, 1,000 rows of 20 columns, s": explained, "fit, 20,000 rows, s": fitted}
+
+
 def main():
     parser = report.options(__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
@@ -197,6 +206,7 @@ def main():
         saddle(),
     ]
     results = {"Against NumPy": core, "Overheads": [overheads(given.rows, core[0]["warm ms"])]}
+    results["Explanations"] = [explanation()]
     if given.rivals:
         results["Against EconML"] = automatic()
     report.publish(results, given.json)
