@@ -183,7 +183,7 @@ def test_the_closed_form_on_a_learned_basis_has_a_gradient(key, draw, model, res
     ones = residual.outcomes.weight
     influence = jax.grad(average)(ones)
     step = 0.05 * jnp.sign(influence)
-    assert influence @ step == pytest.approx((average(1 + step) - average(1 - step)) / 2, rel=0.02)
+    assert relative(influence @ step, (average(1 + step) - average(1 - step)) / 2) < 0.02
     assert rmse(ju.fit_minimax(residual, model.basis), draw) < 0.3
     several = ju.fit_minimax(ju.residualize(key, arms[1]), ju.fit(key, arms[1]).basis)
     assert rmse(several, arms[0]) < 0.8 * arms[0].uplift_test.std()
