@@ -31,13 +31,14 @@ class Perceptron(NamedTuple):
     """The built-in MLP. It scales its inputs, and its output to the labels' size."""
 
     scaler: Scaler
-    unit: Array  # of each output
+    unit: Array  # of each output, or of all
 
     def __call__(self, layers: Any, x: Array) -> Array:
         hidden = self.scaler(x)
         for weight, bias in layers[:-1]:
             hidden = jax.nn.silu(dot(hidden, weight) + bias[None])
-        return self.unit[None] * (dot(hidden, layers[-1][0]) + layers[-1][1][None])
+        output = dot(hidden, layers[-1][0]) + layers[-1][1][None]
+        return jnp.reshape(self.unit, (1, -1)) * output
 
 
 def perceptron(key: Array, scaler: Scaler, unit: Array) -> Network:
@@ -58,10 +59,11 @@ class Linear(NamedTuple):
 
     basis: Basis
     whitener: Array
-    unit: Array  # of each output
+    unit: Array | None = None  # of each output, unless the whitener holds it
 
     def coefficients(self, params: Array) -> Array:
-        return dot(self.whitener, params) * self.unit[None]
+        plain = dot(self.whitener, params)
+        return plain if self.unit is None else plain * self.unit[None]
 
     def __call__(self, params: Array, x: Array) -> Array:
         return dot(self.basis(x), self.coefficients(params))

@@ -96,7 +96,7 @@ TAGS = {
     "scaler": _tag(learned.Scaler, 1, "knots values"),
     "network": _tag(Network, 1, "apply params"),
     "perceptron": _tag(Perceptron, 1, "scaler unit"),
-    "linear_network": _tag(Linear, 1, "basis whitener"),
+    "linear_network": _tag(Linear, 1, "basis whitener", {}, {"unit": None}),
     "learned": _tag(learned.Features, 2, "scaler terms"),
     "terms": _tag(learned.Terms, 2, "kernel rules"),
     "kernel_terms": _tag(learned.Kernel, 2, "intercept slopes rates centers mixing"),
@@ -128,7 +128,9 @@ TAGS = {
 
 
 def version_of_meaning(value: Any) -> int:
-    """Some old fields have values that format 1 would open and misread."""
+    """Some old fields have values that an older release would open and misread."""
+    if isinstance(value, Perceptron) and value.unit.size > 1:
+        return 3
     if isinstance(value, Encoding) and len(value.populations) > 2:
         return 2
     return 2 if isinstance(value, Sums) and value.weight.shape[-1] != 2 else 1
