@@ -189,7 +189,8 @@ class WithinCells(NamedTuple):
 def without_effects(values: np.ndarray, grid: Grid, effects: TwoWay) -> np.ndarray:
     """Values by row, less the effects that are fitted to their cells' means."""
     if values.ndim == 2:
-        return np.column_stack([without_effects(column, grid, effects) for column in values.T])
+        columns = [without_effects(column, grid, effects) for column in values.T]
+        return np.reshape(columns, values.T.shape).T
     means = grid.means(values)
     return (grid.weight > 0) * (values - grid.at_rows(means - effects.residuals(means)))
 

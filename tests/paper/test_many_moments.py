@@ -73,9 +73,7 @@ def test_residual_labels_need_no_sums_per_population(key, regions, arms):
 
 
 @pytest.mark.slow
-def test_sweeps_and_networks_take_many_populations_and_refuse_several_treatments(
-    key, regions, arms
-):
+def test_sweeps_and_networks_take_many_populations(key, regions, arms):
     draw, data = regions
     residual = ju.residualize(key, data)
     for model in (
