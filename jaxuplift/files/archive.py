@@ -28,6 +28,9 @@ from jaxuplift.rates.fitting import Rates
 MAX_BYTES = 2**31
 _MAX_HEADER_BYTES = 2**24
 _MEMBER_BYTES = 256  # at most, of a member's own header
+_KINDS = "biuf"  # of NumPy's types: flags, integers and floats
+_USER_DEFINED = 2  # NumPy's code for a type that another library has added
+_NAMED_NUMBERS_SINCE = 3  # the version that first writes infinity as valid JSON
 _NAMES = {tag.kind: name for name, tag in TAGS.items()}
 _SAVED = "a model, a basis, moments, rates or a policy"
 
@@ -53,7 +56,7 @@ def save(path: str | os.PathLike, value: Any) -> None:
     versions = {1}
     described = _describe(value, arrays, versions)
     header = {"format": "jaxuplift", "version": max(versions), "value": described}
-    arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
+    arrays["header"] = np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8)
     checks.refuse_past(
         _MAX_HEADER_BYTES - _MEMBER_BYTES, arrays["header"].nbytes, "bytes of header"
     )
@@ -90,12 +93,15 @@ def _describe(value: Any, arrays: dict[str, Any], versions: set[int]) -> Any:
         versions.update((version, version_of_meaning(value)))
         return {"type": name, "fields": _describe(fields, arrays, versions)["dict"]}
     if isinstance(value, jax.Array | np.ndarray | np.number):
-        arrays[name := f"a{len(arrays)}"] = np.asarray(value)
+        arrays[name := f"a{len(arrays)}"] = _portable(np.asarray(value))
         return {"array": name}
     if type(value) is dict:
         return {"dict": {key: _describe(part, arrays, versions) for key, part in value.items()}}
     if type(value) is tuple:
         return [_describe(part, arrays, versions) for part in value]
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such number
+        versions.add(_NAMED_NUMBERS_SINCE)
+        return {"number": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value
     raise ValueError(
@@ -103,6 +109,15 @@ def _describe(value: Any, arrays: dict[str, Any], versions: set[int]) -> Any:
         "Save its arrays with numpy.savez, such as model.alpha, or model.basis.params for a "
         "network, and rebuild it in code."
     )
+
+
+def _portable(array: np.ndarray) -> np.ndarray:
+    """NumPy's format has no name for bfloat16 and its like, which float32 holds exactly."""
+    if array.dtype.kind in _KINDS and array.dtype.isbuiltin != _USER_DEFINED:
+        return array
+    if not np.can_cast(array.dtype, np.float64):
+        raise ValueError(f"A file holds only real numbers, and this has an array of {array.dtype}.")
+    return array.astype(np.promote_types(array.dtype, np.float32))
 
 
 def load(path: str | os.PathLike) -> Any:
@@ -151,7 +166,7 @@ def _array(archive: zipfile.ZipFile, name: str) -> np.ndarray:
         np.lib.format.read_magic(member)
         shape, _, dtype = np.lib.format.read_array_header_1_0(member)
         size = archive.getinfo(f"{name}.npy").file_size - member.tell()
-        if dtype.kind not in "biuf" or math.prod(shape) * dtype.itemsize != size:
+        if dtype.kind not in _KINDS or math.prod(shape) * dtype.itemsize != size:
             raise ValueError(f"it is damaged: array {name} is not what its own header says.")
         member.seek(0)
         return np.lib.format.read_array(member, allow_pickle=False)
@@ -167,6 +182,8 @@ def _rebuild(node: Any, archive: zipfile.ZipFile, seen: set[str]) -> Any:
             raise ValueError("it is damaged: an array is used twice.")
         seen.add(node["array"])
         return _array(archive, node["array"])
+    if "number" in node:
+        return float(node["number"])
     if "dict" in node:
         return {key: _rebuild(part, archive, seen) for key, part in node["dict"].items()}
     if node["type"] not in TAGS:

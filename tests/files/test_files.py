@@ -280,3 +280,28 @@ def test_an_oversized_file_is_refused_before_it_is_read(monkeypatch):
     monkeypatch.setattr(archive, "MAX_BYTES", 1000)
     with pytest.raises(ValueError, match="past the limit"):
         ju.load(RELEASED / "fit.npz")
+
+
+@pytest.mark.parametrize("share", [0.0, 1.0])
+def test_a_header_is_valid_json_even_with_an_infinite_hurdle(tmp_path, draw, data, share):
+    policy = ju.choose_policy(ju.fit_minimax(data, ju.LinearBasis()), draw.x_test, top_share=share)
+    ju.save(tmp_path / "policy.npz", policy)
+    json.loads(np.load(tmp_path / "policy.npz")["header"].tobytes(), parse_constant=pytest.fail)
+    assert ju.load(tmp_path / "policy.npz").hurdle == policy.hurdle
+
+
+@pytest.mark.parametrize("dtype", [jax.numpy.bfloat16, jax.numpy.float8_e5m2, np.float16])
+def test_short_floats_keep_their_values(tmp_path, dtype):
+    centers = np.array([[0.5, -3.0]]).astype(dtype)
+    ju.save(tmp_path / "basis.npz", ju.GaussianBasis(centers, 1.0))
+    assert ju.load(tmp_path / "basis.npz").centers.tolist() == [[0.5, -3.0]]
+    with pytest.raises(ValueError, match="only real numbers"):
+        ju.save(tmp_path / "basis.npz", ju.GaussianBasis(np.array([[1j]]), 1.0))
+
+
+def test_a_trained_linear_model_predicts_the_same_once_loaded(tmp_path, key, draw, data):
+    basis = ju.LinearBasis()
+    model = ju.fit_saddle(key, data, basis, basis, steps=2000)
+    ju.save(tmp_path / "model.npz", model)
+    loaded = ju.load(tmp_path / "model.npz")
+    np.testing.assert_array_equal(ju.predict(loaded, draw.x_test), ju.predict(model, draw.x_test))
