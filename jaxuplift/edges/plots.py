@@ -34,6 +34,7 @@ if TYPE_CHECKING:
 
 _AVERAGED_ROWS = 500
 _NAMED_PERIODS = 8
+_IN_LEGEND = "uplift-curve"  # marks the lines that a later call on the same axes lists again
 _MOST_POINTS, _NAMED_POPULATIONS, _BINS = 100, 8, 25  # more bars or names would overlap
 
 
@@ -46,14 +47,14 @@ def plot_curve(curve: Any, ax: "Axes | None" = None, label: str = "model") -> "A
     'outcome gained per row'
     """
     ax = labelled_axes(ax, "share treated, best first", "outcome gained per row")
-    named: list[Any] = [line for line in ax.lines if line.get_gid() != "guide"]
+    named: list[Any] = [line for line in ax.lines if line.get_gid() == _IN_LEGEND]
     for name, one in by_name(curve, label).items():
         share, value, lower, upper = one.curve if isinstance(one, Evaluation) else Curve(*one)
         if not named:
-            named += ax.plot([0, 1], [0, value[-1]], label="random", **GUIDE)
+            named += ax.plot([0, 1], [0, value[-1]], label="random", gid=_IN_LEGEND, **GUIDE)
         elif isinstance(curve, Mapping):
-            ax.plot([0, 1], [0, value[-1]], gid="guide", **GUIDE)
-        named += ax.plot(share, value, label=str(name))
+            ax.plot([0, 1], [0, value[-1]], **GUIDE)
+        named += ax.plot(share, value, label=str(name), gid=_IN_LEGEND)
         if lower is not None:
             ax.fill_between(share, lower, upper, color=named[-1].get_color(), **BAND)
     add_legend(ax, named)

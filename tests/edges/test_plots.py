@@ -145,3 +145,10 @@ def test_the_lift_is_drawn_from_its_table(key, labels):
     plt.close(above.figure)
     with pytest.raises(ValueError, match="period="):
         ju.plot_lift(dataclasses.replace(lift, series=None))
+
+
+def test_a_line_of_the_users_stays_out_of_the_legend():
+    ax, curve = plt.subplots()[1], (np.arange(2.0), np.arange(2.0))
+    ax.axhline(0)
+    ju.plot_curve(curve, ju.plot_curve(curve, ax), label="other")
+    assert [text.get_text() for text in ax.get_legend().texts] == ["random", "model", "other"]
