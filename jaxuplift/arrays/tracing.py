@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():  # the first import may itself happen under a transformation
     _EAGER = get_opaque_trace_state()
 
 
