@@ -12,7 +12,7 @@ from tests.helpers import tables
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    """The library picks its branch while tracing, and JAX keeps what it has traced."""
+    """The library picks the size of its blocks while tracing, and JAX keeps what it has traced."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     with jax.default_matmul_precision("tensorfloat32"):  # which also sets these traces apart
         yield
@@ -47,10 +47,15 @@ def test_kernels_lower_for_cuda_and_tpu(key, kernel, as_on_a_gpu):
     assert not re.search(r"[<x]f64>", text)
 
 
-def test_an_accelerator_factorises_a_grid_as_one_batch(as_on_a_gpu):
+def test_the_platform_that_runs_a_grid_decides_whether_it_is_factorised_as_one_batch():
     def grid(both, ridges):
         moments = ju.moments(ju.separate_labels(*both), ju.LinearBasis())
         return jax.vmap(ju.solve, (None, 0, 0))(moments, ridges, ridges).alpha
 
-    text = jax.export.export(jax.jit(grid), platforms=["tpu"])(tables(), np.ones(7)).mlir_module()
-    assert re.search(r"stablehlo.cholesky.*tensor<7x3x3xf32>", text)
+    tpu, cpu = (
+        jax.export.export(jax.jit(grid), platforms=[name])(tables(), np.ones(7)).mlir_module()
+        for name in ("tpu", "cpu")
+    )
+    assert re.search(r"stablehlo.cholesky.*tensor<7x3x3xf32>", tpu)
+    assert "potrf" in cpu
+    assert not re.search(r"(potrf|trsm).*tensor<7x", cpu)

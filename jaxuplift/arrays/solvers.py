@@ -22,8 +22,13 @@ from jaxuplift.arrays.linalg import add_ridge, dot
 @jax.custom_jvp
 def cholesky(matrix: Array) -> Array:
     """The lower factor, full of NaN if the matrix is not positive definite."""
-    looped = jax.default_backend() == "cpu"
-    return (sequential_vmap(jnp.linalg.cholesky) if looped else jnp.linalg.cholesky)(matrix)
+    return _factor(matrix)
+
+
+@jax.jit
+def _factor(matrix: Array) -> Array:
+    looped = sequential_vmap(jnp.linalg.cholesky)
+    return lax.platform_dependent(matrix, cpu=looped, default=jnp.linalg.cholesky)
 
 
 @cholesky.defjvp
@@ -46,8 +51,6 @@ def unwhiten(factor: Array, values: Array) -> Array:
 
 @partial(jax.jit, static_argnums=2)
 def _substitute(factor: Array, values: Array, transposed: bool) -> Array:
-    if jax.default_backend() != "cpu":
-        return solve_triangular(factor, values, lower=True, trans=int(transposed))
     # JAX cannot transpose a custom_vmap, so the derivative comes from the equation.
     return lax.custom_linear_solve(
         partial(dot, factor.T if transposed else factor),
@@ -59,9 +62,10 @@ def _substitute(factor: Array, values: Array, transposed: bool) -> Array:
 
 @cache
 def _substitution(transposed: bool) -> Callable[[Array, Array], Array]:
-    @custom_vmap
-    def solve(factor: Array, right: Array) -> Array:
+    def plain(factor: Array, right: Array) -> Array:
         return solve_triangular(factor, right, lower=True, trans=int(transposed))
+
+    solve = custom_vmap(plain)
 
     @solve.def_vmap
     def batch(_: int, mapped: list[bool], factor: Array, right: Array) -> tuple[Array, bool]:
@@ -73,7 +77,7 @@ def _substitution(transposed: bool) -> Callable[[Array, Array], Array]:
         solved = solve(factor, columns.reshape(len(factor), -1))
         return jnp.moveaxis(solved.reshape(columns.shape), -1, 0), True
 
-    return solve
+    return partial(lax.platform_dependent, cpu=solve, default=plain)
 
 
 @sequential_vmap
