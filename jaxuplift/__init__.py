@@ -9,6 +9,8 @@ The examples in the docstrings assume:
 >>> data = ju.separate_labels(draw.outcomes, draw.treatments)
 """
 
+import inspect as _inspect
+
 from jaxuplift import reference, scenarios
 from jaxuplift.answers.average import average_uplift
 from jaxuplift.answers.bounds import (
@@ -39,6 +41,7 @@ from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
 from jaxuplift.answers.projection import linear_projection
 from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
 from jaxuplift.answers.shapley import Explanation, explain
+from jaxuplift.arrays.settings import entry_point as _entry_point
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.large import LargeData
 from jaxuplift.data.sampling import split
@@ -203,3 +206,7 @@ __all__ = [
     "uplift_curve",
     "with_nuisances",
 ]
+
+for _name in __all__:
+    if _inspect.isfunction(globals()[_name]):
+        globals()[_name] = _entry_point(globals()[_name])

@@ -10,6 +10,7 @@ import optax
 from jax import Array, lax
 
 from jaxuplift.arrays.linalg import dot
+from jaxuplift.arrays.settings import platform
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Values
 

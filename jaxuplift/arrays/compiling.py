@@ -1,11 +1,14 @@
 """`jax.jit`, with the options under which this library compiles and runs fastest on a CPU."""
 
+import inspect
+import threading
 from collections.abc import Callable
 from functools import cache, lru_cache, wraps
 from typing import Any, TypeVar, cast
 
 import jax
 
+from jaxuplift.arrays.settings import own_settings, platform
 from jaxuplift.arrays.tracing import is_eager
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -13,6 +16,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 # A program holds up to some hundreds of memory mappings, and Linux allows a process 65,530. So only
 # this many of the most recently used are kept.
 MOST_PROGRAMS = 64
+_LOOKUP = threading.Lock()  # so that two threads do not each compile the same program
 
 # XLA's plain loop emitter halves both the compile time and the run time of `fit`.
 _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
@@ -21,8 +25,6 @@ _CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
 @cache
 def _options() -> dict[str, Any] | None:
     """XLA's options come and go between releases, and an unknown one is an error."""
-    if jax.default_backend() != "cpu":
-        return None
     try:
         jax.jit(lambda: None, compiler_options=_CPU_OPTIONS).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -38,7 +40,8 @@ def _program(function: Callable[..., Any], static: tuple[str, ...], signature: A
     def own(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    return jax.jit(own, static_argnames=static, compiler_options=_options())
+    options = _options() if platform() == "cpu" else None
+    return jax.jit(own, static_argnames=static, compiler_options=options)
 
 
 def compiled(*static: str) -> Callable[[Function], Function]:
@@ -46,14 +49,20 @@ def compiled(*static: str) -> Callable[[Function], Function]:
 
     def decorate(function: Function) -> Function:
         nested = jax.jit(function, static_argnames=static)
+        parameters = [*inspect.signature(function).parameters]
 
         @wraps(function)
+        @own_settings()
         def call(*args: Any, **kwargs: Any) -> Any:
             if not is_eager():  # only an outermost jit takes options
                 return nested(*args, **kwargs)
             leaves, structure = jax.tree.flatten((args, kwargs))
             shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
-            return _program(function, static, (structure, shapes))(*args, **kwargs)
+            given = dict(zip(parameters, args, strict=False)) | kwargs
+            signature = structure, shapes, tuple(map(given.get, static))
+            with _LOOKUP:
+                program = _program(function, static, signature)
+            return program(*args, **kwargs)
 
         return cast(Function, call)
 

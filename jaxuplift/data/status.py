@@ -76,7 +76,7 @@ def _own_calls() -> list[str]:
 
 
 def called_function() -> str:
-    return _own_calls()[-1]
+    return [name for name in _own_calls() if not name.startswith("entry_point.")][-1]
 
 
 def warn(message: str) -> None:

@@ -1,0 +1,49 @@
+"""The settings of JAX under which the library's own code runs, whatever the caller's are."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from jaxuplift.arrays.tracing import is_traced
+
+
+def platform() -> str:
+    """That of the device on which a plain call computes."""
+    device = jax.default_device.value
+    return getattr(device, "platform", device) or jax.default_backend()
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Formulas may multiply flags by floats. Kernels stay compiled, or a fit would take hours."""
+    with jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+        yield
+
+
+def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A public function, under `own_settings`.
+
+    As in JAX, it computes on the device that its arguments are committed to, though some of their
+    values pass through the host.
+    """
+
+    @functools.wraps(function)
+    def entered(*args: Any, **kwargs: Any) -> Any:
+        device = _committed_device((*args, *kwargs.values())) or jax.default_device.value
+        with own_settings(), jax.default_device(device):
+            return function(*args, **kwargs)
+
+    entered.__module__ = "jaxuplift"  # where pickle looks for it
+    return entered
+
+
+def _committed_device(arguments: tuple[Any, ...]) -> Any:
+    # A list may be a long column of numbers, and a dict's keys need not be sortable.
+    for leaf in jax.tree.leaves(arguments, lambda node: isinstance(node, list | dict)):
+        is_committed = isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed
+        if is_committed and len(leaf.devices()) == 1:
+            return next(iter(leaf.devices()))
+    return None
