@@ -103,7 +103,7 @@ def by_group(
         kept = needed(group == k)
         return total(pick(rows, kept), (weight * (group == k))[kept])
 
-    return each(one, np.arange(groups))
+    return each(one, np.arange(groups), concurrent=True)
 
 
 def _by_group(group: Values, groups: int) -> tuple[np.ndarray, np.ndarray]:

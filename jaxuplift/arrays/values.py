@@ -16,6 +16,7 @@ import numpy as np
 import scipy.special
 from jax import lax
 
+from jaxuplift.arrays.threads import concurrent_map
 from jaxuplift.arrays.tracing import is_eager
 
 Values = np.ndarray | jax.Array
@@ -53,10 +54,14 @@ def length(tree: Any) -> int:
     return jax.tree.leaves(tree)[0].shape[0]
 
 
-def each(function: Callable[[Any], Tree], items: Any) -> Tree:
-    """The stacked results for each entry of the first axis. A trace holds the code once."""
+def each(function: Callable[[Any], Tree], items: Any, *, concurrent: bool = False) -> Tree:
+    """The stacked results for each entry of the first axis. A trace holds the code once.
+
+    A function that runs compiled programs is worth running `concurrent` on several cores.
+    """
     if is_eager() or length(items) == 1:
-        return stack([function(pick(items, i)) for i in range(length(items))])
+        entries = [pick(items, i) for i in range(length(items))]
+        return stack(concurrent_map(function, entries) if concurrent else [*map(function, entries)])
     return lax.map(function, local(items))
 
 

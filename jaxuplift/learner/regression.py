@@ -16,6 +16,7 @@ from jaxuplift.arrays.groups import by_group
 from jaxuplift.arrays.linalg import as_counts, dot, gram, mean, or_one, ratio
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.passes import row_sums, row_values
+from jaxuplift.arrays.threads import concurrently
 from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
@@ -32,7 +33,7 @@ from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import SAMPLE, Columns
 from jaxuplift.models.bases import Basis
-from jaxuplift.models.learned import Terms
+from jaxuplift.models.learned import Kernel, Rules, Terms
 
 _CENTER_GRID = 0.25  # standard deviations: far below any length scale, yet nobody's own value
 
@@ -106,17 +107,21 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     )
     problem, level, unit = _standardised(even)
 
-    searched = sample(problem, columns, min(effort.search_rows, CAPACITY))
-    kernel, freedom = fit_kernel(searched, _centers(problem, effort.centers), effort.kernel_steps)
-    if effort.after_line:
+    def search_kernel() -> tuple[Kernel, Values]:
+        searched = sample(problem, columns, min(effort.search_rows, CAPACITY))
+        return fit_kernel(searched, _centers(problem, effort.centers), effort.kernel_steps)
+
+    def search_rules() -> Rules:
+        if not effort.after_line:
+            return fit_rules(sample(problem, columns, effort.search_rows), effort.max_rules)
         beyond, _, size = _standardised(
             even._replace(label=even.label - winsorized.line / winsorized.noise)
         )
         rules = local(fit_rules(sample(beyond, columns, effort.search_rows), effort.max_rules))
         factor = ratio(size, unit).astype(rules.size.dtype)
-        rules = rules._replace(intercept=factor * rules.intercept, size=factor * rules.size)
-    else:
-        rules = fit_rules(sample(problem, columns, effort.search_rows), effort.max_rules)
+        return rules._replace(intercept=factor * rules.intercept, size=factor * rules.size)
+
+    (kernel, freedom), rules = concurrently(search_kernel, search_rules)
     terms = local(Terms(kernel, rules))
 
     held = fold_grams(terms, problem)

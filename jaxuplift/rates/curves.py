@@ -123,7 +123,7 @@ def fit_curves(
         return Function(fit.regression.terms, fit.regression.alpha()), fit.held_out
 
     guide = rows.label if supplied is None else supplied
-    function, held_out = each(common_curve, (guide - layout.effects(guide)).T)
+    function, held_out = each(common_curve, (guide - layout.effects(guide)).T, concurrent=True)
     # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
     common, whole = held_out.T, function(personal.z)
     if supplied is not None:
@@ -178,7 +178,7 @@ def _with_own_fits(
         return _compact(fit.regression), sums
 
     jobs = xp.repeat(leaders, treatments), xp.tile(xp.arange(treatments), len(leaders))
-    regressions, sums = each(fitted, jobs)
+    regressions, sums = each(fitted, jobs, concurrent=True)
     gain, variance, size = sums.T.reshape(3, len(leaders), treatments)
     helps = large & xp.any(gain > _HELPS * xp.sqrt(variance), axis=1)
     if not is_needed(helps):

@@ -8,6 +8,7 @@ import numpy as np
 from jaxuplift.arrays.linalg import diagonals, dot, mean, ratio
 from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.arrays.threads import concurrently
 from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs, placed, population_columns, separating_columns
 from jaxuplift.data.sampling import folds
@@ -86,7 +87,7 @@ class ResidualizedRows(NamedTuple):
 def cross_sectional_rows(
     seed: Values, data: SeparateLabels, rates: Rates, parameters: Parameters, tick: Tick
 ) -> ResidualizedRows:
-    """Three stages, with a `tick` after each: the rates at the rows, the lever and the baseline."""
+    """A `tick` follows the rates at the rows, the lever and baseline, and the first stage."""
     encoding, count, rows = data.encoding, len(data.encoding.populations), placed(data, "outcomes")
     found = rates_at_outcomes(rates, data, rows, parameters)
     weight = rows.weight * found.covered
@@ -96,8 +97,19 @@ def cross_sectional_rows(
     described = parameters.overall("described", lambda: population_columns(rows, count))
     scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
     fixed = parameters.unkept(lambda: fixed_effects(columns.z, described, covered, encoding))
-    fold = folds(LEVER_SEED, data, "outcomes", FOLDS)
-    lever = fit_lever(found.rates, columns, fixed, weight, fold, parameters)
+    lever_fold, fold = (folds(own, data, "outcomes", FOLDS) for own in (LEVER_SEED, seed))
+
+    def less_baseline() -> Values:
+        supplied = local(data.outcome_table().mean)
+        if supplied is not None:  # any strata take up its level too
+            return fixed.strata.residuals(rows.label - supplied)
+        return _less_baseline(rows, columns.only(columns.nonlinear), fixed, fold, parameters)
+
+    lever, left = concurrently(
+        lambda: fit_lever(found.rates, columns, fixed, weight, lever_fold, parameters),
+        less_baseline,
+    )
+    tick()
     first_stage = first_stage_rows(lever.value, found, fixed, rows.population, parameters)
     is_separated = parameters.overall(
         "is separated",
@@ -109,8 +121,8 @@ def cross_sectional_rows(
     )
     taper = None
     if encoding.strata:
-        strata, left = fixed and fixed.strata, left_of_own_rate(found, fixed, parameters)
-        lever, taper = tapered(lever, found, strata, left, parameters)
+        strata, own = fixed and fixed.strata, left_of_own_rate(found, fixed, parameters)
+        lever, taper = tapered(lever, found, strata, own, parameters)
         has_lever = has_lever & (taper.factor > 0)
     identified = lever.identified(weight, parameters) & has_lever
     identified = identified & found.covered[:, None] & ~is_separated
@@ -119,13 +131,6 @@ def cross_sectional_rows(
         has_rows = mean(1.0 * identified, weight) > _LEAST_IDENTIFIED
         return has_rows * strength(first_stage, weight, rates)
 
-    tick()
-    fold = folds(seed, data, "outcomes", FOLDS)
-    supplied = local(data.outcome_table().mean)
-    if supplied is None:
-        left = _less_baseline(rows, columns.only(columns.nonlinear), fixed, fold, parameters)
-    else:  # any strata take up its level too
-        left = fixed.strata.residuals(rows.label - supplied)
     tick()
     return ResidualizedRows(
         rates=rates,
