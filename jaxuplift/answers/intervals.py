@@ -18,8 +18,8 @@ from jaxuplift.models.model import (
     Model,
     as_result,
     check_model,
+    checked_rows,
     combine,
-    encoded_rows,
     predict_rows,
 )
 
@@ -42,7 +42,7 @@ def predict_interval(model: Model, x: Any, level: float = 0.95) -> tuple[Array, 
     check_model(model)
     if not has_intervals(model):
         raise ValueError("Only a model from fit has intervals.")
-    rows = encoded_rows(model, x)
+    rows = checked_rows(model, x)
     error = map_blocks(_std_error, (model.basis, model.covariance), rows)
     lower, upper = interval(model, predict_rows(model, rows), error, is_unknown(model, rows), level)
     return as_result(lower), as_result(upper)

@@ -17,21 +17,20 @@ from jaxuplift.arrays.values import Values
 _FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
 _BLOCKS_PER_GROUP = 4  # at least, since half of each group's last block is wasted
 _RUN = 32  # rows that one small product counts through
-_FEWEST_ROWS = 4096  # in a block: with fewer, adding up wide sums takes longer than making them
 LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its last block
+_CPU_CELLS, _ACCELERATOR_CELLS = 2**18, 2**25  # a block fits one core's cache, or fills a device
+# A block's sums are as many as its width squared. With fewer rows than these for each feature, or
+# in all, adding them up takes longer than making them.
+_ROWS_PER_FEATURE, _ENOUGH_ROWS = 16, 4096
 
 
-def block_rows(width: int, fewest: int = _FEWEST_ROWS) -> int:
-    """Rows per block: a block fits a CPU's cache, or fills an accelerator."""
-    cells = 2**20 if jax.default_backend() == "cpu" else 2**25
-    return max(fewest, cells // width)
+def block_rows(width: int) -> int:
+    return max(LIVE_BLOCK, (_CPU_CELLS if platform() == "cpu" else _ACCELERATOR_CELLS) // width)
 
 
-def map_rows(
-    function: Callable[[Any], Any], rows: Any, width: int, fewest: int = _FEWEST_ROWS
-) -> Any:
+def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
     """Apply `function` to a pytree of row arrays. `width` is the size of its widest row."""
-    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width, fewest)
+    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width)
     if jax.export.is_symbolic_dim(n) or n <= block:
         return function(rows)
     count = -(-n // block)
@@ -71,28 +70,6 @@ def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
     if repeat and len(array):
         padded[len(array) :] = array[-1]
     return padded
-
-
-def gathered(tree: Any) -> Any:
-    """In a plain call, arrays that are spread over several devices come to the host."""
-
-    def whole(array: Any) -> Any:
-        is_spread = isinstance(array, Array) and len(array.sharding.device_set) > 1
-        return np.asarray(array) if is_spread else array
-
-    return jax.tree.map(whole, tree) if is_eager() else tree
-
-
-def unsharded(tree: Any) -> Any:
-    """Traced arrays, whole on each device of their mesh: a loop takes rows from anywhere."""
-
-    def whole(array: Any) -> Any:
-        sharding = jax.typeof(array).sharding
-        if not any(sharding.spec):
-            return array
-        return jax.sharding.reshard(array, sharding.update(spec=jax.P()))
-
-    return jax.tree.map(whole, tree)
 
 
 def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Values, axis: int = -1) -> Any:
@@ -155,7 +132,7 @@ def sum_groups(
     `values` is k by rows, and a row whose values are all 0 must add nothing. Each block is
     gathered from a single group, so groups cost no more than one pass over the rows.
     """
-    n, most = len(group), block_rows(width)
+    n, most = len(group), max(block_rows(width), min(_ROWS_PER_FEATURE * width, _ENOUGH_ROWS))
     block = min(most, -(-n // (_BLOCKS_PER_GROUP * groups)) if groups > 1 else n)
     count = -(-n // block) + groups - 1
     order, owner = _arrange(group, groups, block, count)

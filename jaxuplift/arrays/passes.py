@@ -5,7 +5,7 @@ no matrix of features comes back from the device. `shared` is whatever is not by
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -18,9 +18,11 @@ from jaxuplift.arrays.blocks import (
     pad_rows,
     padded_length,
     sum_live_blocks,
-    unsharded,
 )
 from jaxuplift.arrays.compiling import Function, compiled
+from jaxuplift.arrays.settings import platform
+from jaxuplift.arrays.shards import map_shards, unsharded
+from jaxuplift.arrays.threads import concurrent_map
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Tree, Values, length, local, pick
 
@@ -28,26 +30,37 @@ from jaxuplift.arrays.values import Tree, Values, length, local, pick
 # the next.
 _BLOCKS = (128, 2048, 65_536)
 _CHUNK_CELLS = 2**19  # in one call of a sum: so few that padding a short table costs nothing
-# About the most numbers that a kernel makes of one row. On a CPU that gives blocks which XLA leaves
-# to one core, so that batches on several threads do not get in each other's way.
-_ROW_CELLS = 512
+_ROW_CELLS = 128  # about the most numbers that a kernel makes of one row
 
 
 def map_blocks(program: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
     """`program(shared, rows)`, whose results have an entry per row. A plain call gives NumPy's."""
     if not is_eager():
-        return program(shared, unsharded(local(rows)))
-    rows, shared, count = local(rows), jax.device_put(shared), length(rows)
-    small, medium, large = _BLOCKS
+        return map_shards(program, shared, local(rows))
+    shared, count, (small, medium, large) = jax.device_put(shared), length(rows), _BLOCKS
     size = small if count <= small else medium if count < large else large
-    results = [program(shared, block) for block in _padded_chunks(rows, size, repeat=True)]
+    if platform() != "cpu" and all(isinstance(part, jax.Array) for part in jax.tree.leaves(rows)):
+        results = [program(shared, block) for block in _blocks_on_device(rows, size)]
+    else:
+        rows = local(rows)  # on a CPU, this view copies nothing
+
+        def block(start: int) -> Tree:
+            return program(shared, _padded_chunk(rows, start, size, repeat=True))
+
+        results = concurrent_map(block, range(0, max(count, 1), size))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
 
 
-def _padded_chunks(rows: Tree, size: int, repeat: bool) -> Iterator[Tree]:
-    for start in range(0, max(length(rows), 1), size):
-        chunk = pick(rows, slice(start, start + size))
-        yield jax.tree.map(lambda part: pad_rows(part, size, repeat=repeat), chunk)
+def _padded_chunk(rows: Tree, start: int, size: int, repeat: bool) -> Tree:
+    chunk = pick(rows, slice(start, start + size))
+    return jax.device_put(jax.tree.map(lambda part: pad_rows(part, size, repeat=repeat), chunk))
+
+
+@compiled("size")
+def _blocks_on_device(rows: Tree, size: int) -> list[Tree]:
+    count = -(-max(length(rows), 1) // size)
+    rows = _with_zeros(unsharded(rows), count * size)
+    return [pick(rows, slice(i * size, (i + 1) * size)) for i in range(count)]
 
 
 def _is_short(rows: Any) -> bool:
@@ -65,7 +78,7 @@ def row_values(*, light: bool = False) -> Callable[[Function], Function]:
         @compiled()
         @functools.wraps(kernel)
         def program(shared: Any, rows: Any) -> Any:
-            return map_rows(functools.partial(kernel, shared), rows, _ROW_CELLS, LIVE_BLOCK)
+            return map_rows(functools.partial(kernel, shared), rows, _ROW_CELLS)
 
         @functools.wraps(kernel)
         def run(shared: Any, rows: Any) -> Any:
@@ -97,12 +110,16 @@ def row_sums(*, light: bool = False) -> Callable[[Function], Function]:
                 return kernel(shared, rows, weight, *static)
             count, rows = len(weight), local((rows, weight))
             if not is_eager():
-                return program(shared, _whole_blocks(rows), np.int32(count), static)
+                return program(
+                    shared, _with_zeros(rows, padded_length(count, 0)), np.int32(count), static
+                )
             size, shared = _chunk_rows(rows), jax.device_put(shared)
-            parts = [
-                program(shared, chunk, np.int32(min(size, count - i * size)), static)
-                for i, chunk in enumerate(_padded_chunks(rows, size, repeat=False))
-            ]
+
+            def chunk_sums(start: int) -> Any:
+                chunk = _padded_chunk(rows, start, size, repeat=False)
+                return program(shared, chunk, np.int32(min(size, count - start)), static)
+
+            parts = concurrent_map(chunk_sums, range(0, max(count, 1), size))
             return jax.tree.map(lambda *sums: sum(np.asarray(s, float) for s in sums), *parts)
 
         return cast(Function, run)
@@ -115,6 +132,6 @@ def _chunk_rows(rows: Any) -> int:
     return LIVE_BLOCK * max(_CHUNK_CELLS // (LIVE_BLOCK * max(width, 16)), 1)
 
 
-def _whole_blocks(rows: Tree) -> Tree:
-    missing = padded_length(length(rows), 0) - length(rows)
+def _with_zeros(rows: Tree, total: int) -> Tree:
+    missing = total - length(rows)
     return jax.tree.map(lambda a: jnp.pad(a, [(0, missing)] + [(0, 0)] * (a.ndim - 1)), rows)

@@ -57,8 +57,8 @@ class Scope(NamedTuple):
 
     def beyond(self, x: Values) -> Values:
         """Whether each value lies more than its column's whole range outside that range."""
-        lowest, highest = local((self.lowest[None], self.highest[None]))
-        return (x < 2 * lowest - highest) | (x > 2 * highest - lowest)
+        x, lowest, highest = local((x, self.lowest, self.highest))
+        return (x < (2 * lowest - highest)[None]) | (x > (2 * highest - lowest)[None])
 
 
 @jax.tree_util.register_dataclass
@@ -136,7 +136,7 @@ def predict(model: Model, x: Any) -> Any:
     """
     check_model(model)
     if (table := lazy_table(x)) is None:
-        return as_result(predict_rows(model, encoded_rows(model, x)))
+        return as_result(predict_rows(model, checked_rows(model, x)))
     check_columns(model, table.columns)
 
     def predicted(batch: Any) -> np.ndarray:
@@ -159,8 +159,12 @@ def as_result(values: Values) -> Array:
 
 
 def encoded_rows(model: Model, x: Any) -> Values:
-    """The model's features of x, with a warning for rows far from any that it has seen."""
-    rows = local(model.encoding.matrix(x, "x"))
+    return local(checked_rows(model, x))
+
+
+def checked_rows(model: Model, x: Any) -> Values:
+    """The model's features of x, left where they are. It warns of rows far from any it has seen."""
+    rows = model.encoding.matrix(x, "x")
     if model.scope is not None and not is_traced((rows, model.scope)):
         beyond = model.scope.beyond(rows)
         if not is_traced(beyond) and beyond.any():
@@ -193,6 +197,6 @@ def _combine(shared: tuple[Basis, Array], x: Array) -> Array:
         features = basis(rows)
         if features.ndim == 3:
             return jnp.sum(features * alpha[None], axis=2)
-        return dot(features, alpha[0])[:, None] if len(alpha) == 1 else dot(features, alpha.T)
+        return dot(alpha[0], features.T)[:, None] if len(alpha) == 1 else dot(alpha, features.T).T
 
     return map_rows(block, x, max(alpha.shape[1], x.shape[1], _NARROWEST))

@@ -9,9 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxuplift.arrays.blocks import gathered, round_size, sum_groups, unsharded
+from jaxuplift.arrays.blocks import round_size, sum_groups
 from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import dot, gram, ratio
+from jaxuplift.arrays.linalg import gram, ratio
+from jaxuplift.arrays.settings import own_settings
+from jaxuplift.arrays.shards import gathered, unsharded
+from jaxuplift.arrays.threads import concurrent_map, most_programs
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, length, pick
 from jaxuplift.data import checks
