@@ -1,6 +1,8 @@
 """The library under JAX's transformations, meshes and exports, and what it compiles."""
 
 import dataclasses
+import gc
+import pickle
 from functools import partial
 
 import jax
@@ -11,7 +13,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.timing import compilations
-from jaxuplift.arrays import compiling
+from jaxuplift.arrays import compiling, passes
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import finish, labels, relative, rmse, start_python, tables
 
@@ -187,3 +189,79 @@ def test_the_closed_form_on_a_learned_basis_has_a_gradient(key, draw, model, res
     assert rmse(ju.fit_minimax(residual, model.basis), draw) < 0.3
     several = ju.fit_minimax(ju.residualize(key, arms[1]), ju.fit(key, arms[1]).basis)
     assert rmse(several, arms[0]) < 0.8 * arms[0].uplift_test.std()
+
+
+@pytest.mark.parametrize(
+    "setting", [jax.disable_jit, partial(jax.numpy_dtype_promotion, "strict")], ids=["jit", "dtype"]
+)
+def test_the_callers_settings_change_no_result(key, draw, data, model, setting):
+    def results():
+        linear = ju.fit_minimax(data, ju.LinearBasis())
+        policy = ju.choose_policy(model, draw.x_test, top_share=0.5)
+        traced = jax.jit(ju.predict)(linear, draw.x_test)
+        average = ju.average_uplift(key, data).value
+        return ju.moments(data, linear.basis).A, traced, policy.hurdle, average
+
+    wanted = results()
+    with setting():
+        found = results()
+    jax.tree.map(partial(np.testing.assert_allclose, atol=1e-5), found, wanted)
+
+
+def test_a_public_function_can_be_sent_to_another_process():
+    assert pickle.loads(pickle.dumps(ju.fit)) is ju.fit
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_rows_on_the_device_are_not_sent_to_it_again(monkeypatch, draw, model, platform):
+    x, wanted = jnp.asarray(draw.x_test, float), ju.predict_interval(model, draw.x_test)
+    monkeypatch.setattr(passes, "platform", lambda: platform)
+    if platform == "gpu":
+        monkeypatch.setattr(passes, "_padded_chunk", None)
+    with jax.transfer_guard_host_to_device("disallow"):
+        found = ju.predict_interval(model, x)
+    assert relative(found, np.array(wanted)) < 1e-5
+
+
+def test_a_static_argument_counts_towards_the_bound_on_programs():
+    program = compiling.compiled("factor")(lambda x, factor: factor * x)
+
+    def programs_after(factors):
+        for factor in factors:
+            program(np.ones(1), factor)
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    assert programs_after(range(compiling.MOST_PROGRAMS)) >= programs_after(range(-20, 0))
+
+
+NEW_PROCESS = """
+import multiprocessing, threading, jax, numpy as np
+jax.jit(lambda: __import__("jaxuplift") and None)()
+import jaxuplift as ju
+from jaxuplift.arrays.tracing import is_eager
+from tests.helpers import tables
+assert is_eager()
+
+second = jax.devices()[1]
+data = jax.device_put(ju.separate_labels(*tables()), second)
+model = ju.fit_minimax(ju.stream_moments([data], ju.LinearBasis()))
+multiprocessing.set_start_method("spawn")
+assert threading.active_count() == 1
+model = ju.fit_minimax(data, ju.LinearBasis())
+assert model.alpha.devices() == ju.predict(model, data.outcomes.x).devices() == {second}
+
+model, x = jax.device_get(model), np.ones((2**16, 3), np.float32)
+for kind in jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto:
+    mesh = jax.make_mesh((2,), ("rows",), (kind,))
+    spread = jax.device_put(x, jax.NamedSharding(mesh, jax.P("rows")))
+    program = jax.jit(ju.predict).lower(model, spread).compile()
+    assert "all-gather" not in program.as_text()
+    assert np.allclose(program(model, spread), model.alpha.sum(), atol=1e-5)
+    assert not program(model, spread).is_fully_replicated
+print("polite")
+"""
+
+
+def test_a_process_keeps_its_devices_its_shards_and_its_start_method():
+    assert "polite" in finish(start_python(NEW_PROCESS, JAX_NUM_CPU_DEVICES="2"))

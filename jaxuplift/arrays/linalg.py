@@ -22,22 +22,26 @@ def dot(a: Same, b: Values) -> Same:
     return cast(Same, a @ b if module_of(a, b) is np else jnp.matmul(a, b, precision="highest"))
 
 
-def gram(left: Same, weight: Values, right: Values) -> Same:
-    """The sum over rows of `weight * outer(left, right)`."""
+def gram(left: Same, weight: Values, right: Values, axis: int = 0) -> Same:
+    """The sum over rows of `weight * outer(left, right)`. XLA is faster if their `axis` is 1."""
 
     def product(a: Values, b: Values) -> Any:
-        if module_of(a, weight, b) is np:
-            return (a * weight[:, None]).T @ b
-        # Written as a transpose, the left factor would be copied into one.
-        return jnp.tensordot(a * weight[:, None], b, (0, 0), precision="highest")
+        a = a * (weight[None] if axis else weight[:, None])
+        if module_of(a, b) is np:
+            return a @ b.T if axis else a.T @ b
+        # Written as a transpose, a factor would be copied into one.
+        return jnp.tensordot(a, b, (axis, axis), precision="highest")
 
-    size = left.shape[1]
+    def features(start: int, stop: int) -> Values:
+        return left[start:stop] if axis else left[:, start:stop]
+
+    size = left.shape[1 - axis]
     if left is not right or size <= _STRIP or module_of(left) is np:
         return product(left, right)
     # XLA does not see the symmetry, so compute strips of the upper triangle and mirror them.
     whole = jnp.zeros((size, size), jnp.result_type(left, weight))
     for i in range(0, size, _STRIP):
-        strip = product(left[:, i : i + _STRIP], left[:, i:])
+        strip = product(features(i, i + _STRIP), features(i, size))
         whole = whole.at[i:, i : i + _STRIP].set(strip.T).at[i : i + _STRIP, i:].set(strip)
     return cast(Same, whole)
 

@@ -170,8 +170,8 @@ def fold_grams(terms: Basis, problem: Problem) -> Values:
 def feature_gram(terms: Terms, rows: tuple[Values, ...], weight: Values) -> Values:
     """Of the multiplied features and the label, from rows of (z, multiplier, label)."""
     z, multiplier, label = rows
-    columns = jnp.column_stack([terms(z) * multiplier[:, None], label])
-    return gram(columns, weight, columns)
+    lines = jnp.vstack([terms(z).T * multiplier[None], label])
+    return gram(lines, weight, lines, axis=1)
 
 
 def shifted(
@@ -219,4 +219,4 @@ def by_fold(terms: Terms, coefficients: Values, z: Values) -> Values:
     kernel, ends = terms.kernel, np.cumsum([1 + z.shape[1], len(terms.kernel.mixing)])
     line, process, rules = jnp.split(coefficients, ends, axis=1)
     mixed = terms._replace(kernel=kernel._replace(mixing=dot(kernel.mixing, process.T)))
-    return dot(mixed(z), jnp.hstack([line, jnp.eye(FOLDS), rules]).T)
+    return dot(jnp.hstack([line, jnp.eye(FOLDS), rules]), mixed(z).T).T

@@ -35,7 +35,7 @@ def _inverse_bandwidth(bandwidth: Any, x: Array, columns: int) -> Array:
 def expanded_gaussian(a: Values, b: Values) -> Array:
     """`exp(-‖a - b‖²)` for every pair of rows, by one product. Centre them first."""
     squares = jnp.sum(a**2, axis=1)[:, None] + jnp.sum(b**2, axis=1)[None]
-    return jnp.exp(jnp.minimum(dot(a, 2 * b.T) - squares, 0))
+    return jnp.exp(jnp.minimum(dot(2 * a, b.T) - squares, 0))
 
 
 @jax.tree_util.register_dataclass
@@ -62,7 +62,8 @@ class GaussianBasis:
         x, centers = _rows(x), _rows(self.centers)
         rate = _inverse_bandwidth(self.bandwidth, x, centers.shape[1])
         origin = centers.mean(axis=0, keepdims=True)
-        return expanded_gaussian((x - origin) * rate[None], (centers - origin) * rate[None])
+        # A CPU is faster with the rows last, and a caller that transposes back gets them so.
+        return expanded_gaussian((centers - origin) * rate[None], (x - origin) * rate[None]).T
 
 
 @jax.tree_util.register_dataclass

@@ -1,12 +1,13 @@
 """The moments A, b and C: all that the minimax objective needs to know about the rows."""
 
 import dataclasses
-from functools import partial
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax import Array, lax
 
 from jaxuplift.arrays.blocks import round_size, sum_groups
@@ -24,10 +25,25 @@ from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.models.bases import Basis, as_pytree, basis_size, concatenate
 from jaxuplift.models.learned import PerTreatment
-from jaxuplift.paper.signals import Layout, Source, population_scale, residualized, signals, sources
+from jaxuplift.paper.signals import (
+    Layout,
+    Signals,
+    Source,
+    population_scale,
+    residualized,
+    signals,
+    sources,
+)
 
 MAX_SUMS = 2**27  # numbers in the sums of all populations
 _PADDED_NUMBERS = 2**19  # in x: a larger table is not worth copying to share its program
+# The fewest rows that are worth a program of their own, in all and for each population's sums.
+_SPAN_ROWS, _SPAN_ROWS_PER_GROUP = 2**16, 2**13
+
+
+class Span(NamedTuple):
+    start: int
+    size: int
 
 
 class Sums(NamedTuple):
@@ -98,11 +114,13 @@ class Moments:
     def total(self, table: str, field: str) -> Array:
         return getattr(self.of(table), field) + getattr(self.errors[table], field)
 
+    @own_settings()
     def mean(self, table: str, field: str, power: int = 1) -> Array:
         scale = population_scale(self.total(table, "weight"), table in self.residualized) ** power
         total = self.total(table, field)
         return jnp.sum(_along(scale, total) * total, axis=scale.ndim - 1)
 
+    @own_settings()
     def _contrast(self, table: str, field: str) -> Array:
         """The paper's mean, or each population's own less that of all, times √ω."""
         if self.groups <= 2:
@@ -171,7 +189,15 @@ def moments_of(
 ) -> Moments:
     """`moments`, of the data's rows after any padding."""
     basis, critic = as_bases(basis, critic)
-    sums, zeros = _all_sums(gathered(rows), layout, basis, critic)
+    rows = gathered(rows)
+    spans = [(name, span) for name in rows for span in _spans(len(rows[name].table.x), layout)]
+
+    def of_span(job: tuple[str, Span]) -> Sums:
+        name, (start, size) = job
+        return _span_sums(name, rows[name], layout, basis, critic, start, size)
+
+    found = dict(zip(spans, concurrent_map(of_span, spans), strict=True))
+    sums, zeros = _totals({name: [found[job] for job in spans if job[0] == name] for name in rows})
     return Moments(sums, zeros, basis, critic, data.encoding, residualized(data))
 
 
@@ -186,12 +212,34 @@ def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:
     return flat(basis), None if critic is None else flat(critic)
 
 
-@compiled("layout")
-def _all_sums(
-    rows: dict[str, Source], layout: Layout, basis: Basis, critic: Basis | None
-) -> tuple[dict[str, Sums], dict[str, Sums]]:
-    sums = {n: table_sums(n, source, layout, basis, critic) for n, source in rows.items()}
-    return sums, jax.tree.map(jnp.zeros_like, sums)
+def _spans(rows: int, layout: Layout) -> list[Span]:
+    """Equal parts of a table, for a program each."""
+    wanted = rows // max(_SPAN_ROWS, _SPAN_ROWS_PER_GROUP * layout.groups)
+    size = -(-rows // min(max(wanted, 1), most_programs()))
+    return [Span(start, size) for start in range(0, rows, size)]
+
+
+@compiled("name", "layout", "size")
+def _span_sums(
+    name: str, source: Source, layout: Layout, basis: Basis, critic: Any, start: int, size: int
+) -> Sums:
+    return table_sums(name, source, layout, basis, critic, span=Span(start, size))
+
+
+@compiled()
+def _totals(parts: dict[str, list[Sums]]) -> tuple[dict[str, Sums], dict[str, Sums]]:
+    sums = {name: functools.reduce(optax.tree.add, own) for name, own in parts.items()}
+    return sums, optax.tree.zeros_like(sums)
+
+
+def _within(rows: Signals, span: Span) -> Signals:
+    """The last span steps back to end at the last row, and gives no weight to rows before it."""
+    if span.size == len(rows.x):
+        return rows
+    first = jnp.minimum(span.start, len(rows.x) - span.size)
+    rows = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, first, span.size), rows)
+    is_own = first + jnp.arange(span.size) >= span.start
+    return rows._replace(weight=rows.weight * is_own, mass=rows.mass * is_own)
 
 
 def table_sums(
@@ -202,10 +250,12 @@ def table_sums(
     critic: Basis | None,
     part: Values | None = None,
     parts: int = 1,
+    span: Span | None = None,
 ) -> Sums:
     """One table's sums. With `part`, such as each row's fold, they gain a leading axis for it."""
     source = unsharded(source)
-    x, label, group, weight, mass, noise = signals(name, source, layout)
+    rows = signals(name, source, layout)
+    x, label, group, weight, mass, noise = rows if span is None else _within(rows, span)
     groups, axes, labels = layout.groups * parts, label.shape[1:], label[0].size
     group = group if part is None else layout.groups * part + group
     width = sum(basis_size(one, x.shape[1]) for one in (basis, critic) if one is not None)
@@ -217,13 +267,13 @@ def table_sums(
 
     def block_sums(x: Array, values: Array, with_cross: bool) -> Sums:
         (weight, mass), (signal, noise) = values[:2], jnp.split(values[2:], 2)
-        psi = (basis if critic is None else critic)(x).astype(x.dtype)
-        phi = psi if critic is None else basis(x).astype(x.dtype)
-        cross = jnp.stack([gram(phi, one, psi) for one in signal]) if with_cross else None
+        psi = (basis if critic is None else critic)(x).astype(x.dtype).T
+        phi = psi if critic is None else basis(x).astype(x.dtype).T
+        cross = jnp.stack([gram(phi, one, psi, 1) for one in signal]) if with_cross else None
         return Sums(
             weight.sum(),
-            gram(psi, mass, psi),
-            jnp.stack([dot(one, psi) for one in signal]).reshape(*axes, -1),
+            gram(psi, mass, psi, 1),
+            jnp.stack([jnp.sum(psi * one[None], axis=1) for one in signal]).reshape(*axes, -1),
             noise.sum(axis=1).reshape(axes),
             None if cross is None else cross.reshape(*axes, *cross.shape[1:]),
         )
@@ -231,7 +281,7 @@ def table_sums(
     def by_group(group: Values, groups: int, with_cross: bool) -> Sums:
         signal, scatter = (part.reshape(len(x), -1).T for part in (label, noise))
         values = jnp.vstack([weight, mass, mass[None] * signal, mass[None] ** 2 * scatter])
-        function = partial(block_sums, with_cross=with_cross)
+        function = functools.partial(block_sums, with_cross=with_cross)
         return sum_groups(function, x, values, group, groups, width)
 
     def general() -> Sums:
