@@ -10,8 +10,8 @@ from jax.flatten_util import ravel_pytree
 
 from jaxuplift.arrays.blocks import sum_live_blocks
 from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import add_ridge, dot, gram
-from jaxuplift.arrays.solvers import cholesky, whitener
+from jaxuplift.arrays.linalg import add_ridge, dot, gram, ratio
+from jaxuplift.arrays.solvers import cholesky, whiten, whitener
 from jaxuplift.arrays.values import Values
 from jaxuplift.learner.problem import Sample
 from jaxuplift.models.bases import expanded_gaussian
@@ -65,16 +65,71 @@ def _per_column(used: Array) -> Array:
     return used / jnp.sqrt(jnp.maximum(used.sum(), 1))
 
 
+def _bumps(kernel: Kernel, z: Array) -> Array:
+    """Centres by rows, from columns by rows."""
+    return expanded_gaussian(kernel.centers * kernel.rates[None], z.T * kernel.rates[None])
+
+
+def evidence_gradient(kernel: Kernel, sample: Sample) -> Kernel:
+    """That of the negative log marginal likelihood, with the noise variance profiled out.
+
+    The slopes and the mixing only recombine features, so their gradients follow from the Gram
+    matrix. The rates need a second pass over the rows.
+    """
+    _, label, multiplier, weight, *_ = sample
+    rows = sample.z, weight * multiplier**2, weight * multiplier * label
+    total, count = dot(weight, label**2) + 1e-6, weight.sum()
+    scales = jnp.append(kernel.intercept, kernel.slopes)
+    line, process = slice(len(scales)), slice(len(scales), None)
+
+    def with_ones(z: Array) -> Array:
+        return jnp.pad(z, ((1, 0), (0, 0)), constant_values=1)
+
+    def sums(block: tuple[Array, ...]) -> tuple[Array, Array]:
+        z, weight, score = block
+        mixed = dot(kernel.mixing.T, _bumps(kernel, z))
+        features = jnp.concatenate([with_ones(z) * scales[:, None], mixed])
+        return gram(features, weight, features, axis=1), dot(features, score)
+
+    matrix, vector = sum_live_blocks(sums, rows, sample.live)
+    root = whitener(cholesky(add_ridge(matrix, 1)))
+    covariance = dot(root, root.T)
+    fitted = dot(covariance, vector)
+    precision = count / jnp.maximum(total - dot(vector, fitted), _LEAST_NOISE * total)
+    outer = covariance + precision * jnp.outer(fitted, fitted)
+    # A row's features φ have the gradient `weight·outer·φ - score·precision·fitted`. Carried back
+    # through the mixing, these are its parts for the bumps.
+    back = dot(kernel.mixing, outer[process])
+    of_line, of_bumps = back[:, line] * scales[None], dot(back[:, process], kernel.mixing.T)
+    of_score = precision * dot(kernel.mixing, fitted[process])
+
+    def by_center(block: tuple[Array, ...]) -> Array:
+        z, weight, score = block
+        bumps = _bumps(kernel, z)
+        change = (dot(of_line, with_ones(z)) + dot(of_bumps, bumps)) * weight[None]
+        change = (change - of_score[:, None] * score[None]) * bumps
+        return dot(change, with_ones(jnp.concatenate([z, z**2])).T)
+
+    zeroth, first, second = jnp.split(
+        sum_live_blocks(by_center, rows, sample.live), [1, len(scales)], axis=1
+    )
+    distances = jnp.sum(second - 2 * kernel.centers * first + kernel.centers**2 * zeroth, axis=0)
+    relative = dot(matrix, outer) - precision * jnp.outer(vector, fitted)
+    return Kernel(
+        intercept=jnp.zeros_like(kernel.intercept),
+        slopes=ratio(jnp.diag(relative)[line], scales)[1:],
+        rates=-2 * kernel.rates * distances,
+        centers=jnp.zeros_like(kernel.centers),
+        mixing=whiten(kernel.mixing.T, relative[process, process]),
+    )
+
+
 @compiled()
 def fit_kernel(sample: Sample, centers: Values, steps: int) -> tuple[Kernel, Array]:
     """Learn the scales for `label ≈ multiplier * h(z)`.
 
     Also returns how many degrees of freedom they used, which no held-out fold can show.
     """
-    _, label, multiplier, weight, *_ = sample
-    rows = sample.z, weight * multiplier**2, weight * multiplier * label
-    total, count = dot(weight, label**2) + 1e-6, weight.sum()
-
     # As one vector, the scores take fewer operations to update, which XLA compiles one by one.
     columns = jnp.ones(len(sample.z))
     pace, unravel = ravel_pytree(_Scores(columns, jnp.array(0.5), columns, jnp.array(0.5)))
@@ -83,26 +138,9 @@ def fit_kernel(sample: Sample, centers: Values, steps: int) -> tuple[Kernel, Arr
         return unravel(scores).kernel(centers, sample.varying, sample.nonlinear)
 
     def gradient(scores: Array) -> Array:
-        """Of the negative log posterior, with the noise variance profiled out."""
+        """Of the negative log posterior."""
         kernel, pull_back = jax.vjp(build, scores)
-
-        def sums(block: tuple[Array, ...]) -> tuple[Values, Values]:
-            features = kernel(block[0].T)
-            return gram(features, block[1], features), dot(block[2], features)
-
-        matrix, vector = sum_live_blocks(sums, rows, sample.live)
-        root = whitener(cholesky(add_ridge(matrix, 1)))
-        covariance = dot(root, root.T)
-        fitted = dot(covariance, vector)
-        precision = count / jnp.maximum(total - dot(vector, fitted), _LEAST_NOISE * total)
-        outer = covariance + precision * jnp.outer(fitted, fitted)
-
-        def pulled(block: tuple[Array, ...]) -> Kernel:
-            features, pull_back = jax.vjp(lambda kernel: kernel(block[0].T), kernel)
-            change = dot(features, outer) * block[1][:, None]
-            return pull_back(change - precision * jnp.outer(block[2], fitted))[0]
-
-        (slope,) = pull_back(sum_live_blocks(pulled, rows, sample.live))
+        (slope,) = pull_back(evidence_gradient(kernel, sample))
         return jnp.nan_to_num(slope) + scores
 
     def rate(step: Array) -> Array:

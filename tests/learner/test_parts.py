@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from jaxuplift.learner.candidates import CANDIDATES, fit_candidates, stack_candidates
-from jaxuplift.learner.kernel import fit_kernel
+from jaxuplift.learner.kernel import evidence_gradient, fit_kernel
 from jaxuplift.learner.noise import clipped, debias_winsorized, excess_sums, winsorize
 from jaxuplift.learner.problem import FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
@@ -126,3 +126,22 @@ def test_the_raw_labels_restore_a_rare_effect_but_not_one_wild_row():
     rare, wild = 100.0 * (np.arange(ROWS) < 40), 4000.0 * (np.arange(ROWS) < 1)
     assert debias_winsorized(excess_sums(problem(NOISE), rare)) == pytest.approx(1, abs=0.01)
     assert debias_winsorized(excess_sums(problem(NOISE), wild)) == 0
+
+
+def test_the_gradient_of_the_evidence_is_that_of_its_definition(x64):
+    z, rng = Z[:300, :3].astype(float), np.random.default_rng(1)
+    label, multiplier, weight = np.sin(z[:, 0]) + NOISE[:300], *rng.uniform(0.5, 2, (2, 300))
+    rows = sample(Problem(z, label, multiplier, weight, 0 * label), Columns(z, z.any(0)), 300)
+    mixing = np.triu(rng.normal(size=(5, 5))) + 3 * np.eye(5)
+    kernel = Kernel(np.array(3.0), *rng.uniform(0.3, 1, (2, 3)), z[:5], mixing)
+
+    def loss(kernel):
+        root = weight**0.5
+        features = kernel(z) * (root * multiplier)[:, None]
+        covariance = features @ features.T + np.eye(300)
+        square = (root * label) @ jax.numpy.linalg.solve(covariance, root * label)
+        return (jax.numpy.linalg.slogdet(covariance)[1] + weight.sum() * jax.numpy.log(square)) / 2
+
+    found, wanted = jax.jit(evidence_gradient)(kernel, rows), jax.jit(jax.grad(loss))(kernel)
+    for part in ("slopes", "rates", "mixing"):
+        np.testing.assert_allclose(getattr(found, part), getattr(wanted, part), rtol=1e-5)
