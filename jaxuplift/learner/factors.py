@@ -71,14 +71,16 @@ class Residuals(NamedTuple):
 def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
     """Four sums by column and bin, over the product of the other factors. Folds share a scatter."""
     block, folds = live_block(left.score), lax.axis_size(FOLD_AXIS)
-    columns, tables = rule.columns[others], rule.tables[others]
+    columns, tables = lax.all_gather((rule.columns[others], rule.tables[others]), FOLD_AXIS)
+    table = left.bins, *lax.all_gather((left.score, left.weight), FOLD_AXIS)
     searched = jnp.argsort(~left.nonlinear, stable=True)
 
     def add_block(i: Array, sums: Array) -> Array:
-        bins, score, weight = (lax.dynamic_slice_in_dim(a, i * block, block, -1) for a in left[:3])
-        first, second = (look_up(bins, columns, tables[..., moment]) for moment in (0, 1))
-        values = jnp.stack([score * first, weight * first, weight * second, score**2 * second])
-        rows = lax.all_gather(values, FOLD_AXIS).reshape(-1, block).T
+        bins, score, weight = (lax.dynamic_slice_in_dim(a, i * block, block, -1) for a in table)
+        product = look_up(bins, columns, tables)
+        first, second = product[..., 0], product[..., 1]
+        values = jnp.stack([score * first, weight * first, weight * second, score**2 * second], 1)
+        rows = values.reshape(-1, block).T
 
         def add_column(j: Array, sums: Array) -> Array:
             place = sums.at[searched[j] * BINS + bins[searched[j]]]

@@ -4,6 +4,7 @@ Nothing here has a tuning constant: every number that gives a model its meaning 
 fields. A learner that needs other features adds a class and a tag, and leaves these as they are.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -42,9 +43,10 @@ class Kernel(NamedTuple):
     mixing: Values  # (centres, centres)
 
     def __call__(self, z: Values) -> Values:
-        bumps = expanded_gaussian(z * self.rates[None], self.centers * self.rates[None])
-        first = jnp.full((z.shape[0], 1), self.intercept)
-        return jnp.concatenate([first, z * self.slopes[None], dot(bumps, self.mixing)], axis=1)
+        # A CPU is faster with the rows last, and a caller that transposes back gets them so.
+        bumps = expanded_gaussian(self.centers * self.rates[None], z * self.rates[None])
+        first = jnp.full((1, z.shape[0]), self.intercept)
+        return jnp.concatenate([first, z.T * self.slopes[:, None], dot(self.mixing.T, bumps)]).T
 
 
 class Rules(NamedTuple):
@@ -66,7 +68,7 @@ class Rules(NamedTuple):
             size, columns, tables = rule
 
             def value() -> Values:
-                return size[:, None] * jax.vmap(look_up, (None, 0, 0))(bins, columns, tables)
+                return size[:, None] * look_up(bins, columns, tables)
 
             return lax.cond(jnp.any(size != 0), lambda: total + value(), lambda: total), None
 
@@ -81,18 +83,21 @@ def bin_columns(z: Values, warp: Any, bins: int) -> Values:
 
 
 def look_up(bins: Values, columns: Values, tables: Values) -> Values:
-    """The product of the given factors at each row."""
+    """The product of the given factors at each row.
+
+    Any axes before that of the factors, and any of the tables after that of the bins, are kept.
+    """
 
     def take(array: Values, index: Values) -> Values:
-        return (
-            jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        )
+        at = jnp.asarray(array).at[index]
+        return at.get(mode="promise_in_bounds", wrap_negative_indices=False)
 
-    # Unrolled, the look-ups fuse into one loop over the rows.
-    product = jnp.ones(())
-    for kept, table in zip(columns, tables, strict=True):
-        product *= sum(take(table[i], take(bins, kept[i])) for i in range(len(kept)))
-    return product
+    # One gather from all the tables, laid end to end, is twice as fast as one from each.
+    count, *values = tables.shape[columns.ndim :]
+    starts = count * jnp.arange(columns.size).reshape(*columns.shape, 1)
+    found = take(tables.reshape(-1, *values), take(bins, columns) + starts)
+    factors = jnp.unstack(found, axis=columns.ndim - 2)
+    return math.prod(sum(jnp.unstack(factor, axis=columns.ndim - 2)) for factor in factors)
 
 
 class Terms(NamedTuple):
@@ -102,7 +107,7 @@ class Terms(NamedTuple):
     rules: Rules
 
     def __call__(self, z: Values) -> Values:
-        return jnp.concatenate([self.kernel(z), self.rules(z)], axis=1)
+        return jnp.concatenate([self.kernel(z).T, self.rules(z).T]).T
 
 
 class Features(NamedTuple):
