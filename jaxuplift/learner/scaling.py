@@ -9,7 +9,7 @@ from jaxuplift.arrays.compiling import compiled
 from jaxuplift.arrays.linalg import mean, ratio
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.passes import map_blocks
-from jaxuplift.arrays.values import Values, interpolated, is_needed, normal_quantile, xp
+from jaxuplift.arrays.values import Values, each, interpolated, is_needed, normal_quantile, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.models.learned import Scaler
 
@@ -57,7 +57,7 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     # Measured from the median in units of the range, a time stamp cannot overflow its powers.
     middle, span = knots[None, len(knots) // 2], knots[-1:] - knots[:1]
     plain, kurtosis = _standardised(ratio(knots - middle, span), knots, ordered)
-    rank = xp.stack([xp.mean(1 + xp.sign(knot[None] - ordered), axis=0) / 2 for knot in knots])
+    rank = each(lambda knot: xp.mean(1 + xp.sign(knot[None] - ordered), axis=0) / 2, knots)
     normal, _ = _standardised(
         normal_quantile(xp.clip(rank, _OUTERMOST, 1 - _OUTERMOST)), knots, ordered
     )
@@ -116,8 +116,8 @@ def _knots(ordered: Values, weight: Values, group_size: int) -> Values:
     first = xp.clip(at - window / 2, 0, SAMPLE - window)[:, None]
     inside = (np.arange(SAMPLE)[None] >= first) & (np.arange(SAMPLE)[None] < first + window)
     # Measured from the knot, a group of equal values keeps that value exactly.
-    groups = zip(inside, ordered[at], strict=True)
-    return xp.stack([knot + mean(ordered - knot[None], 1.0 * group) for group, knot in groups])
+    groups = ordered[at], 1.0 * inside
+    return each(lambda group: group[0] + mean(ordered - group[0][None], group[1]), groups)
 
 
 def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values, Values]:
