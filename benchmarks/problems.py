@@ -67,3 +67,14 @@ TABLES = {
         sizes=(2000, 2000, 2000, 2000),
     ),
 }
+
+
+def sparse_among(columns):
+    """Six columns matter, however many there are."""
+    return Scenario(
+        normal(columns),
+        baseline=lambda x: x[:, 0] + np.abs(x[:, -1]) + (x[:, 7] > 0),
+        uplift=lambda x: 0.5 + 0.6 * x[:, 3] + 1.2 * (x[:, -2] > 0.3) - 0.4 * x[:, 11],
+        policies=WIDE_GAP,
+        sizes=(2500, 2500, 2500, 2500),
+    )

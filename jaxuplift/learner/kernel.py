@@ -1,5 +1,6 @@
 """Linear and Gaussian features whose scales are learned by gradient on the marginal likelihood."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -58,6 +59,11 @@ class _Scores(NamedTuple):
         factor = cholesky(add_ridge(expanded_gaussian(points, points), _JITTER))
         mixing = _AMPLITUDE(self.amplitude) * whitener(factor)
         return Kernel(jnp.asarray(_INTERCEPT), slopes, rates, centers, mixing)
+
+
+def usual_slope(columns: int) -> float:
+    """The scale of each slope before any search, among so many columns."""
+    return math.exp(_LINE.centre + _SLOPE.centre) / columns**0.5
 
 
 def _per_column(used: Array) -> Array:

@@ -1,5 +1,6 @@
 """Noise that varies with x, and residuals too large to be let near a search for structure."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +24,13 @@ _LARGEST_STEP = 0.7  # in the log of the noise, per standard deviation of a feat
 _QUIETEST = 0.35  # of the typical noise, lest a few quiet rows get all the weight
 _LOUDEST = 30.0  # times the typical noise: such a row has next to no weight already
 _CHANCE = 4.0  # a direction's squared t must exceed the largest among its rivals by about this
+# A trend, a bowl, a step and the upper tail of each column.
+COLUMN_SHAPES: tuple[Callable[[Values], Values], ...] = (
+    lambda z: z,
+    abs,
+    lambda z: xp.tanh(3 * z),
+    lambda z: xp.maximum(z - 1, 0),
+)
 
 
 class Noise(NamedTuple):
@@ -99,8 +107,7 @@ def _huber_line(rows: Problem) -> Values:
 
 
 def _noise_features(z: Values) -> Values:
-    """A trend, a bowl, a step and the upper tail of each column."""
-    return xp.concatenate([z, xp.abs(z), xp.tanh(3 * z), xp.maximum(z - 1, 0)], axis=1)
+    return xp.concatenate([shape(z) for shape in COLUMN_SHAPES], axis=1)
 
 
 @row_values(light=True)

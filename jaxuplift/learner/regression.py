@@ -20,10 +20,11 @@ from jaxuplift.arrays.threads import concurrently
 from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
-from jaxuplift.learner.kernel import fit_kernel
+from jaxuplift.learner.kernel import fit_kernel, usual_slope
 from jaxuplift.learner.noise import (
     Noise,
     Winsorized,
+    clipped,
     debias_winsorized,
     even_noise,
     excess_sums,
@@ -32,6 +33,7 @@ from jaxuplift.learner.noise import (
 from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
 from jaxuplift.learner.rules import fit_rules
 from jaxuplift.learner.scaling import SAMPLE, Columns
+from jaxuplift.learner.screening import is_wide, line_of_all, screened
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.learned import Kernel, Rules, Terms
 
@@ -86,7 +88,9 @@ def regress(
     raw = Problem(
         columns.z, label * ones / top, multiplier * ones / bottom, as_counts(weight * ones), fold
     )
-    regression, values, noise = _regress(raw, columns, effort)
+    regression, values, noise = (_regress_wide if is_wide(raw.z) else _regress)(
+        raw, columns, effort
+    )
     # With no columns there is nothing to overfit, and means of other folds would only add noise.
     constant = regression.alpha()[0] * regression.terms.kernel.intercept
     values = xp.where(columns.z.any(), values, constant)
@@ -132,6 +136,43 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     return Fit(regression, out_of_fold(regression, columns.z, raw.fold), winsorized.noise)
 
 
+def _regress_wide(raw: Problem, columns: Columns, effort: Effort) -> Fit:
+    """The regression on the screened columns, plus a line on all of them for what it leaves."""
+    kept, few = screened(raw, columns)
+    narrow = _regress(raw._replace(z=few.z), few, effort)
+    residual = (raw.label - raw.multiplier * narrow.held_out) / narrow.noise
+    left = raw._replace(
+        label=clipped(residual, raw.weight), multiplier=raw.multiplier / narrow.noise
+    )
+    regression = _widened(narrow.regression, kept, *line_of_all(left))
+    return Fit(regression, out_of_fold(regression, raw.z, raw.fold), narrow.noise)
+
+
+def _widened(narrow: Regression, kept: Values, intercept: Values, slopes: Values) -> Regression:
+    """A regression on the kept columns as one on all, with each fold's line added."""
+    (kernel, rules), width = narrow.terms, slopes.shape[1]
+    place = (kept[:, None] == np.arange(width)[None]).astype(kernel.slopes.dtype)
+    # A column that was not searched has the prior that the line shows, or else the usual one.
+    usual = xp.maximum(xp.sqrt(xp.mean(ratio(slopes, narrow.unit) ** 2)), usual_slope(width))
+    scales = xp.maximum(dot(kernel.slopes, place), usual.astype(place.dtype))
+
+    def spread(coefficients: Values, intercept: Values, slopes: Values) -> Values:
+        first, line, rest = xp.split(coefficients, [1, 1 + len(kept)], axis=1)
+        line = (dot(line * kernel.slopes[None], place) + slopes) / scales[None]
+        return xp.hstack([first + intercept[:, None] / kernel.intercept, line, rest])
+
+    wide = kernel._replace(
+        slopes=scales, rates=dot(kernel.rates, place), centers=dot(kernel.centers, place)
+    )
+    of_noise = dot(narrow.noise.slopes.reshape(-1, len(kept)), place).ravel()
+    return narrow._replace(
+        terms=Terms(wide, rules._replace(columns=kept[rules.columns].astype(np.int32))),
+        coefficients=spread(narrow.coefficients, intercept, slopes),
+        bias=spread(narrow.bias[None], 0 * intercept[:1], 0 * slopes[:1])[0],
+        noise=narrow.noise._replace(slopes=of_noise),
+    )
+
+
 def stacked(terms: Terms, held: Values, rows: Values, freedom: Values, noise: Noise) -> Regression:
     """The regression of a standardised problem, from each fold's Gram matrix."""
     fits = fit_candidates(held, terms.kernel)
@@ -167,7 +208,7 @@ def fold_grams(terms: Basis, problem: Problem) -> Values:
 
 
 @row_sums()
-def feature_gram(terms: Terms, rows: tuple[Values, ...], weight: Values) -> Values:
+def feature_gram(terms: Basis, rows: tuple[Values, ...], weight: Values) -> Values:
     """Of the multiplied features and the label, from rows of (z, multiplier, label)."""
     z, multiplier, label = rows
     lines = jnp.vstack([terms(z).T * multiplier[None], label])
