@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
+from jaxuplift.arrays.values import Values, each, is_needed, local, pick, put, xp
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, LargeData, sample_of
 from jaxuplift.data.progress import progress_bar
@@ -14,6 +14,7 @@ from jaxuplift.data.status import Status, raise_on_failure
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.regression import Effort, Regression, evaluate, regress
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.learner.screening import leading_columns
 from jaxuplift.models.bases import Basis, ConstantBasis
 from jaxuplift.models.learned import Features, PerTreatment, Scaler, Terms
 from jaxuplift.models.model import Model, Report, Scope
@@ -141,17 +142,26 @@ def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLab
     table = data.outcome_table()
     sample = columns.z[sample_rows(local(table.mass), _REPORT_ROWS)]
     shuffled = sample[np.random.default_rng(0).permutation(_REPORT_ROWS)]
-    # The first of these shuffles no column.
-    shuffles = np.arange(-1, size + -(size + 1) % _SHUFFLED_AT_ONCE).reshape(-1, _SHUFFLED_AT_ONCE)
+    width = sample.shape[1]
 
     def described(treatment: tuple[Terms, Values]) -> tuple[Values, ...]:
-        def shuffling(chosen: Values) -> Values:
-            mask = chosen[:, None, None] == np.arange(sample.shape[1])[None, None]
-            z = xp.where(mask, shuffled[None], sample[None]).reshape(-1, sample.shape[1])
-            return evaluate(*treatment, z)
+        terms, alpha = treatment
 
-        estimates = xp.asarray(each(shuffling, shuffles), float).reshape(-1, _REPORT_ROWS)
-        change = xp.mean((estimates[1 : size + 1] - estimates[:1]) ** 2, axis=1)
+        def shuffling(chosen: Values) -> Values:
+            mask = chosen[:, None, None] == np.arange(width)[None, None]
+            z = xp.where(mask, shuffled[None], sample[None]).reshape(-1, width)
+            return evaluate(terms, alpha, z)
+
+        # The first of these shuffles no column.
+        kept = leading_columns(terms)[:size]
+        shuffles = xp.pad(kept, (1, -(len(kept) + 1) % _SHUFFLED_AT_ONCE), constant_values=-1)
+        estimates = each(shuffling, shuffles.reshape(-1, _SHUFFLED_AT_ONCE))
+        estimates = xp.asarray(estimates, float).reshape(-1, _REPORT_ROWS)
+        of_kept = xp.mean((estimates[1 : len(kept) + 1] - estimates[:1]) ** 2, axis=1)
+        # The other columns of a wide table enter only by their slopes.
+        slopes = alpha[1 : width + 1] * terms.kernel.slopes
+        of_lines = xp.mean((shuffled - sample) ** 2, axis=0) * xp.asarray(slopes, float) ** 2
+        change = (of_lines + put(of_kept - of_lines[kept], kept, width))[:size]
         return ratio(change, change.sum()), estimates[0].mean(), estimates[0].std()
 
     importance, average, spread = each(described, (fitted.pilot.regressions.terms, alpha))

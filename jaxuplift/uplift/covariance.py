@@ -22,6 +22,7 @@ from jaxuplift.learner.noise import clipped
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.regression import Regression, evaluate, feature_gram, out_of_fold
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.learner.screening import leading_columns
 from jaxuplift.models.learned import Kernel
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.effects import satterthwaite
@@ -110,11 +111,16 @@ def _sandwich(
     residual = clipped(pilot.residual / pilot.noise / xp.sqrt(rows.fixed.left()), rows.weight)
     size = xp.sqrt(mean(residual**2, rows.weight))
     lever = ratio(regression.unit * lever, size * pilot.noise)
-    scores, kernel = rows.weight * lever * ratio(residual, size), regression.terms.kernel
+    scores, whole = rows.weight * lever * ratio(residual, size), regression.terms.kernel
+    kept = leading_columns(regression.terms)
+    z, (slopes, rates, centers) = (
+        z[:, kept],
+        pick((whole.slopes, whole.rates, whole.centers.T), kept),
+    )
+    kernel = whole._replace(slopes=slopes, rates=rates, centers=centers.T)
 
     def gram_of(multiplier: Values, weight: Values) -> Values:
-        whole = feature_gram(regression.terms, (z, multiplier, 0 * multiplier), weight)
-        return whole[: -FOLDS - 1, : -FOLDS - 1]
+        return feature_gram(kernel, (z, multiplier, 0 * multiplier), weight)[:-1, :-1]
 
     information, meat = gram_of(lever, rows.weight), gram_of(scores, xp.ones(len(z)))
     if cluster is not None:
@@ -136,8 +142,16 @@ def _sandwich(
     # The intercept gives way so that the level, which has its own term, stays as it is.
     on_level = ratio(information[0], information[0, 0])
     shape = bread - xp.outer(np.arange(len(bread)) == 0, dot(on_level, bread))
-    covariance = regression.unit**2 * dot(dot(shape, meat), shape.T)
-    return xp.pad(covariance, (0, FOLDS))
+    # The other slopes of a wide table are taken to be independent, and their columns of unit size.
+    own = doubt / (1 + information[0, 0] * (whole.slopes / whole.intercept) ** 2)
+    own = xp.pad(own, (1, len(kernel.mixing) + FOLDS))
+    places = xp.concatenate(
+        [xp.zeros(1, int), 1 + kept, 1 + len(whole.slopes) + xp.arange(len(kernel.mixing))]
+    )
+    place = 1.0 * (xp.arange(len(own))[:, None] == places[None])
+    shape = dot(place, shape)
+    covariance = add_ridge(dot(dot(shape, meat), shape.T), own * (1 - place.sum(axis=1)))
+    return regression.unit**2 * covariance
 
 
 def _clustered_gram(kernel: Kernel, z: Values, scores: Values, cluster: Values) -> Values:
