@@ -21,6 +21,7 @@ _NEARLY_EMPTY = 3  # rows
 # A stretch of such bins is a hole if the outcome rows would put this many treatment rows there,
 # besides those that its bins may hold. Chance does that less than once in a million.
 _MISSING_ROWS = 20
+_PER_DOUBLING = 2  # rows, for twice the columns and so twice the chances (Bonferroni's correction)
 
 
 def fit_support(rows: Inputs, count: int) -> Support | None:
@@ -45,13 +46,16 @@ def find_holes(support: Support, x: Values, population: Values, weight: Values) 
     counts = support.counts(some_x, some_population, 1.0 * (some_weight > 0))
     rate = ratio(support.rows, counts[0].sum(axis=0)[: len(support.rows)])
     rate = xp.concatenate([rate, xp.full(counts.shape[2] - len(rate), rate[0])])
+    # By the binomial law, an outcome row divides the chance of no treatment row by only 1 + rate.
+    rate = xp.minimum(rate, xp.log2(1 + rate))
     surplus = support.empty * (counts * rate[None, None] - (_NEARLY_EMPTY - 1) * (counts > 0))
+    enough = _MISSING_ROWS + _PER_DOUBLING * np.log2(max(x.shape[1] / _HALVED_COLUMNS, 1))
 
     def holes_of(column: tuple[Values, Values]) -> Values:
         empty, surplus = column
         stretch = xp.cumsum(~empty, axis=0)
         together = xp.sum((stretch[:, None] == stretch[None]) * surplus[None], axis=1)
-        return empty & (together > _MISSING_ROWS)
+        return empty & (together > enough)
 
     return each(holes_of, (support.empty, surplus))
 
