@@ -1,8 +1,10 @@
 """Time the core against the NumPy reference, on whatever backend JAX has."""
 
 import itertools
+import os
 import subprocess
 import sys
+import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -168,13 +170,24 @@ def fitter(name):
 
 
 def automatic():
-    def fresh(name):
+    def fresh(name, **settings):
         code = f"from benchmarks.speed import *; print(seconds(fitter({name!r})))"
-        return float(subprocess.check_output([sys.executable, "-c", code]))
+        return float(
+            subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings)
+        )
 
     names = "fit", "forest"
     first = np.median([[fresh(name) for name in names] for _ in range(3)], axis=0)
     times = {"warm": warm(*map(fitter, names), repeats=5), "first call in a new process": first}
+    with tempfile.TemporaryDirectory() as folder:
+        cache = {
+            "JAX_COMPILATION_CACHE_DIR": folder,
+            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+        }
+        times["the same, with JAX's cache"] = (
+            [fresh("fit", **cache) for _ in range(2)][-1],
+            first[1],
+        )
     return [
         {"fit, 20,000 rows": name, "speed-up": theirs / ours, "s": ours, "EconML s": theirs}
         for name, (ours, theirs) in times.items()
