@@ -42,5 +42,8 @@ def map_shards(function: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> 
     devices = math.prod(mesh.shape[axis] for axis in axes)
     if devices == 1 or mesh.manual_axes or any(spec[1:]) or length(rows) % devices:
         return function(shared, unsharded(rows))
-    specs = {"in_specs": (jax.P(), jax.P(axes)), "out_specs": jax.P(axes)}
-    return jax.shard_map(function, mesh=mesh, check_vma=False, **specs)(unsharded(shared), rows)
+    by_row = jax.P(axes)
+    mapped = jax.shard_map(
+        function, mesh=mesh, in_specs=(jax.P(), by_row), out_specs=by_row, check_vma=False
+    )
+    return mapped(unsharded(shared), rows)

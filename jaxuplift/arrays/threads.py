@@ -19,11 +19,10 @@ from jaxuplift.arrays.tracing import is_eager
 
 Result = TypeVar("Result")
 
-_MOST_THREADS = (
-    8  # each holds its own copy of some rows, and the host's work between them is serial
-)
+# Each holds its own copy of some rows, and the host's work between them is serial.
+_MOST_THREADS = 8
 # JAX keeps these for each thread. They decide what a program computes, or which program it is.
-_SETTINGS = (
+_SETTINGS: tuple[Any, ...] = (
     jax.enable_x64,
     jax.default_device,
     jax.default_matmul_precision,

@@ -126,7 +126,7 @@ def evidence_gradient(kernel: Kernel, sample: Sample) -> Kernel:
         slopes=ratio(jnp.diag(relative)[line], scales)[1:],
         rates=-2 * kernel.rates * distances,
         centers=jnp.zeros_like(kernel.centers),
-        mixing=whiten(kernel.mixing.T, relative[process, process]),
+        mixing=whiten(jnp.transpose(kernel.mixing), relative[process, process]),
     )
 
 

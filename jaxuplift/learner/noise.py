@@ -27,7 +27,7 @@ _CHANCE = 4.0  # a direction's squared t must exceed the largest among its rival
 # A trend, a bowl, a step and the upper tail of each column.
 COLUMN_SHAPES: tuple[Callable[[Values], Values], ...] = (
     lambda z: z,
-    abs,
+    lambda z: xp.abs(z),
     lambda z: xp.tanh(3 * z),
     lambda z: xp.maximum(z - 1, 0),
 )

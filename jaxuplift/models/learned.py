@@ -4,7 +4,7 @@ Nothing here has a tuning constant: every number that gives a model its meaning 
 fields. A learner that needs other features adds a class and a tag, and leaves these as they are.
 """
 
-import math
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -96,8 +96,9 @@ def look_up(bins: Values, columns: Values, tables: Values) -> Values:
     count, *values = tables.shape[columns.ndim :]
     starts = count * jnp.arange(columns.size).reshape(*columns.shape, 1)
     found = take(tables.reshape(-1, *values), take(bins, columns) + starts)
-    factors = jnp.unstack(found, axis=columns.ndim - 2)
-    return math.prod(sum(jnp.unstack(factor, axis=columns.ndim - 2)) for factor in factors)
+    parts = functools.partial(jnp.unstack, axis=columns.ndim - 2)
+    factors = [functools.reduce(jnp.add, parts(factor)) for factor in parts(found)]
+    return functools.reduce(jnp.multiply, factors)
 
 
 class Terms(NamedTuple):
