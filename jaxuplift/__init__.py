@@ -99,7 +99,7 @@ from jaxuplift.uplift.automatic import fit
 from jaxuplift.uplift.nuisances import with_nuisances
 from jaxuplift.uplift.sources import cross_fit
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Batch",
