@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, ValuesView
 from typing import Any
 
 import jax
@@ -41,8 +41,11 @@ def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _committed_device(arguments: tuple[Any, ...]) -> Any:
-    # A list may be a long column of numbers, and a dict's keys need not be sortable.
-    for leaf in jax.tree.leaves(arguments, lambda node: isinstance(node, list | dict)):
+    def is_opaque(node: Any) -> bool:
+        """A list may be a long column, a dict's keys unsortable, and JAX warns of an iterator."""
+        return isinstance(node, list | dict | Iterator | ValuesView)
+
+    for leaf in jax.tree.leaves(arguments, is_opaque):
         is_committed = isinstance(leaf, jax.Array) and not is_traced(leaf) and leaf.committed
         if is_committed and len(leaf.devices()) == 1:
             return next(iter(leaf.devices()))
