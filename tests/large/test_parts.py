@@ -31,11 +31,13 @@ def test_refined_rules_have_the_gram_matrix_that_is_claimed_and_fit_better(rough
     features = refinable(first.terms)
     terms, held = refined(features, fold_grams(features, problem))
     assert relative(held, fold_grams(terms, problem)) < 1e-4
-    before, after = (
-        np.std(np.asarray(own.rules(columns.z))[:, 0] * first.unit - TRUTH)
-        for own in (first.terms, terms)
-    )
-    assert after < 0.8 * before
+
+    def least_error(own):
+        """With the kernel's features, which take over part of the rules' work."""
+        design = np.asarray(own(columns.z), float)
+        return np.mean((design @ np.linalg.lstsq(design, TRUTH)[0] - TRUTH) ** 2)
+
+    assert least_error(terms) < 0.8 * least_error(first.terms)
 
 
 def test_a_gram_matrix_from_a_part_of_the_rows_changes_little(rough, monkeypatch):
