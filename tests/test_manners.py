@@ -125,6 +125,7 @@ def test_a_progress_bar_shows_only_where_somebody_watches(monkeypatch):
         assert not bar.disable
 
 
+@pytest.mark.slow
 def test_a_traced_fit_is_the_plain_one(key):
     """Small populations, a column that describes them, and clusters: every fork is taken."""
     rng = np.random.default_rng(0)
@@ -223,6 +224,7 @@ def test_rows_on_the_device_are_not_sent_to_it_again(monkeypatch, draw, model, p
     assert relative(found, np.array(wanted)) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_static_argument_counts_towards_the_bound_on_programs():
     program = compiling.compiled("factor")(lambda x, factor: factor * x)
 
@@ -263,5 +265,6 @@ print("polite")
 """
 
 
+@pytest.mark.slow
 def test_a_process_keeps_its_devices_its_shards_and_its_start_method():
     assert "polite" in finish(start_python(NEW_PROCESS, JAX_NUM_CPU_DEVICES="2"))

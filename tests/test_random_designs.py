@@ -17,8 +17,9 @@ def test_the_options_are_crossed():
         assert pd.crosstab(rows[name], rows.side).to_numpy().min() > 0 or name == "side"
 
 
-@pytest.mark.parametrize("count", [16, pytest.param(200, marks=pytest.mark.slow)])
-def test_the_truth_is_covered(count):
+@pytest.mark.slow
+def test_the_truth_is_covered():
+    count = 200
     found = pd.DataFrame([*map(outcome, range(count))])
     fewest = stats.binom.ppf(0.002, count, 0.95)
     assert (found.error <= 1).sum() >= fewest

@@ -93,6 +93,7 @@ def test_a_negative_average_breaks_down_where_its_bound_reaches_zero(key):
     assert ju.sensitivity(key, data, found.breakdown).upper == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.slow
 def test_groups_need_memory_for_themselves_plus_the_clusters(key):
     groups, clusters = 200, 8000
     sales, ads = campaign()

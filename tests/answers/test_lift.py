@@ -234,6 +234,7 @@ def test_the_total_weights_each_row_by_its_own_rate(key):
     assert found.per_unit.lower > 2.5  # the average uplift is 2
 
 
+@pytest.mark.slow
 def test_the_total_within_strata_counts_the_rates_that_the_strata_set(key):
     def high(d):
         return 1 * (d.groupby("court").rate.transform("mean") > 0.5)

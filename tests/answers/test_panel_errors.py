@@ -46,6 +46,7 @@ def test_a_segment_that_is_rare_in_the_tested_regions_gets_its_own_weight(key):
     )
 
 
+@pytest.mark.slow
 def test_the_interval_along_a_column_of_the_regions_counts_their_lasting_shocks(key):
     sales, _ = shoppers(uplift=lambda d: 1, shape=(72, 10))
     after = np.random.default_rng(0).normal(size=72)[sales.k] * (sales.week >= 6)
@@ -65,6 +66,7 @@ def test_groups_of_an_always_on_budget_have_their_own_residuals(key):
     assert groups[1].std_error < 0.1
 
 
+@pytest.mark.slow
 def test_rates_that_differ_by_noise_alone_have_a_strength_of_about_1(key):
     def strength(seed):
         data = build(*shoppers(seed, lambda d: 0.6, rows=2400), period="week", features=[])
@@ -73,6 +75,7 @@ def test_rates_that_differ_by_noise_alone_have_a_strength_of_about_1(key):
     assert np.mean([strength(seed) ** 2 for seed in range(100)]) == pytest.approx(1, abs=0.42)
 
 
+@pytest.mark.slow
 def test_more_tested_regions_than_controls_are_tested_for_one_effect(key):
     def p_value(seed, spread):
         panel = geos(seed, shape=(50, 20), tested=30)

@@ -111,6 +111,7 @@ def always_on(d):
 
 
 @pytest.mark.parametrize("rate", [targeted, always_on])
+@pytest.mark.slow
 def test_treatment_rows_and_their_file_know_who_was_reached_within_a_cell(key, tmp_path, rate):
     sales, ads = shoppers(rate=rate, uplift=lambda d: 2 + 2 * (d.a > 0), rows=24_000)
     ju.save(tmp_path / "rates.npz", ju.fit_rates(key, build(None, ads, period="week")))

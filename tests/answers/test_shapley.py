@@ -60,6 +60,7 @@ def test_six_columns_agree_with_the_definition():
         assert why.is_exact
 
 
+@pytest.mark.slow
 def test_a_category_and_a_column_with_blanks_count_as_one_column_each(key):
     def change(d, rng):
         return d.assign(plan=rng.choice(["$a$", "_b", "c"], len(d)), c=d.c.where(d.a < 1))

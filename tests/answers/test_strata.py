@@ -133,6 +133,7 @@ def test_a_stratum_may_be_a_feature(key):
 
 
 @pytest.mark.parametrize("roles", [{"strata": "court"}, {"features": ["a", "court"], "strata": []}])
+@pytest.mark.slow
 def test_rows_of_a_stratum_with_no_lever_are_not_identified(key, roles):
     gap = 0.3 * (np.arange(8) < 4)
     tables = courts(rows=(8000, 16_000), gap=gap, uplift=lambda d: 1 + 2 * (d.court >= 4))

@@ -55,6 +55,7 @@ def test_a_loop_can_be_mapped_and_differentiated(x64, key):
     "name", ["linear", *(pytest.param(n, marks=pytest.mark.slow) for n in ("weak", "logistic"))]
 )
 @pytest.mark.parametrize("ridge", [1e-4, 1e-2])
+@pytest.mark.slow
 def test_linear_models_reach_the_closed_form(key, name, ridge):
     data = labels(draw := SCENARIOS[name].draw(0))
     basis = ju.gaussian_basis(key, data)

@@ -37,6 +37,7 @@ def test_the_model_is_the_best_candidate_refitted(draw, residual, basis, result)
     assert relative(ju.predict(result.model, draw.x_test), wanted) < 1e-2
 
 
+@pytest.mark.slow
 def test_the_loss_is_that_of_refitting_on_each_fold(key, residual, basis, result):
     fold = {name: folds(seed_of(key), residual, name, 4) for name in residual.tables()}
     table, index, errors = residual.outcomes, (3, 8, 1), []

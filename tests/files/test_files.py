@@ -299,6 +299,7 @@ def test_short_floats_keep_their_values(tmp_path, dtype):
         ju.save(tmp_path / "basis.npz", ju.GaussianBasis(np.array([[1j]]), 1.0))
 
 
+@pytest.mark.slow
 def test_a_trained_linear_model_predicts_the_same_once_loaded(tmp_path, key, draw, data):
     basis = ju.LinearBasis()
     model = ju.fit_saddle(key, data, basis, basis, steps=2000)

@@ -40,6 +40,7 @@ def test_refined_rules_have_the_gram_matrix_that_is_claimed_and_fit_better(rough
     assert least_error(terms) < 0.8 * least_error(first.terms)
 
 
+@pytest.mark.slow
 def test_a_gram_matrix_from_a_part_of_the_rows_changes_little(rough, monkeypatch):
     columns, (first, start, _) = rough
     raw = Problem(columns.z, TRUTH + NOISE / 2 - start, WEIGHT, WEIGHT, FOLD)

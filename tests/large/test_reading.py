@@ -37,6 +37,7 @@ def test_a_short_table_is_its_own_sample(sample_rows, tmp_path):
         jax.tree.map(np.testing.assert_array_equal, found, wanted)
 
 
+@pytest.mark.slow
 def test_the_closed_form_has_every_row(tmp_path):
     sales = SALES.assign(w=np.random.default_rng(0).lognormal(size=len(SALES)))
     wanted = ju.moments(build(sales, ADS, weight="w"), LINE)

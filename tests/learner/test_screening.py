@@ -48,6 +48,7 @@ def test_noise_gets_no_line():
     assert not line_of_all(problem(0.0))[1].any()
 
 
+@pytest.mark.slow
 def test_a_wide_regression_has_both_the_few_shapes_and_the_many_slopes():
     shapes, line = 2 * (Z[:, 150] > 0.3) + np.abs(Z[:, 90]), 0.05 * Z @ np.cos(np.arange(WIDTH))
     rows = problem(shapes + line)

@@ -12,7 +12,13 @@ from tests.helpers import assert_like_the_reference, labels, real_file, relative
 LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
 
 
-@pytest.mark.parametrize(("name", "count"), [("regions", 20), ("channels", 6), ("dose", 2)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("channels", 6),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("regions", 20), ("dose", 2)]),
+    ],
+)
 def test_moments_and_solution_match_the_reference(x64, name, count):
     draw = study(name, populations=count, rows=(3000, 3000)).draw(0)
     centers, data = draw.x_test[:8], ju.separate_labels(*draw[:2], dose=name == "dose")
@@ -65,6 +71,7 @@ def test_gradients_match_finite_differences(x64):
     assert relative(jax.jit(jax.grad(size))(3.0), (up - down) / 2e-6) < 1e-5
 
 
+@pytest.mark.slow
 def test_residual_labels_need_no_sums_per_population(key, regions, arms):
     for draw, data in (regions, arms):
         found = ju.moments(ju.residualize(key, data), LINE)

@@ -29,7 +29,7 @@ def test_the_reference_is_the_definition():
 
 
 @pytest.mark.parametrize("rows", [(700, 500), (70_001, 90_003)])
-@pytest.mark.parametrize("own_critic", [False, True])
+@pytest.mark.parametrize("own_critic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_moments_and_solution_match_the_reference(x64, rows, own_critic):
     both = tables(rows=rows)
     shapes = [(CENTERS, np.array([2.0, 3.0, 1.5]))] + [(OUTCOMES[0][20:50], 2.0)] * own_critic

@@ -8,6 +8,7 @@ import jaxuplift as ju
 from tests.helpers import courts, courts_reference, within, within_courts
 
 
+@pytest.mark.slow
 def test_small_strata_take_no_part_of_the_uplifts_shape(key):
     """With two outcome rows to a stratum, its mean holds half of each."""
     tables = courts(0, (2500, 2), (5000, 100_000), gap=0.33, uplift=lambda d: 4 * d.a)

@@ -20,12 +20,14 @@ def wide(key):
     return draw, ju.fit(key, labels(draw))
 
 
+@pytest.mark.slow
 def test_the_few_columns_that_matter_are_found_and_reported(wide):
     draw, model = wide
     assert rmse(model, draw) < 0.4 * draw.uplift_test.std()
     assert set(np.argsort(-np.asarray(model.report.importance))[:3]) == {3, 11, WIDTH - 2}
 
 
+@pytest.mark.slow
 def test_a_wide_model_covers_the_truth_and_is_saved_whole(wide, tmp_path):
     draw, model = wide
     ju.save(tmp_path / "wide.npz", model)
@@ -36,6 +38,7 @@ def test_a_wide_model_covers_the_truth_and_is_saved_whole(wide, tmp_path):
     assert np.mean(upper - lower) < 0.7 * np.ptp(np.quantile(draw.uplift_test, [0.025, 0.975]))
 
 
+@pytest.mark.slow
 def test_a_column_of_many_levels_leaves_the_noise(key):
     data = with_stores(WIDTH - 2)
     assert within(ju.average_uplift(key, data), 1.0, textbook_error(data))
