@@ -61,6 +61,7 @@ def test_docstring_examples_run(key, draw, data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jax.numpy, "np": np, "ju": ju, "SCENARIOS": SCENARIOS}
     names |= {"key": key, "draw": draw, "data": data}
+    monkeypatch.setitem(plt.rcParams, "figure.max_open_warning", 0)  # no example closes its own
     modules = [m.name for m in pkgutil.walk_packages(ju.__path__, "jaxuplift.")] + ["jaxuplift"]
     results = [doctest.testmod(importlib.import_module(name), globs=names) for name in modules]
     plt.close("all")
