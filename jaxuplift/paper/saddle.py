@@ -71,8 +71,15 @@ def objective(saddle: Saddle, moments: Moments, ridge_f: ArrayLike, ridge_g: Arr
     True
     """
     alpha, beta = saddle[:2]
-    game = jnp.sum((2 * dot(alpha, moments.A) - 4 * moments.b - dot(beta, moments.C)) * beta)
-    return game + ridge_f * dot(alpha, alpha) - ridge_g * jnp.sum(beta**2)
+    game = jnp.sum((2 * _times(alpha, moments.A) - 4 * moments.b - _times(beta, moments.C)) * beta)
+    return game + ridge_f * jnp.sum(alpha**2) - ridge_g * jnp.sum(beta**2)
+
+
+def _times(left: Array, right: Array) -> Array:
+    """`left @ right`. Newer XLA hands even one vector's product to its threads, at a loss."""
+    return (
+        jnp.sum(left[:, None] * right, 0) if (left.ndim, right.ndim) == (1, 2) else dot(left, right)
+    )
 
 
 def solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
