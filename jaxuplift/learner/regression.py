@@ -88,9 +88,8 @@ def regress(
     raw = Problem(
         columns.z, label * ones / top, multiplier * ones / bottom, as_counts(weight * ones), fold
     )
-    regression, values, noise = (_regress_wide if is_wide(raw.z) else _regress)(
-        raw, columns, effort
-    )
+    fit = _regress_wide if is_wide(raw.z) else _regress
+    regression, values, noise = fit(raw, columns, effort)
     # With no columns there is nothing to overfit, and means of other folds would only add noise.
     constant = regression.alpha()[0] * regression.terms.kernel.intercept
     values = xp.where(columns.z.any(), values, constant)

@@ -113,11 +113,10 @@ def _sandwich(
     lever = ratio(regression.unit * lever, size * pilot.noise)
     scores, whole = rows.weight * lever * ratio(residual, size), regression.terms.kernel
     kept = leading_columns(regression.terms)
-    z, (slopes, rates, centers) = (
-        z[:, kept],
-        pick((whole.slopes, whole.rates, whole.centers.T), kept),
+    z = z[:, kept]
+    kernel = whole._replace(
+        slopes=whole.slopes[kept], rates=whole.rates[kept], centers=whole.centers[:, kept]
     )
-    kernel = whole._replace(slopes=slopes, rates=rates, centers=centers.T)
 
     def gram_of(multiplier: Values, weight: Values) -> Values:
         return feature_gram(kernel, (z, multiplier, 0 * multiplier), weight)[:-1, :-1]
