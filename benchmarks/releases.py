@@ -1,18 +1,15 @@
 """Time this checkout against earlier commits, which take turns with it in new processes."""
 
 import io
-import os
 import subprocess
-import sys
 import tarfile
 import tempfile
-from pathlib import Path
 
 import numpy as np
 
 from benchmarks import report
+from benchmarks.timing import ROOT, printed_in
 
-ROOT = Path(__file__).parent.parent
 FIRST, SECOND = "e59ebdf", "5751e03"  # releases 0.1 and 0.2
 
 # Prints the seconds of a first call and of a warm one, with names that every release has.
@@ -28,18 +25,12 @@ print(times[1] - times[0], np.median(np.diff(times[1:])))
 """
 
 
-def timed(checkout, call, rows):
-    environment = os.environ | {"PYTHONPATH": str(checkout), "JAX_ENABLE_COMPILATION_CACHE": "0"}
-    command = [sys.executable, "-c", TIMED.format(call=call, rows=rows)]
-    printed = subprocess.check_output(command, cwd=checkout, env=environment)
-    return [*map(float, printed.split())]
-
-
 def against(commit, call, rows, repeats):
+    program = TIMED.format(call=call, rows=rows)
     archive = subprocess.check_output(["git", "archive", commit, "jaxuplift"], cwd=ROOT)
     with tempfile.TemporaryDirectory() as earlier, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
         tar.extractall(earlier, filter="data")
-        turns = [[timed(place, call, rows) for place in (ROOT, earlier)] for _ in range(repeats)]
+        turns = [[printed_in(place, program) for place in (ROOT, earlier)] for _ in range(repeats)]
     return [
         {"call": call, "rows": rows, "against": commit, "state": state}
         | {"ratio": ours / theirs, "s": ours, "earlier s": theirs}

@@ -3,9 +3,6 @@
 Each case runs in a process of its own. The files take about 5 GB in the temporary folder.
 """
 
-import os
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +16,7 @@ import pyarrow.parquet as pq
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.timing import apart, peak_megabytes
+from benchmarks.timing import apart, peak_megabytes, printed_in
 
 COLUMNS, FILE_ROWS, KEY = [f"x{i}" for i in range(20)], 500_000, jax.random.key(0)
 NEEDLE_RATES, NEEDLE_GAIN = np.linspace(0, 0.9, 40), 0.0004
@@ -100,10 +97,7 @@ def answer(folder, rows):
 
 
 def earlier(checkout, folder, sizes=(200_000, 2_000_000)):
-    command = [sys.executable, "-c", EARLIER, folder, *map(str, sizes)]
-    environment = os.environ | {"PYTHONPATH": str(checkout)}
-    done = subprocess.run(command, cwd=checkout, env=environment, capture_output=True, check=True)
-    return 1e6 * np.diff([*map(float, done.stdout.split())])[0] / np.diff(sizes)[0]
+    return 1e6 * np.diff(printed_in(checkout, EARLIER, folder, *sizes))[0] / np.diff(sizes)[0]
 
 
 def needle(folder, rows):
