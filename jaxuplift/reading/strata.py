@@ -63,7 +63,7 @@ def strata_codes(
         )
         if stratum.role == "period":
             ordered = tuple(in_time(levels, given[-1].name))
-            rank = np.append(positions(levels, ordered), -1)
+            rank = np.concatenate([positions(levels, ordered), [-1]])
             levels, rows = ordered, [rank[own] for own in rows]
         strata.append(dataclasses.replace(stratum, levels=levels))
         codes.append(rows)
