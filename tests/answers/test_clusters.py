@@ -47,6 +47,6 @@ def test_a_group_of_one_cluster_has_no_standard_error(key, forty):
 )
 def test_one_week_is_one_cluster_however_it_is_held(spell):
     sales, ads = campaign()
-    weeks = (np.datetime64("2026-01-05") + 7 * (np.arange(4000) % 10)).astype("M8[ns]")
+    weeks = (np.datetime64("2026-01-05") + (np.arange(4000) % 10).astype("m8[W]")).astype("M8[ns]")
     data = build(sales.assign(week=weeks), ads.assign(week=spell(weeks)), cluster="week")
     assert data.clusters == 10
