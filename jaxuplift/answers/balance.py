@@ -47,16 +47,18 @@ def imbalance(data: SeparateLabels) -> dict[str, float]:
 def _sample_moments(rows: Inputs, x: Values, encoding: Encoding) -> tuple[Values, Values]:
     """The means and variances of x in each population that is large enough, within any strata."""
     weight, count, strata = rows.weight[:, None], len(encoding.populations), rows.within(encoding)
+    between: Values | float = 0.0  # the variance of a column that describes whole strata
     if strata.codes:
-        within = strata.residuals(x)
+        within, centre = strata.residuals(x), mean(x, rows.weight)
         varies = mean(within**2, rows.weight) > _ROUNDING * mean(x**2, rows.weight)
-        x = mean(x, rows.weight) + varies * within
+        between = (~varies * mean((x - centre) ** 2, rows.weight))[None]
+        x = centre + varies * within
     size, first, second = (
         group_sums(part, rows.population, count) for part in (weight, weight * x, weight * x**2)
     )
     large = (size[:, 0] >= FEW_ROWS) | (count == 2)
     means = ratio(first, size)[large]
-    return means, ratio(second, size)[large] - means**2
+    return means, ratio(second, size)[large] - means**2 + between
 
 
 def against_the_lever(scores: Scores, level: float) -> list[Results]:

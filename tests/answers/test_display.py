@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
+from jaxuplift.answers.balance import imbalance
 from tests.helpers import build, campaign, courts, shoppers, with_exact_rates, within_courts
 
 TEXT = '<b x="$1">&_$2'
@@ -60,6 +61,14 @@ def test_balance_is_each_features_correlation_with_the_lever(key):
         assert found.std_error == pytest.approx(len(sales) ** -0.5, rel=0.05)
     assert diagnosis.balance["b"].upper < 0
     assert repr(diagnosis).split("correlation with lever")[1].splitlines()[1].split()[0] == "b"
+
+
+def test_a_feature_of_whole_strata_differs_only_as_the_tables_do():
+    sales, rulings = (f.assign(b=f.year**2) for f in courts(years=3))
+    data = within_courts(sales, rulings, "year", features=["a", "b"])
+    spread = np.sqrt((sales.b.var() + rulings.b.var()) / 2)
+    wanted = abs(sales.b.mean() - rulings.b.mean()) / spread
+    assert imbalance(data)["b"] == pytest.approx(wanted, rel=0.01)
 
 
 def test_balance_is_within_the_strata_and_a_panels_effects(key):
