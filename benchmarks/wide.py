@@ -1,15 +1,19 @@
-"""Time and accuracy as a table gains columns, or one column gains levels."""
+"""Time, accuracy and coverage as a table gains columns, or one column gains levels."""
 
 import functools
+import warnings
+from dataclasses import replace
 
 import jax
 import numpy as np
 import pandas as pd
+from scipy import stats
 
 import jaxuplift as ju
 from benchmarks import report
 from benchmarks.problems import sparse_among
 from benchmarks.timing import warm
+from jaxuplift.scenarios import expit
 
 KEY = jax.random.key(0)
 
@@ -31,20 +35,21 @@ def by_columns(widths, seeds):
     ]
 
 
-def with_stores(levels, rows=5000, seed=0):
-    """Every store has sales of its own, and the true average uplift is 1."""
+def with_stores(levels, rows=5000, seed=0, lean=0.0, strata=None):
+    """Every store has sales of its own, to which one wave may `lean`. The true average is 1."""
     rng = np.random.default_rng(seed)
     usual = rng.normal(size=levels)
 
     def table():
-        store, wave = rng.integers(levels, size=rows), rng.integers(2, size=rows)
+        store = rng.integers(levels, size=rows)
+        wave = 1 * (rng.random(rows) < expit(lean * usual[store]))
         age, ad = rng.normal(size=rows), rng.random(rows) < 0.2 + 0.6 * wave
         spend = usual[store] + age + ad * (1 + age) + rng.normal(size=rows)
         columns = {"store": [f"s{i}" for i in store], "age": age, "wave": wave}
         return pd.DataFrame(columns | {"ad": ad, "spend": spend})
 
     sales, ads = table().drop(columns="ad"), table().drop(columns="spend")
-    return ju.from_frames(sales, ads, outcome="spend", treatment="ad", population="wave")
+    return ju.from_frames(sales, ads, "spend", "ad", "wave", strata=strata)
 
 
 def by_levels(counts):
@@ -57,14 +62,54 @@ def by_levels(counts):
     ]
 
 
+def with_columns(seed, confounders=0):
+    """Of 200 columns, so many others each move the outcome and the population a little."""
+    sparse, small = sparse_among(200), np.zeros(200)
+    small[100 : 100 + confounders] = 0.05
+    problem = replace(
+        sparse,
+        covariates=lambda rng, n, sample: rng.normal(size=(n, 200)) + small * (-1) ** sample,
+        baseline=lambda x: sparse.baseline(x) + x @ small,
+    )
+    return ju.separate_labels(*problem.draw(seed)[:2])
+
+
+SPARSE_AVERAGE = 0.5 + 1.2 * stats.norm.sf(0.3)
+DESIGNS = {
+    "200 columns": (with_columns, SPARSE_AVERAGE),
+    "of which 90 confound": (functools.partial(with_columns, confounders=90), SPARSE_AVERAGE),
+    "300 levels that confound": (functools.partial(with_stores, 300, lean=0.7), 1.0),
+    "as strata": (functools.partial(with_stores, 300, lean=0.7, strata="store"), 1.0),
+}
+
+
+def coverage(name, draws):
+    data, truth = DESIGNS[name]
+
+    def one_draw(seed):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", ju.UpliftWarning)
+            found = ju.average_uplift(jax.random.key(seed), data(seed=seed))
+        return {
+            "covered": found.lower <= truth <= found.upper,
+            "bias in standard errors": (found.value - truth) / found.std_error,
+            "warned of bias": any("biased" in str(warning.message) for warning in caught),
+        }
+
+    return {"design": name} | pd.DataFrame(map(one_draw, range(draws))).mean().to_dict()
+
+
 def main():
     parser = report.options(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--draws", type=int, default=0, help="for the coverage of each design")
     given = parser.parse_args()
     results = {
         "fit, 5,000 rows to a table": by_columns((20, 200, 2000), given.seeds),
         "average_uplift, 5,000 rows to a table": by_levels((3, 30, 300, 1000)),
     }
+    if given.draws:
+        results["95% intervals of the average"] = [coverage(name, given.draws) for name in DESIGNS]
     report.publish(results, given.json)
 
 
