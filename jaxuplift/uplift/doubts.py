@@ -19,6 +19,7 @@ from jaxuplift.panels.doubts import hidden_periods, panel_doubts
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.leaks import leak_doubts, treatment_mean_doubts
+from jaxuplift.uplift.levels import thin_levels
 from jaxuplift.uplift.rows import ResidualizedRows
 from jaxuplift.uplift.strata import codes_of_strata, small_strata, strata_without_a_lever
 
@@ -60,6 +61,7 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     yield from _leaking_mean(rows, data)
     yield from treatment_mean_doubts(data)
     yield from codes_of_strata(rows, outcomes, data.encoding)
+    yield from thin_levels(rows, outcomes, data.encoding)
     if isinstance(cells := rows.rates.model, CellRates):
         rate = (cells.rate + rows.rates.errors.step[:, :, 0])[rows.first_stage.group]
         yield from hidden_periods(data, *map(np.asarray, (rate, rows.label, rows.weight)))
