@@ -7,6 +7,7 @@ number of populations. A fit of its own serves each large one, which may follow 
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from jaxuplift.arrays.groups import group_forms, group_lines, group_products, group_sums
 from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
@@ -61,17 +62,32 @@ def fit_design(columns: Columns, rows: Inputs, common: Values, count: int, kept_
         int((_COVARIANCE_CELLS / kept_for) ** 0.5 / treatments) - 1 - treatments * (1 + len(steps))
     )
     kept = min(width, _MOST_COLUMNS, max(room, min(width, 8) * (kept_for <= _MOST_LEADERS)))
-    chosen = xp.arange(width)
+    chosen: Values = xp.arange(width)
     if kept < width:
-        residual = ratio(rows.label - common, total[None]) * rows.weight[:, None]
-        slopes = group_products(residual, columns.z, rows.population, count)
-        sizes = group_sums(rows.weight, rows.population, count)
-        differences = xp.sum(ratio(slopes**2, sizes[:, None, None]), axis=(0, 1))
-        chosen = xp.argsort(-differences[:width])[:kept]
+        residual = ratio(rows.label - common, total[None])
+        chosen = columns_by_slope(residual, columns.z, rows, count)[:kept]
     sharpness = ratio(_STEP_SHARPNESS, xp.maximum(spread, _FLAT * total))
     sharpness = sharpness * (spread > _ROUNDING * xp.hypot(centre, total))
     size = xp.sqrt(centre**2 + spread**2)
     return Design(size, centre[None] + steps[:, None] * spread[None], sharpness, chosen)
+
+
+def columns_by_slope(residual: Values, z: Values, rows: Inputs, count: int) -> Values:
+    """The columns' positions, from that on which the populations' residuals depend most.
+
+    The luckiest of many would pass for signal, and put their noise into the lever. So among many,
+    those that chance could explain follow in the table's order.
+    """
+    pulls, width = residual * rows.weight[:, None], rows.x.shape[1]
+    sizes = group_sums(rows.weight, rows.population, count)[:, None, None]
+    slopes = group_products(pulls, z, rows.population, count)
+    squares = xp.sum(ratio(slopes**2, sizes), axis=(0, 1))
+    if width > _MOST_COLUMNS:
+        noise = group_products(pulls**2, z**2, rows.population, count)
+        freedom = count * residual.shape[1]
+        chance = special.chdtri(freedom, 1 / width) / freedom  # one idle column reaches it
+        squares = squares * (squares > chance * xp.sum(ratio(noise, sizes), axis=(0, 1)))
+    return xp.argsort(-squares[:width], stable=True)
 
 
 def fit_all_deviations(

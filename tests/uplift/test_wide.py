@@ -8,6 +8,7 @@ import jaxuplift as ju
 from benchmarks.problems import sparse_among
 from benchmarks.wide import with_stores
 from jaxuplift.data.inputs import Inputs
+from jaxuplift.rates.curves import columns_by_slope
 from jaxuplift.rates.support import find_holes, fit_support
 from tests.helpers import jit_once, labels, rmse, textbook_error, within
 
@@ -42,6 +43,30 @@ def test_a_wide_model_covers_the_truth_and_is_saved_whole(wide, tmp_path):
 def test_a_column_of_many_levels_leaves_the_noise(key):
     data = with_stores(WIDTH - 2)
     assert within(ju.average_uplift(key, data), 1.0, textbook_error(data))
+
+
+@pytest.mark.parametrize("populations", [2, 40])
+def test_only_columns_that_beat_chance_go_first_in_the_rates(populations):
+    rng = np.random.default_rng(0)
+    z, k = rng.normal(size=(4000, 500)), np.arange(4000) % populations
+    residual = 7 * (rng.normal(size=4000) + (-1) ** k * (0.3 * z[:, 400] + 0.2 * z[:, 300]))
+    order = columns_by_slope(
+        residual[:, None], z, Inputs(z, k, k, np.ones(4000), None), populations
+    )
+    assert order[:2].tolist() == [400, 300]
+    # One idle column is expected to pass, and over five would pass in one draw of 1,700.
+    assert np.all(np.diff(order[7:]) > 0)
+
+
+@pytest.mark.slow
+def test_idle_columns_do_not_weaken_the_first_stage(key):
+    """The outcome is the rate itself, so all of the error is the treatment side's."""
+    problem = sparse_among(1500)
+    (x, _, k), treatments = problem.draw(3)[:2]
+    rates = np.stack([policy(x) for policy in problem.policies])
+    data = ju.separate_labels((x, rates[k, np.arange(len(k))], k), treatments)
+    error = np.sqrt(np.mean(2 * (rates * (1 - rates)).sum(0) / np.diff(rates, axis=0) ** 2) / 5000)
+    assert within(ju.average_uplift(key, data), 1.0, error)
 
 
 @pytest.mark.parametrize(("rows", "width"), [((5000, 5000), 2000), ((10_000, 1000), 200)])
