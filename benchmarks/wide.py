@@ -62,13 +62,13 @@ def by_levels(counts):
     ]
 
 
-def with_columns(seed, confounders=0):
-    """Of 200 columns, so many others each move the outcome and the population a little."""
-    sparse, small = sparse_among(200), np.zeros(200)
+def with_columns(width, seed, confounders=0):
+    """So many columns, besides the six, each move the outcome and the population a little."""
+    sparse, small = sparse_among(width), np.zeros(width)
     small[100 : 100 + confounders] = 0.05
     problem = replace(
         sparse,
-        covariates=lambda rng, n, sample: rng.normal(size=(n, 200)) + small * (-1) ** sample,
+        covariates=lambda rng, n, sample: rng.normal(size=(n, width)) + small * (-1) ** sample,
         baseline=lambda x: sparse.baseline(x) + x @ small,
     )
     return ju.separate_labels(*problem.draw(seed)[:2])
@@ -76,8 +76,9 @@ def with_columns(seed, confounders=0):
 
 SPARSE_AVERAGE = 0.5 + 1.2 * stats.norm.sf(0.3)
 DESIGNS = {
-    "200 columns": (with_columns, SPARSE_AVERAGE),
-    "of which 90 confound": (functools.partial(with_columns, confounders=90), SPARSE_AVERAGE),
+    "2,000 columns": (functools.partial(with_columns, 2000), SPARSE_AVERAGE),
+    "200 columns": (functools.partial(with_columns, 200), SPARSE_AVERAGE),
+    "of which 90 confound": (functools.partial(with_columns, 200, confounders=90), SPARSE_AVERAGE),
     "300 levels that confound": (functools.partial(with_stores, 300, lean=0.7), 1.0),
     "as strata": (functools.partial(with_stores, 300, lean=0.7, strata="store"), 1.0),
 }
