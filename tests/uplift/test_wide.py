@@ -65,7 +65,9 @@ def test_idle_columns_do_not_weaken_the_first_stage(key):
     (x, _, k), treatments = problem.draw(3)[:2]
     rates = np.stack([policy(x) for policy in problem.policies])
     data = ju.separate_labels((x, rates[k, np.arange(len(k))], k), treatments)
-    error = np.sqrt(np.mean(2 * (rates * (1 - rates)).sum(0) / np.diff(rates, axis=0) ** 2) / 5000)
+    gap = rates[0] - rates[1]
+    gap = np.maximum(gap, gap.mean() / 6)  # rows with less are not identified
+    error = np.sqrt(np.mean(2 * np.sum(rates * (1 - rates), axis=0) / gap**2) / len(treatments.x))
     assert within(ju.average_uplift(key, data), 1.0, error)
 
 
