@@ -12,7 +12,7 @@ import jaxuplift as ju
 from benchmarks import report
 from benchmarks.cases import SUITES, from_rows
 from jaxuplift.learner import candidates
-from jaxuplift.uplift import crossfit, pilot
+from jaxuplift.uplift import pilot, sources
 
 
 def removals():
@@ -43,9 +43,9 @@ def main():
         for seed in range(given.seeds):
             key, draw = jax.random.key(seed), problem.draw(seed)
             data = from_rows(problem, draw)
-            rows = crossfit.residualized_rows(key, data)
+            rows = sources.residualized_rows(key, data)
             for without, removal in removals().items():
-                with removal, patch.object(crossfit, "residualized_rows", return_value=rows):
+                with removal, patch.object(sources, "residualized_rows", return_value=rows):
                     found = ju.predict(ju.fit(key, data, progress=False), draw.x_test)
                 errors[without][name].append(np.mean((found - draw.uplift_test) ** 2))
     table, whole = [], errors.pop("nothing")
