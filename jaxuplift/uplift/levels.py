@@ -18,7 +18,7 @@ from jaxuplift.data.inputs import Inputs
 from jaxuplift.uplift.rows import ResidualizedRows
 
 _MOST_LEVELS = 1.5  # times √n: a bias of half a standard error, at which 95% intervals cover 92%
-_DIFFER = 3.0  # standard errors: at 4, a bias of two standard errors is missed in a third of tables
+_DIFFER = 2.5  # standard errors: chance gives that in under 1% of columns, and a miss is silent
 
 
 def thin_levels(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding) -> Iterator[str]:
