@@ -50,6 +50,11 @@ def orthonormal(columns: Values, weight: Values) -> Values:
     return dot(centred, ratio(vectors, size[None]))
 
 
+def line_basis(columns: Values, weight: Values) -> Values:
+    """A constant and `orthonormal`: the basis of a regression on the columns with an intercept."""
+    return xp.column_stack([xp.ones(len(columns)), orthonormal(columns, weight)])
+
+
 def without(basis: Values, values: Values, weight: Values) -> Values:
     """What a linear regression on an orthonormal basis leaves of rows by k values."""
     return values - dot(basis, gram(basis, normalised(weight), values))

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, ratio
-from jaxuplift.arrays.matrices import orthonormal, without
+from jaxuplift.arrays.matrices import line_basis, without
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import Inputs, inputs, separating_columns
@@ -208,7 +208,7 @@ def _one_sided_columns(
     if not own.any():
         return
     z, weight = rows.columns.z[:, : len(shared)].astype(float), rows.weight
-    basis = np.column_stack([np.ones(len(z)), orthonormal(z[:, ~own], weight)])
+    basis = line_basis(z[:, ~own], weight)
     columns, lever = (without(basis, part, weight) for part in (z[:, own], rows.row_rates.apart()))
     predicts = np.zeros(own.sum(), bool)
     for d in lever.T:

@@ -7,7 +7,7 @@ import numpy as np
 from jaxuplift.arrays.factors import NO_FACTORS, Factors, factors
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import dot, gram, mean, normalised, or_one, ratio
-from jaxuplift.arrays.matrices import gram_inverse, orthonormal, without
+from jaxuplift.arrays.matrices import gram_inverse, line_basis, without
 from jaxuplift.arrays.values import Values, put, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.lever.fixed_effects import FixedEffects
@@ -89,7 +89,7 @@ def fit_effects(
     strata = factors(given.strata.codes, [*map(len, given.strata.totals)], precision)
     means, lever = strata.residuals(means), strata.residuals(given.lever)
     regressors = xp.column_stack([lever, strata.residuals(given.columns)])
-    basis = xp.column_stack([xp.ones(count), orthonormal(regressors, precision)])
+    basis = line_basis(regressors, precision)
     # Least squares would let the lever's slope take up the rates' noise, which the lever has seen.
     seen = dot(lever, dot(gram_inverse(lever, precision), dot(precision, given.own_bias)))
     misfit = present * (without(basis, means[:, None], precision)[:, 0] - seen)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxuplift.arrays.linalg import normalised, ratio
-from jaxuplift.arrays.matrices import orthonormal, without
+from jaxuplift.arrays.matrices import line_basis, without
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
@@ -33,8 +33,7 @@ def thin_levels(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding) ->
     weight = normalised(np.asarray(rows.weight, float))
     # Levels may differ only through a number, such as their customers' age, which is soon learned.
     numbers = np.delete(rows.columns.z, np.concatenate(columns), axis=1).astype(float)
-    line = np.column_stack([np.ones(len(weight)), orthonormal(numbers, weight)])
-    lever = without(line, rows.row_rates.apart(), weight)
+    lever = without(line_basis(numbers, weight), rows.row_rates.apart(), weight)
     thin = [own for own in columns if between_levels(outcomes.x[:, own], lever, weight) > _DIFFER]
     if (levels := sum(map(len, thin))) > most:
         names = checks.show(encoding.sources()[flags[0]] for flags in thin)

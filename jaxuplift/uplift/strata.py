@@ -7,7 +7,7 @@ from scipy import special
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.matrices import orthonormal, without
+from jaxuplift.arrays.matrices import line_basis, without
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
@@ -51,7 +51,7 @@ def codes_of_strata(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding
     values = np.column_stack([np.ones(len(rows.label)), rows.label, rows.lever.value])
     sums = group_sums(rows.weight[:, None] * values, outcomes.population, len(present))[present]
     size, means = np.ones(len(sums)), sums[:, 1:] / sums[:, :1]
-    line = np.column_stack([size, orthonormal(means[:, 1:], size)])
+    line = line_basis(means[:, 1:], size)
     misfit = without(line, means[:, :1], size)[:, 0]
     example = np.zeros(len(present), int)
     example[outcomes.population[rows.weight > 0]] = np.flatnonzero(rows.weight > 0)
