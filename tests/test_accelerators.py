@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
+from jaxuplift.arrays.groups import add_group_sums, group_sums
 from tests.helpers import tables
 
 
@@ -59,3 +60,19 @@ def test_the_platform_that_runs_a_grid_decides_whether_it_is_factorised_as_one_b
     assert re.search(r"stablehlo.cholesky.*tensor<7x3x3xf32>", tpu)
     assert "potrf" in cpu
     assert not re.search(r"(potrf|trsm).*tensor<7x", cpu)
+
+
+def test_an_accelerator_sums_by_group_with_no_scatter(as_on_a_gpu):
+    rng = np.random.default_rng(0)
+    values, group = rng.normal(size=(500, 2, 3)), rng.integers(7, size=500)
+    wanted = np.zeros((12, 2, 3))
+    np.add.at(wanted, 3 + group, values)
+
+    def sums(values, group):
+        added = add_group_sums(jax.numpy.ones(wanted.shape), 3, values, group, 8)
+        return group_sums(values, group, 8), added
+
+    alone, added = jax.jit(sums)(values, group)
+    np.testing.assert_allclose(alone, wanted[3:11], atol=1e-4)
+    np.testing.assert_allclose(added, 1 + wanted, atol=1e-4)
+    assert "stablehlo.scatter" not in jax.jit(sums).lower(values, group).as_text()

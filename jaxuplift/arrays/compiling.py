@@ -1,4 +1,4 @@
-"""`jax.jit`, with the options under which this library compiles and runs fastest on a CPU."""
+"""`jax.jit`, with the options that this library needs of XLA on each platform."""
 
 import inspect
 import threading
@@ -18,18 +18,24 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 MOST_PROGRAMS = 64
 _LOOKUP = threading.Lock()  # so that two threads do not each compile the same program
 
-# XLA's plain loop emitter halves both the compile time and the run time of `fit`.
-_CPU_OPTIONS = {"xla_cpu_use_fusion_emitters": False}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    # XLA's plain loop emitter halves both the compile time and the run time of `fit`.
+    "cpu": {"xla_cpu_use_fusion_emitters": False},
+    # A GPU otherwise adds in any order, and picks its kernels by timing them, so results differ
+    # from run to run. That timing is also three quarters of a first `fit`.
+    "gpu": {"xla_gpu_deterministic_ops": True},
+}
 
 
 @cache
-def _options() -> dict[str, Any] | None:
+def _options(platform_name: str) -> dict[str, Any] | None:
     """XLA's options come and go between releases, and an unknown one is an error."""
+    options = _OPTIONS.get(platform_name)
     try:
-        jax.jit(lambda: None, compiler_options=_CPU_OPTIONS).lower().compile()
+        jax.jit(lambda: None, compiler_options=options).lower().compile()
     except jax.errors.JaxRuntimeError:
         return None
-    return _CPU_OPTIONS
+    return options
 
 
 @lru_cache(maxsize=MOST_PROGRAMS)
@@ -40,8 +46,7 @@ def _program(function: Callable[..., Any], static: tuple[str, ...], signature: A
     def own(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
 
-    options = _options() if platform() == "cpu" else None
-    return jax.jit(own, static_argnames=static, compiler_options=options)
+    return jax.jit(own, static_argnames=static, compiler_options=_options(platform()))
 
 
 def compiled(*static: str) -> Callable[[Function], Function]:
@@ -59,7 +64,7 @@ def compiled(*static: str) -> Callable[[Function], Function]:
             leaves, structure = jax.tree.flatten((args, kwargs))
             shapes = tuple(getattr(leaf, "shape", ()) for leaf in leaves)
             given = dict(zip(parameters, args, strict=False)) | kwargs
-            signature = structure, shapes, tuple(map(given.get, static))
+            signature = platform(), structure, shapes, tuple(map(given.get, static))
             with _LOOKUP:
                 program = _program(function, static, signature)
             return program(*args, **kwargs)

@@ -6,12 +6,13 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Array, lax
 from scipy import sparse
 
-from jaxuplift.arrays.blocks import map_rows
+from jaxuplift.arrays.blocks import block_rows, map_rows
 from jaxuplift.arrays.linalg import apply, gram, or_one
 from jaxuplift.arrays.passes import row_sums, row_values
+from jaxuplift.arrays.settings import platform
 from jaxuplift.arrays.tracing import is_eager
 from jaxuplift.arrays.values import Same, Tree, Values, each, needed, pick, put, xp
 
@@ -23,11 +24,31 @@ _FEW_GROUPS, _MANY_FEATURES = 8, 128
 def group_sums(values: Same, group: Values, groups: int) -> Same:
     """The sum of `values` over the rows of each group."""
     if not is_eager():
-        return cast(Same, jax.ops.segment_sum(jnp.asarray(values, float), group, groups))
+        add = _by_indicators if _suits_a_product(len(group), groups) else jax.ops.segment_sum
+        return cast(Same, add(jnp.asarray(values, float), group, groups))
     rows = len(group)
     member = sparse.csc_array((np.ones(rows), group, np.arange(rows + 1)), (groups, rows))
     flat = values.reshape(rows, np.prod(values.shape[1:], dtype=int))
     return (member @ flat).reshape(groups, *values.shape[1:])
+
+
+def add_group_sums(sums: Array, first: Array, values: Array, group: Array, groups: int) -> Array:
+    """Add `group_sums` to the rows of `sums` from `first` on. Every group must be in range."""
+    if _suits_a_product(len(group), groups):
+        added = lax.dynamic_slice_in_dim(sums, first, groups) + group_sums(values, group, groups)
+        return lax.dynamic_update_slice_in_dim(sums, added, first, axis=0)
+    place = sums.at[first + group]
+    return place.add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _suits_a_product(rows: int, groups: int) -> bool:
+    """A scatter is fastest on a CPU. A GPU's can keep the order of its sums only row by row."""
+    return platform() != "cpu" and rows <= block_rows(max(groups, 1))
+
+
+def _by_indicators(values: Array, group: Values, groups: int) -> Array:
+    indicators = jax.nn.one_hot(group, groups, dtype=values.dtype)
+    return jnp.tensordot(indicators, values, (0, 0), precision="highest")
 
 
 def row_codes(x: Values) -> Values:

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxuplift.arrays.blocks import live_block
+from jaxuplift.arrays.groups import add_group_sums
 from jaxuplift.arrays.linalg import dot, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
@@ -69,7 +70,7 @@ class Residuals(NamedTuple):
 
 
 def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
-    """Four sums by column and bin, over the product of the other factors. Folds share a scatter."""
+    """Four sums by column and bin, over the product of the other factors. Folds share a pass."""
     block, folds = live_block(left.score), lax.axis_size(FOLD_AXIS)
     columns, tables = lax.all_gather((rule.columns[others], rule.tables[others]), FOLD_AXIS)
     table = left.bins, *lax.all_gather((left.score, left.weight), FOLD_AXIS)
@@ -83,8 +84,7 @@ def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
         rows = values.reshape(-1, block).T
 
         def add_column(j: Array, sums: Array) -> Array:
-            place = sums.at[searched[j] * BINS + bins[searched[j]]]
-            return place.add(rows, mode="promise_in_bounds", wrap_negative_indices=False)
+            return add_group_sums(sums, searched[j] * BINS, rows, bins[searched[j]], BINS)
 
         return lax.fori_loop(0, left.nonlinear.sum(), add_column, sums)
 
