@@ -26,7 +26,7 @@ def test_tasks_run_at_once_with_the_callers_settings(x64):
         both.wait()
         return jnp.asarray(value, float), np.geterr()["divide"]
 
-    with np.errstate(divide="raise"):
+    with np.errstate(divide="raise"), jax.default_device("cpu"):  # an accelerator gets no threads
         found = concurrent_map(task, [1, 2])
     assert [(a.item(), a.dtype, mode) for a, mode in found] == [
         (value, np.float64, "raise") for value in (1, 2)

@@ -1,6 +1,7 @@
 """The paper's pieces with many populations and treatments."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -123,7 +124,7 @@ def test_the_objective_of_a_batch_is_that_of_its_moments(key, arms):
     alpha, beta = rng.normal(size=(2, 2, len(residual.encoding.names) + 1))
 
     def line(params, x):
-        return LINE(x) @ params.T
+        return jnp.matmul(LINE(x), params.T, precision="highest")
 
     found = ju.batch_objective(line, line, alpha, beta, ju.batch(residual))
     wanted = ju.objective(ju.Saddle(alpha.ravel(), beta), ju.moments(residual, LINE), 0, 0)
