@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, distinct, label_key, positions
+from jaxuplift.data.labels import Label, distinct, positions
 from jaxuplift.data.tables import SeparateLabels
 
 MAX_GROUPS = 1_000
@@ -32,16 +32,6 @@ def groups_of(data: SeparateLabels, by: Any) -> Groups:
         groups = Groups(by, [*strata[names.index(by)].levels], codes)
     elif isinstance(by, str):
         groups = Groups(by, *_by_column(data, x, by))
-    elif isinstance(by, tuple | list) and len(by) == 2 and np.ndim(by[0]):
-        groups = Groups("group", *_labelled(x, by[0]))
-        if data.treatments is not None and not data.has_cells:
-            theirs, _ = _labelled(data.treatments.x, by[1])
-            if {*map(label_key, theirs)} != {*map(label_key, groups.labels)}:
-                raise ValueError(
-                    f"Each group needs rows in both tables, but by has "
-                    f"{checks.show(groups.labels)} in the outcomes and {checks.show(theirs)} in "
-                    "the treatments."
-                )
     else:
         groups = Groups("group", *_labelled(x, by(x) if callable(by) else by))
     if not data.encoding.is_panel:  # where only the tested groups count

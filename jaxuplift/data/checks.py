@@ -50,12 +50,20 @@ def show(values: Iterable[Any], most: int = 6) -> str:
     return "[" + ", ".join(listed[:most] + ["..."] * (len(listed) > most)) + "]"
 
 
+def shape_of(values: Any, name: str) -> tuple[int, ...]:
+    """`np.shape`, whose own refusal of ragged lists does not name the argument."""
+    try:
+        return np.shape(values)
+    except ValueError as error:
+        raise ValueError(f"{name} must be one array, but its parts differ in length.") from error
+
+
 def same_rows(arguments: Mapping[str, Any]) -> None:
     """Refuse arguments whose lengths, or whose pandas indexes, disagree."""
     given = {name: value for name, value in arguments.items() if value is not None}
     for value in given.values():
         refuse_lazy(value)
-    lengths = {name: np.shape(value)[:1] for name, value in given.items()}
+    lengths = {name: shape_of(value, name)[:1] for name, value in given.items()}
     if len(set(lengths.values())) > 1 or () in lengths.values():
         listed = ", ".join(f"{k} has {n[0] if n else 'no'} rows" for k, n in lengths.items())
         raise ValueError(f"The lengths differ: {listed}.")

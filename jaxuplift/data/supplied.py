@@ -73,7 +73,7 @@ def per_treatment(values: Any, rows: int, encoding: Encoding, name: str) -> Valu
         if not _are(values, names):
             raise ValueError(f"{name} must have the keys {list(names)}, not {checks.show(values)}.")
         columns = [[*values.values()][i] for i in np.argsort(positions(values, names))]
-    elif len(names) > 1 and np.shape(values) in ((len(names),), (rows, len(names))):
+    elif checks.shape_of(values, name) in ((len(names),), (rows, len(names))) and len(names) > 1:
         array = checks.numbers(values, name)
         columns = [array[..., j] for j in range(len(names))]
     else:
@@ -82,14 +82,8 @@ def per_treatment(values: Any, rows: int, encoding: Encoding, name: str) -> Valu
 
 
 def at_outcome_rows(values: Any, data: SeparateLabels, name: str) -> np.ndarray:
-    """`per_treatment`, also from a function of x. Of one array for each table, the first counts."""
+    """`per_treatment`, also from a function of x."""
     x = np.asarray(data.outcome_table().x)
     if callable(values):
         values = values(x)
-    elif _are(getattr(values, "_fields", ()), data.encoding.treatments):
-        values = values._asdict()
-    elif _is_per_table(values, data) or (
-        isinstance(values, Sequence) and len(values) == 2 and np.ndim(values[0])
-    ):
-        values = values[0]
     return np.asarray(per_treatment(values, len(x), data.encoding, name), float)

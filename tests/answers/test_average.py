@@ -14,13 +14,22 @@ def covers(estimate, truth):
 
 
 def test_groups_get_their_own_average(key, draw, fitted):
-    high = [x[:, 0] > 0 for x, *_ in draw[:2]]
+    high = draw.outcomes.x[:, 0] > 0
     groups = ju.average_uplift(key, fitted, by=high, level=0.999)
     for label, sign in ((0, -1), (1, 1)):
         assert covers(groups[label], 0.5 + sign * 0.6 * np.sqrt(2 / np.pi))
         assert not covers(groups[label], 0.5)
-    with pytest.raises(ValueError, match="both tables"):
-        ju.average_uplift(key, fitted, by=(high[0], np.zeros(10_000)))
+
+
+@pytest.mark.parametrize("treatment_rows", [10_000, 7000])
+def test_values_by_row_are_for_the_outcome_rows_alone(key, draw, fitted, model, treatment_rows):
+    pair = np.ones(10_000), np.ones(treatment_rows)
+    with pytest.raises(ValueError, match=r"by (has 2 rows|must be one array)"):
+        ju.average_uplift(key, fitted, by=pair)
+    with pytest.raises(ValueError, match=r"score .* must (have one value per row|be one array)"):
+        ju.evaluate(key, pair, fitted)
+    with pytest.raises(ValueError, match=r"cost must (have one value per row|be one array)"):
+        ju.evaluate_policy(key, ju.choose_policy(model, draw.x_test), fitted, cost=pair)
 
 
 def test_scaling_the_weights_changes_nothing(key, draw):

@@ -81,6 +81,16 @@ def test_a_policy_among_arms_is_valued(key, arms):
     assert not within(value, gains.max(), error)
 
 
+def test_a_list_of_each_arms_costs_by_row_is_not_read_as_the_first_arms(key, arms, arms_model):
+    data, policy = arms[1], ju.choose_policy(*arms_model, cost=[0.2, 0.6])
+    by_arm = [np.full(len(data.outcomes.x), cost) for cost in policy.cost]
+    with pytest.raises(ValueError, match="cost must have one value per row"):
+        ju.evaluate_policy(key, policy, data, cost=by_arm)
+    wanted = ju.evaluate_policy(key, policy, data).value
+    found = ju.evaluate_policy(key, policy, data, cost=np.column_stack(by_arm))
+    assert found.value == pytest.approx(wanted)
+
+
 @pytest.fixture(scope="module")
 def segments(key):
     """A model of eight segments of equal rows, and those rows."""
