@@ -32,7 +32,7 @@ from jaxuplift.reading.roles import (
     extend_encoding,
     learn_encoding,
     listed,
-    refuse_lists,
+    require_single_names,
 )
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
 from jaxuplift.reading.strata import with_strata
@@ -120,8 +120,7 @@ def from_frames(
             f"outcome= takes one column, not {checks.show(labels['outcomes'])}. "
             "Call from_frames once for each outcome."
         )
-    refuse_lists(weight=weight, cluster=cluster, period=period, tested=tested)
-    cluster = None if cluster is False or cluster == "" else cluster
+    require_single_names(weight=weight, cluster=cluster, period=period, tested=tested)
     parts, known = listed(population), rates.encoding if rates and encoding is None else encoding
     if not (frames or report) or not parts or not all(labels[name] for name in frames):
         raise ValueError("Give each table with the name of its label's column, and population=.")

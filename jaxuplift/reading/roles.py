@@ -47,10 +47,14 @@ def listed(names: Any) -> list[Any]:
     return list(dict.fromkeys(names))
 
 
-def refuse_lists(**arguments: Any) -> None:
+def require_single_names(**arguments: Any) -> None:
+    """Refuse a list, and True or False, which Python would take for the column 1 or 0."""
     for argument, name in arguments.items():
-        if not isinstance(name, Hashable):
-            raise ValueError(f"{argument}= takes the name of one column, not {checks.show(name)}.")
+        if isinstance(name, bool) or not isinstance(name, Hashable):
+            raise ValueError(
+                f"{argument}= takes the name of one column, or None, "
+                f"not {checks.show(listed(name))}."
+            )
 
 
 def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:

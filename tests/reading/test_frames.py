@@ -208,6 +208,13 @@ def test_a_list_where_one_column_is_needed_is_refused_by_name():
     np.testing.assert_allclose(ju.from_frames(sales, ads, ["y"], "t", "k").outcomes.label, sales.y)
 
 
+@pytest.mark.parametrize("argument", ["weight", "cluster", "period", "tested"])
+def test_false_is_not_taken_for_the_column_0(argument):
+    sales, ads = (table.rename(columns={"a": 0}) for table in campaign())
+    with pytest.raises(ValueError, match=f"{argument}= takes the name of one column, or None"):
+        ju.from_frames(sales, ads, "y", "t", "k", **{argument: False})
+
+
 def test_labels_may_be_in_columns_that_are_named_by_numbers():
     sales, ads = (table.assign(w=2 + table.index % 3, s=table.index % 9) for table in campaign())
     wanted = ju.from_frames(sales, ads, "y", "t", "k", weight="w", cluster="s")

@@ -13,7 +13,7 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import require_columns
 from jaxuplift.data.labels import Label, fold
 from jaxuplift.reading.reports.levels import TOTALS, describe
-from jaxuplift.reading.roles import listed, refuse_lists
+from jaxuplift.reading.roles import listed, require_single_names
 from jaxuplift.reading.series import read, read_numbers, required_frame
 
 
@@ -107,7 +107,7 @@ def cells(
         raise ValueError("Give count= with out_of=, or else rate=.")
     if rate is not None and np.any(noise != 0):
         raise ValueError("noise= is for counts. A rate is taken to be exact.")
-    refuse_lists(out_of=out_of)
+    require_single_names(out_of=out_of)
     if not isinstance(noise, str) and np.ndim(noise) == 0 and noise and noise in frame.columns:
         raise ValueError(
             f"noise={noise!r} may be a standard deviation or the name of a column. Give that "
