@@ -52,7 +52,6 @@ class Diagnosis:
     gap: np.ndarray  # the estimated gap at each outcome row
     typical_gap: float  # its root mean square
     small_gap: float  # rows with a smaller one are trimmed
-    small_share: float
     imbalance: dict[str, float]  # per column: the widest standardised difference between samples
     overlap: dict[tuple[str, Any], float]  # of the effective size, left by weighting to all rows
     effective_sizes: dict[tuple[str, Any], float]

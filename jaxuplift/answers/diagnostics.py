@@ -59,7 +59,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
     critical = -special.ndtri(_STANDS_OUT / 2 / len(z))
     standouts = [k for k in np.argsort(-z) if z[k] > critical and effects.freedom]
     agreement = float(special.chdtrc(effects.freedom, effects.statistic / clustering))
-    identified, small = is_identified(rows.strength), SMALL_LEVER * typical
+    identified = is_identified(rows.strength)
     one = (slice(None), 0) if gap.shape[1] == 1 else slice(None)
     names, (textbook, f) = encoding.treatments, two_stage(rows, given, _LEVEL)
     found = Diagnosis(
@@ -67,8 +67,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
         gap_z=float(rows.strength[weakest]),
         gap=gap[one],
         typical_gap=typical,
-        small_gap=small,
-        small_share=float(mean(1.0 * (np.abs(gap[:, weakest]) < small), scores.mass)),
+        small_gap=SMALL_LEVER * typical,
         imbalance=imbalance(data),
         # Populations of different strata are never compared, so they need not overlap.
         overlap=overlap(data if encoding.strata else with_ratios(data, most=FEW_POPULATIONS)),
