@@ -36,6 +36,8 @@ class Policy(NamedTuple):
     `treat` is the decision for each row that the policy was chosen on, or rows by treatments: 1 or
     0, or for rows tied at the hurdle the chance `tie` with which to treat each, so that the budget
     is kept. Among arms, a row gets the one whose uplift exceeds that by most.
+
+    A policy for the top rows has `is_top`. Its cost is 0, and its `hurdle` is itself an uplift.
     """
 
     treat: np.ndarray
@@ -43,9 +45,10 @@ class Policy(NamedTuple):
     cost: float | tuple[float, ...] | None  # one, or one per treatment; None if it varied by row
     hurdle: float
     tie: float
+    is_top: bool = False
 
     def __repr__(self) -> str:
-        hurdle = f"{number(self.hurdle, 3)} times their cost"
+        hurdle = number(self.hurdle, 3) + ("" if self.is_top else " times their cost")
         return f"Policy({self.summary()}: those whose uplift is over {hurdle})"
 
     def summary(self) -> str:
@@ -87,7 +90,8 @@ class Policy(NamedTuple):
         return decisions[:, 0] if decisions.shape[1] == 1 else decisions
 
     def offers(self, uplift: np.ndarray, cost: np.ndarray) -> "_Offers":
-        return _offers(uplift, cost, self.model.encoding.kind == "arms")
+        exclusive = self.model.encoding.kind == "arms"
+        return _top_offers(uplift, exclusive) if self.is_top else _offers(uplift, cost, exclusive)
 
     def decide(self, uplift: np.ndarray, cost: np.ndarray) -> np.ndarray:
         """The decisions for these uplifts and costs, in their shape."""
@@ -96,21 +100,6 @@ class Policy(NamedTuple):
         if self.tie:
             taken[np.abs(offers.returns - self.hurdle) <= _tolerance(self, self.hurdle)] = self.tie
         return np.einsum("rs,rst->rt", taken, offers.change).reshape(np.shape(uplift))
-
-
-class TopPolicy(Policy):
-    """A policy that treats the top rows. Its `hurdle` is an uplift, and its cost is 0."""
-
-    def __repr__(self) -> str:
-        return f"Policy({self.summary()}: those whose uplift is over {number(self.hurdle, 3)})"
-
-    def offers(self, uplift: np.ndarray, cost: np.ndarray) -> "_Offers":
-        """One offer per row: its best treatment, with any other flags that help."""
-        chosen = np.arange(uplift.shape[1]) == uplift.argmax(axis=1)[:, None]
-        if self.model.encoding.kind != "arms":
-            chosen |= uplift > 0
-        value = np.sum(chosen * uplift, axis=1, keepdims=True)
-        return _Offers(value, np.ones_like(value), 1.0 * chosen[:, None])
 
 
 class _Offers(NamedTuple):
@@ -143,6 +132,15 @@ def _offers(uplift: np.ndarray, cost: np.ndarray, exclusive: bool) -> _Offers:
     return _Offers(*(np.stack(part, axis=1) for part in zip(*steps, strict=True)))
 
 
+def _top_offers(uplift: np.ndarray, exclusive: bool) -> _Offers:
+    """One offer per row, at a price of 1: its best treatment, with any other flags that help."""
+    chosen = np.arange(uplift.shape[1]) == uplift.argmax(axis=1)[:, None]
+    if not exclusive:
+        chosen |= uplift > 0
+    value = np.sum(chosen * uplift, axis=1, keepdims=True)
+    return _Offers(value, np.ones_like(value), 1.0 * chosen[:, None])
+
+
 def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
     cost = by_label(cost, model.encoding.treatments)
     for part in cost.values() if isinstance(cost, Mapping) else [cost]:
@@ -155,7 +153,7 @@ def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
 def _tolerance(policy: Policy, hurdle: float) -> float:
     """An uplift near 0 is rounded as finely as the model's typical one, and no more."""
     report, size = policy.model.report, abs(hurdle)
-    if isinstance(policy, TopPolicy) and report is not None:
+    if policy.is_top and report is not None:
         size = max(size, np.hypot(*np.asarray([report.average, report.spread], float)).max())
     return _TIED * size
 
@@ -223,7 +221,7 @@ def choose_policy(
     elif costs.any() or budget is not None or None not in (top_share, top_rows):
         raise ValueError("Give top_share= or top_rows= alone, with no cost or budget.")
     else:
-        policy = TopPolicy(uplift, model, 0.0, hurdle=-np.inf, tie=0.0)
+        policy = Policy(uplift, model, 0.0, hurdle=-np.inf, tie=0.0, is_top=True)
         # Each row costs 1, and half a row more keeps rounding from dropping the last.
         room = _top_count(top_share, top_rows, len(uplift)) / (1 + _ROUNDING) + 0.5
         policy = _within(policy, policy.offers(uplift, costs), room, -np.inf)

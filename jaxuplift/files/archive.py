@@ -19,7 +19,7 @@ from jaxuplift.answers.policies import Policy
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.files.migrations import migrated, migrated_rates
-from jaxuplift.files.tags import TAGS, VERSION, version_of_meaning
+from jaxuplift.files.tags import TAGS, VERSION, tag_of
 from jaxuplift.files.validation import check_learned, check_rates
 from jaxuplift.models.model import Model, predict_rows
 from jaxuplift.paper.moments import Moments
@@ -30,8 +30,6 @@ _MAX_HEADER_BYTES = 2**24
 _MEMBER_BYTES = 256  # at most, of a member's own header
 _KINDS = "biuf"  # of NumPy's types: flags, integers and floats
 _USER_DEFINED = 2  # NumPy's code for a type that another library has added
-_NAMED_NUMBERS_SINCE = 3  # the version that first writes infinity as valid JSON
-_NAMES = {tag.kind: name for name, tag in TAGS.items()}
 _SAVED = "a model, a basis, moments, rates or a policy"
 
 
@@ -53,9 +51,7 @@ def save(path: str | os.PathLike, value: Any) -> None:
         raise ValueError(f"save takes {_SAVED}, not {type(value).__name__}.")
     host_only("save", value)
     arrays: dict[str, Any] = {}
-    versions = {1}
-    described = _describe(value, arrays, versions)
-    header = {"format": "jaxuplift", "version": max(versions), "value": described}
+    header = {"format": "jaxuplift", "version": VERSION, "value": _describe(value, arrays)}
     arrays["header"] = np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8)
     checks.refuse_past(
         _MAX_HEADER_BYTES - _MEMBER_BYTES, arrays["header"].nbytes, "bytes of header"
@@ -85,22 +81,18 @@ def _replacing(target: Path) -> Iterator[Any]:
         temporary.unlink(missing_ok=True)
 
 
-def _describe(value: Any, arrays: dict[str, Any], versions: set[int]) -> Any:
-    if type(value) in _NAMES:
-        name = _NAMES[type(value)]
+def _describe(value: Any, arrays: dict[str, Any]) -> Any:
+    if tag := tag_of(value):
         kept = dataclasses.replace(value, state=None) if isinstance(value, Model) else value
-        fields, version = TAGS[name].write(kept)
-        versions.update((version, version_of_meaning(value)))
-        return {"type": name, "fields": _describe(fields, arrays, versions)["dict"]}
+        return {"type": tag, "fields": _describe(TAGS[tag].write(kept), arrays)["dict"]}
     if isinstance(value, jax.Array | np.ndarray | np.number):
         arrays[name := f"a{len(arrays)}"] = _portable(np.asarray(value))
         return {"array": name}
     if type(value) is dict:
-        return {"dict": {key: _describe(part, arrays, versions) for key, part in value.items()}}
+        return {"dict": {key: _describe(part, arrays) for key, part in value.items()}}
     if type(value) is tuple:
-        return [_describe(part, arrays, versions) for part in value]
+        return [_describe(part, arrays) for part in value]
     if isinstance(value, float) and not math.isfinite(value):  # JSON has no such number
-        versions.add(_NAMED_NUMBERS_SINCE)
         return {"number": str(value)}
     if value is None or isinstance(value, str | int | float):
         return value

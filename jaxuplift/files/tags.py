@@ -4,10 +4,10 @@ The names on the left are the format and never change. A class may rename or add
 long as its entry here still reads and writes them.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxuplift.answers.policies import Policy, TopPolicy
+from jaxuplift.answers.policies import Policy
 from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.estimators.networks import Linear, Network, Perceptron
 from jaxuplift.files.migrations import CalibratedErrors
@@ -29,108 +29,96 @@ from jaxuplift.rates.saved import (
 )
 from jaxuplift.reading.columns import Column, FrameEncoding
 
-VERSION = 3
+VERSION = 3  # of every file that is written
 Fields = dict[str, Any]
 
 
 class Tag(NamedTuple):
+    """A tag whose fields are the attributes of the same names."""
+
     kind: type
-    read: Callable[[Fields], Any]
-    write: Callable[[Any], tuple[Fields, int]]  # also gives the oldest version that can hold them
+    fields: str  # the names that every file has
+    optional: Mapping[str, Any] = {}  # those that a file may lack, and what that means
+    implied: Mapping[str, Any] = {}  # attributes that the tag itself stands for
 
-
-def _differs(value: Any, usual: Any) -> bool:
-    return value is not None if usual is None else value != usual
-
-
-def _tag(kind: type, version: int, fields: str, *since: Mapping[str, Any]) -> Tag:
-    """A tag whose fields are the attributes of the same names.
-
-    Those `since` format 2, and then 3, are left out while they have the value given, which the
-    older formats imply.
-    """
-    names = fields.split()
-    later = {name: value for added in since for name, value in added.items()}
-    versions = {name: number for number, added in enumerate(since, 2) for name in added}
-
-    def read(found: Fields) -> Any:
-        if not set(names) <= set(found) <= {*names, *later}:
+    def read(self, found: Fields) -> Any:
+        required = set(self.fields.split())
+        if not required <= set(found) <= {*required, *self.optional}:
             raise ValueError(
-                f"it is damaged: {sorted(found)} are not the fields of a {kind.__name__}."
+                f"it is damaged: {sorted(found)} are not the fields of a {self.kind.__name__}."
             )
-        return kind(**later | found)
+        return self.kind(**{**self.optional, **found, **self.implied})
 
-    def write(value: Any) -> tuple[Fields, int]:
-        added = [name for name in later if _differs(getattr(value, name), later[name])]
-        written = {name: getattr(value, name) for name in names + added}
-        return written, max([version, *(versions[name] for name in added)])
+    def write(self, value: Any) -> Fields:
+        return {name: getattr(value, name) for name in (*self.fields.split(), *self.optional)}
 
-    return Tag(kind, read, write)
+    def holds(self, value: Any) -> bool:
+        return type(value) is self.kind and all(
+            getattr(value, name) == implied for name, implied in self.implied.items()
+        )
 
 
-_TREATMENTS = {"treatments": ("t",), "kind": "flags", "untreated": None}
+_ENCODING = {
+    "treatments": ("t",),
+    "kind": "flags",
+    "untreated": None,
+    "strata": (),
+    "region": None,
+    "tested": None,
+}
 _ROLES = {"controls": (), "control_names": (), "shared_names": None}
-_STRATA = {"strata": (), "region": None, "tested": None}
 
 TAGS = {
-    "model": _tag(
+    "model": Tag(
         Model,
-        1,
         "basis alpha status encoding limit covariance report history state",
         {"scope": None},
     ),
-    "report": _tag(Report, 1, "rows importance average spread gap gap_z"),
-    "history": _tag(History, 1, "step objective loss"),
-    "moments": _tag(Moments, 1, "sums errors basis critic encoding residualized scales"),
-    "sums": _tag(Sums, 1, "weight gram signal noise cross loss"),
-    "encoding": _tag(Encoding, 1, "names populations treated named", _TREATMENTS, _STRATA),
-    "frame_encoding": _tag(
-        FrameEncoding, 1, "names populations treated named columns", _TREATMENTS | _ROLES, _STRATA
+    "report": Tag(Report, "rows importance average spread gap gap_z"),
+    "history": Tag(History, "step objective loss"),
+    "moments": Tag(Moments, "sums errors basis critic encoding residualized scales"),
+    "sums": Tag(Sums, "weight gram signal noise cross loss"),
+    "encoding": Tag(Encoding, "names populations treated named", _ENCODING),
+    "frame_encoding": Tag(
+        FrameEncoding, "names populations treated named columns", _ENCODING | _ROLES
     ),
-    "column": _tag(Column, 1, "name kind levels fill origin flagged"),
-    "gaussian": _tag(bases.GaussianBasis, 1, "centers bandwidth"),
-    "fourier": _tag(bases.FourierBasis, 1, "frequencies phases origin bandwidth"),
-    "linear": _tag(bases.LinearBasis, 1, ""),
-    "constant": _tag(bases.ConstantBasis, 1, ""),
-    "concatenation": _tag(bases.Concatenation, 1, "parts"),
-    "scaler": _tag(learned.Scaler, 1, "knots values"),
-    "network": _tag(Network, 1, "apply params"),
-    "perceptron": _tag(Perceptron, 1, "scaler unit"),
-    "linear_network": _tag(Linear, 1, "basis whitener", {}, {"unit": None}),
-    "learned": _tag(learned.Features, 2, "scaler terms"),
-    "terms": _tag(learned.Terms, 2, "kernel rules"),
-    "kernel_terms": _tag(learned.Kernel, 2, "intercept slopes rates centers mixing"),
-    "rule_terms": _tag(learned.Rules, 2, "warp intercept size columns tables"),
-    "per_treatment": _tag(learned.PerTreatment, 2, "bases"),
-    "scope": _tag(Scope, 2, "lowest highest basis alpha freedom"),
-    "policy": _tag(Policy, 2, "treat model cost hurdle tie"),
-    "top_policy": _tag(TopPolicy, 2, "treat model cost hurdle tie"),
-    "rates": _tag(Rates, 2, "model errors support first_stage encoding", {}, {"units": None}),
-    "curves": _tag(Curves, 2, "scaler design common shared deviations leaders own blend"),
-    "design": _tag(Design, 2, "size steps sharpness columns"),
-    "function": _tag(Function, 2, "terms alpha"),
-    "cell_rates": _tag(CellRates, 2, "x population segment rate"),
-    "rate_errors": _tag(
+    "column": Tag(Column, "name kind levels fill origin flagged"),
+    "gaussian": Tag(bases.GaussianBasis, "centers bandwidth"),
+    "fourier": Tag(bases.FourierBasis, "frequencies phases origin bandwidth"),
+    "linear": Tag(bases.LinearBasis, ""),
+    "constant": Tag(bases.ConstantBasis, ""),
+    "concatenation": Tag(bases.Concatenation, "parts"),
+    "scaler": Tag(learned.Scaler, "knots values"),
+    "network": Tag(Network, "apply params"),
+    "perceptron": Tag(Perceptron, "scaler unit"),
+    "linear_network": Tag(Linear, "basis whitener", {"unit": None}),
+    "learned": Tag(learned.Features, "scaler terms"),
+    "terms": Tag(learned.Terms, "kernel rules"),
+    "kernel_terms": Tag(learned.Kernel, "intercept slopes rates centers mixing"),
+    "rule_terms": Tag(learned.Rules, "warp intercept size columns tables"),
+    "per_treatment": Tag(learned.PerTreatment, "bases"),
+    "scope": Tag(Scope, "lowest highest basis alpha freedom"),
+    "policy": Tag(Policy, "treat model cost hurdle tie", implied={"is_top": False}),
+    "top_policy": Tag(Policy, "treat model cost hurdle tie", implied={"is_top": True}),
+    "rates": Tag(Rates, "model errors support first_stage encoding", {"units": None}),
+    "curves": Tag(Curves, "scaler design common shared deviations leaders own blend"),
+    "design": Tag(Design, "size steps sharpness columns"),
+    "function": Tag(Function, "terms alpha"),
+    "cell_rates": Tag(CellRates, "x population segment rate"),
+    "rate_errors": Tag(
         CalibratedErrors,
-        2,
         "step covariance stepped owner calibration calibration_covariance dual_calibration",
     ),
-    "unshrunk_rates": _tag(
-        RateErrors, 3, "step covariance own_bias instruments", {}, {"bias_form": None}
-    ),
-    "stratum": _tag(Stratum, 3, "name levels role"),
-    "units": _tag(Units, 3, "keys rows noise deviations", {}, {"tested": None}),
-    "panel_rates": _tag(PanelRates, 3, "rate profile"),
-    "profile": _tag(Profile, 3, "scaler centre level slope"),
-    "support": _tag(Support, 2, "location width rows empty"),
-    "first_stage": _tag(FirstStage, 2, "rows rate std_error shrunk strength"),
+    "unshrunk_rates": Tag(RateErrors, "step covariance own_bias instruments", {"bias_form": None}),
+    "stratum": Tag(Stratum, "name levels role"),
+    "units": Tag(Units, "keys rows noise deviations", {"tested": None}),
+    "panel_rates": Tag(PanelRates, "rate profile"),
+    "profile": Tag(Profile, "scaler centre level slope"),
+    "support": Tag(Support, "location width rows empty"),
+    "first_stage": Tag(FirstStage, "rows rate std_error shrunk strength"),
 }
 
 
-def version_of_meaning(value: Any) -> int:
-    """Some old fields have values that an older release would open and misread."""
-    if isinstance(value, Perceptron) and value.unit.size > 1:
-        return 3
-    if isinstance(value, Encoding) and len(value.populations) > 2:
-        return 2
-    return 2 if isinstance(value, Sums) and value.weight.shape[-1] != 2 else 1
+def tag_of(value: Any) -> str | None:
+    """The name under which an object of the library is written, or None for any other value."""
+    return next((name for name, tag in TAGS.items() if tag.holds(value)), None)

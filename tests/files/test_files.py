@@ -23,6 +23,7 @@ from tests.helpers import ROOT, finish, labels, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
 SECOND, THIRD = (Path(__file__).parent / f"format_{version}" for version in (2, 3))
+SAMPLES = sorted(Path(__file__).parent.glob("format_*/*.npz"))
 
 
 @pytest.mark.slow
@@ -191,18 +192,22 @@ def test_released_rates_with_no_features_give_the_wald_ratio(key):
 
 
 def test_the_kept_files_hold_every_tag_and_the_manual_lists_it():
-    paths = Path(__file__).parent.glob("format_*/*.npz")
-    headers = "".join(np.load(path)["header"].tobytes().decode() for path in paths)
+    headers = "".join(np.load(path)["header"].tobytes().decode() for path in SAMPLES)
     manual = (ROOT / "docs" / "files.md").read_text(encoding="utf-8")
     assert [t for t in tags.TAGS if f'"type": "{t}"' not in headers or f"`{t}`" not in manual] == []
 
 
-def test_a_file_gets_the_oldest_format_that_can_hold_it(tmp_path, data, model):
-    def version(value):
-        ju.save(tmp_path / "value.npz", value)
-        return json.loads(np.load(tmp_path / "value.npz")["header"].tobytes())["version"]
+def header_of(path):
+    return json.loads(np.load(path)["header"].tobytes())
 
-    assert (version(ju.fit_minimax(data, ju.ConstantBasis())), version(model)) == (1, 2)
+
+@pytest.mark.parametrize("path", SAMPLES, ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_released_file_is_saved_again_whole_and_in_the_newest_format(tmp_path, path):
+    wanted = ju.load(path)
+    ju.save(tmp_path / "again.npz", wanted)
+    header = header_of(tmp_path / "again.npz")
+    assert (header["version"], header["value"]["type"]) == (3, header_of(path)["value"]["type"])
+    jax.tree.map(np.testing.assert_array_equal, ju.load(tmp_path / "again.npz"), wanted)
 
 
 def test_saving_keeps_the_permissions_and_names_the_real_path(tmp_path):
