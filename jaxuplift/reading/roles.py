@@ -52,8 +52,7 @@ def require_single_names(**arguments: Any) -> None:
     for argument, name in arguments.items():
         if isinstance(name, bool) or not isinstance(name, Hashable):
             raise ValueError(
-                f"{argument}= takes the name of one column, or None, "
-                f"not {checks.show(listed(name))}."
+                f"{argument}= takes the name of one column, or None, not {name!r:.80}."
             )
 
 
