@@ -1,7 +1,6 @@
-"""What compiling costs: a first run against an earlier release's, and programs for new shapes."""
+"""What compiling costs: `fit` under `jit`, and the programs for new shapes."""
 
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -10,43 +9,17 @@ import numpy as np
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.timing import ROOT, apart, compilations, printed_in, tables
-
-# The first release's README example, and then a warm fit. It prints the seconds of each.
-EXAMPLE = """
-import time
-start = time.perf_counter()
-import jax, pandas as pd, jaxuplift as ju
-(x, y, k), (x_t, t, k_t), *_ = ju.scenarios.SCENARIOS["linear"].draw(seed=0)
-columns = ["age", "income", "visits", "tenure", "basket"]
-sales = pd.DataFrame(x, columns=columns).assign(wave=k, spend=y)
-ads = pd.DataFrame(x_t, columns=columns).assign(wave=k_t, saw_ad=t)
-key = jax.random.key(0)
-data = ju.from_frames(sales, ads, outcome="spend", treatment="saw_ad", population="wave")
-train, holdout = ju.split(key, data)
-model = ju.fit(key, train)
-uplift, (lower, upper) = ju.predict(model, sales), ju.predict_interval(model, sales)
-policy = ju.choose_policy(model, sales, cost=0.5)
-str([model, ju.evaluate(key, model, holdout), ju.evaluate_policy(key, policy, holdout)])
-times = [start, time.perf_counter()]
-for _ in range(4):
-    jax.block_until_ready(ju.fit(key, data))
-    times.append(time.perf_counter())
-print(times[1] - times[0], (times[-1] - times[2]) / 3)
-"""
+from benchmarks.timing import apart, compilations, seconds, tables, warm
+from jaxuplift.scenarios import SCENARIOS
 
 
-def against(earlier, repeats=3):
-    turns = [[printed_in(place, EXAMPLE) for place in (ROOT, earlier)] for _ in range(repeats)]
-    ours, theirs = np.median(turns, axis=0)
-    with tempfile.TemporaryDirectory() as cache:
-        cached = [printed_in(ROOT, EXAMPLE, cache=cache) for _ in range(2)][-1]
-    times = {
-        "the example, in a new process": (ours[0], theirs[0]),
-        "the same, with a filled cache": (cached[0], theirs[0]),
-        "a warm fit": (ours[1], theirs[1]),
-    }
-    return [{"work": w, "ratio": a / b, "s": a, "earlier s": b} for w, (a, b) in times.items()]
+def traced():
+    jax.config.update("jax_enable_compilation_cache", False)
+    key, data = jax.random.key(0), ju.separate_labels(*SCENARIOS["linear"].draw(0)[:2])
+    fit = jax.jit(ju.fit)
+    first = seconds(lambda: fit(key, data))
+    (later,) = warm(lambda: fit(key, data), repeats=3)
+    return {"work": "jit(fit), 20,000 rows", "first call s": first, "warm s": later}
 
 
 def fitted(rows, columns=5):
@@ -80,12 +53,9 @@ def mappings(count):
 
 def main():
     parser = report.options(__doc__)
-    parser.add_argument("--against", type=Path, help="a checkout of an earlier release")
     parser.add_argument("--tables", type=int, default=100)
-    given, results = parser.parse_args(), {}
-    if given.against:
-        results["Against the earlier release"] = against(given.against.resolve())
-    results["New shapes"] = apart(programs)
+    given = parser.parse_args()
+    results = {"Under jit": [apart(traced)], "New shapes": apart(programs)}
     if sys.platform == "linux" and given.tables:
         results["One long process"] = [apart(mappings, given.tables)]
     report.publish(results, given.json)

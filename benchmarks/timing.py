@@ -2,19 +2,14 @@
 
 import contextlib
 import multiprocessing
-import os
 import resource
-import subprocess
 import sys
 import time
 import tracemalloc
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import jax
 import numpy as np
-
-ROOT = Path(__file__).parent.parent
 
 
 def seconds(function):
@@ -74,17 +69,6 @@ def apart(function, *arguments):
     """The function's result, from a new process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def printed_in(checkout, program, *arguments, cache=None):
-    """The numbers that a program prints in a new process, with that checkout's jaxuplift."""
-    settings = {"PYTHONPATH": str(checkout), "JAX_ENABLE_COMPILATION_CACHE": str(bool(cache))}
-    if cache:
-        settings["JAX_COMPILATION_CACHE_DIR"] = cache
-        settings["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
-    command = [sys.executable, "-c", program, *map(str, arguments)]
-    printed = subprocess.check_output(command, cwd=checkout, env=os.environ | settings)
-    return [*map(float, printed.split())]
 
 
 def tables(rows, columns, dtype=np.float32, seed=0, populations=2):

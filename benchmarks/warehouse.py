@@ -16,22 +16,10 @@ import pyarrow.parquet as pq
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.timing import apart, peak_megabytes, printed_in
+from benchmarks.timing import apart, peak_megabytes
 
 COLUMNS, FILE_ROWS, KEY = [f"x{i}" for i in range(20)], 500_000, jax.random.key(0)
 NEEDLE_RATES, NEEDLE_GAIN = np.linspace(0, 0.9, 40), 0.0004
-
-# A warm `fit` of an earlier release, on tables of each of two lengths in memory.
-EARLIER = """
-import sys, time, jax, jaxuplift as ju, pyarrow.dataset as ds
-for rows in map(int, sys.argv[2:]):
-    tables = (ds.dataset(f"{sys.argv[1]}/{name}").head(rows // 2) for name in ("y", "t"))
-    data = ju.from_frames(*tables, "y", "t", "k")
-    for _ in range(2):
-        start = time.perf_counter()
-        jax.block_until_ready(ju.fit(jax.random.key(0), data))
-    print(time.perf_counter() - start)
-"""
 
 
 def features(rng, rows):
@@ -96,10 +84,6 @@ def answer(folder, rows):
     return 1e6 * times[-1] / (rows // 2)
 
 
-def earlier(checkout, folder, sizes=(200_000, 2_000_000)):
-    return 1e6 * np.diff(printed_in(checkout, EARLIER, folder, *sizes))[0] / np.diff(sizes)[0]
-
-
 def needle(folder, rows):
     rates = pd.DataFrame({"k": range(len(NEEDLE_RATES)), "rate": NEEDLE_RATES})
     sales, spend = first_files(folder / "y", rows), ju.cells(rates, rate="rate")
@@ -117,7 +101,6 @@ def main():
     parser = report.options(__doc__)
     parser.add_argument("--rows", type=int, default=50_000_000, help="in the longest case")
     parser.add_argument("--needles", type=int, default=3, help="how many draws of that problem")
-    parser.add_argument("--against", type=Path, help="a checkout of an earlier release")
     given, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -128,8 +111,6 @@ def main():
         more = sum(long[part] - short[part] for part in ("from_frames s", "fit s"))
         costs = {"from_frames and fit": 1e6 * more / (long["rows"] - short["rows"])}
         costs["an answer, per outcome row"] = apart(answer, folder, sizes[0])
-        if given.against:
-            costs["the earlier release's fit"] = earlier(given.against.resolve(), folder)
         results["Each further row"] = [{"work": work, "µs": cost} for work, cost in costs.items()]
     for seed in range(given.needles):
         with tempfile.TemporaryDirectory() as name:
