@@ -25,7 +25,7 @@ def test_from_weighted_rows_it_is_the_reference(key, strata, years, clustered):
         table.assign(w=rng.uniform(0.5, 2, len(table)), store=rng.integers(50, size=len(table)))
         for table in courts(rows=(2000, 3000), years=years)
     ]
-    data = within_courts(*tables, strata, weight="w", cluster="store" * clustered)
+    data = within_courts(*tables, strata, weight="w", cluster="store" if clustered else None)
     clusters = [table.store.to_numpy() for table in tables] if clustered else None
     wanted = courts_reference(*tables, strata, clusters=clusters)
     np.testing.assert_allclose(ju.diagnose(key, data).two_stage[:2], wanted, rtol=1e-4)
