@@ -15,7 +15,7 @@ import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import ROOT, finish, start_python
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def text(page):
@@ -30,7 +30,8 @@ def test_every_public_name_is_documented():
         assert not inspect.isfunction(getattr(ju, name)) or ">>>" in getattr(ju, name).__doc__, name
 
 
-def test_the_citation_has_the_version():
+def test_the_citation_and_the_changelog_have_the_version():
+    assert f"\n## {ju.__version__}\n" in text(ROOT / "CHANGELOG.md")
     assert f"\nversion: {ju.__version__}\n" in text(ROOT / "CITATION.cff")
 
 
