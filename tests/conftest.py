@@ -37,8 +37,8 @@ def pytest_configure():
 def brief_compiling(request):
     """Optimising doubles the time to compile, which a quick test on few rows never repays."""
     small = any(map(request.path.match, FEW_ROWS)) or "x64" in request.fixturenames
-    slow = request.node.get_closest_marker("slow") is not None
-    jax.config.update("jax_disable_most_optimizations", small and not slow)
+    quick = not any(map(request.node.get_closest_marker, ("slow", "release")))
+    jax.config.update("jax_disable_most_optimizations", small and quick)
     yield
     jax.config.update("jax_disable_most_optimizations", False)
 

@@ -50,6 +50,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, names = "\n".join(re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)), {}
     if "pyspark" in code:  # whose Java process keeps its folder and settings until Python exits
+        pytest.importorskip("pyspark")
+        pytest.importorskip("dask")
         assert "avg(treat)" in finish(start_python(code))
         return
     exec(compile(code, page.name, "exec"), names)
@@ -70,7 +72,7 @@ def test_docstring_examples_run(key, draw, data, tmp_path, monkeypatch):
     assert sum(result.failed for result in results) == 0
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
 def test_a_notebook_runs_and_is_stored_with_its_plots(path, tmp_path):
     nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")

@@ -68,6 +68,7 @@ def test_a_function_of_the_host_says_so_under_a_transformation(key, data, model,
         jax.jit(call)(key, data, model)
 
 
+@pytest.mark.slow
 def test_new_lengths_of_table_and_batch_compile_nothing(key, draw, model):
     for size in (1, 200):
         ju.predict_interval(model, draw.x_test[:size])
@@ -110,7 +111,7 @@ print("sharded")
 """
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_rows_may_be_sharded_and_moments_taken_inside_a_shard_map():
     assert "sharded" in finish(start_python(SHARDED, JAX_NUM_CPU_DEVICES="2"))
 
@@ -144,7 +145,7 @@ def test_a_traced_fit_is_the_plain_one(key):
     np.testing.assert_allclose(traced.report.gap_z, plain.report.gap_z, rtol=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_long_fit_brings_little_back_from_the_device(key, monkeypatch):
     data, program, returned = labels(SCENARIOS["linear"].draw(0, 20)), compiling._program, []
 
@@ -172,7 +173,7 @@ def test_a_gradient_through_a_search_is_refused_at_once(key, data, function):
             gradient(1.0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_closed_form_on_a_learned_basis_has_a_gradient(key, draw, model, residual, arms):
     with pytest.raises(ValueError, match="fit has no gradient"):
         jax.grad(jax.jit(lambda data: ju.fit(key, data).alpha[0]), allow_int=True)(residual)
@@ -192,6 +193,7 @@ def test_the_closed_form_on_a_learned_basis_has_a_gradient(key, draw, model, res
     assert rmse(several, arms[0]) < 0.8 * arms[0].uplift_test.std()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", [jax.disable_jit, partial(jax.numpy_dtype_promotion, "strict")], ids=["jit", "dtype"]
 )

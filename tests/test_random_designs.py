@@ -17,7 +17,7 @@ def test_the_options_are_crossed():
         assert pd.crosstab(rows[name], rows.side).to_numpy().min() > 0 or name == "side"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_truth_is_covered():
     count = 200
     found = pd.DataFrame([*map(outcome, range(count))])

@@ -2,8 +2,9 @@ name: CI
 
 on:
   push:
-    branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1" # each Monday
 
 permissions:
   contents: read
@@ -11,7 +12,7 @@ permissions:
 jobs:
   ci:
     runs-on: ubuntu-latest
-    timeout-minutes: 60
+    timeout-minutes: ${{ github.event_name == 'schedule' && 120 || 40 }}
     steps:
       - uses: actions/checkout@v6
       - uses: actions/setup-python@v6
@@ -21,3 +22,6 @@ jobs:
             3.13
             3.11
       - run: .ci/run
+        if: github.event_name != 'schedule'
+      - run: .ci/release
+        if: github.event_name == 'schedule'

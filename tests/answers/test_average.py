@@ -83,7 +83,7 @@ def test_fiellers_interval_is_the_set_that_the_test_accepts():
     np.testing.assert_allclose(found[2:4], accepted[[0, -1]], atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "case",
     [

@@ -5,7 +5,7 @@ import jaxuplift as ju
 from benchmarks.bounds import bounds_and_error
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_bounds_hold_and_their_sampling_terms_fall_as_the_root_of_n(key):
     (small, error), (large, large_error) = (bounds_and_error(key, n, 0) for n in (1000, 100_000))
     for name, bound in small.items():

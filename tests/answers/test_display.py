@@ -16,6 +16,7 @@ def parsed(result):
     return ElementTree.fromstring(f"<div>{result._repr_html_()}</div>")
 
 
+@pytest.mark.slow
 def test_every_table_displays_and_the_users_text_stays_text(key):
     def named(frame):
         frame = frame.assign(
@@ -71,6 +72,7 @@ def test_a_feature_of_whole_strata_differs_only_as_the_tables_do():
     assert imbalance(data)["b"] == pytest.approx(wanted, rel=0.01)
 
 
+@pytest.mark.slow
 def test_balance_is_within_the_strata_and_a_panels_effects(key):
     sales, rulings = (
         f.assign(a=f.a + 20 * f.groupby("court").rate.transform("mean")) for f in courts()

@@ -38,6 +38,7 @@ def test_a_paired_comparison_is_tighter_than_two_evaluations(key, model, holdout
     assert difference.std_error < ours.std_error / 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["linear", "crossing", "weak"])
 def test_diagnose_accepts_identified_designs(key, name):
     diagnosis = ju.diagnose(key, labels(SCENARIOS[name].draw(0)))

@@ -65,6 +65,7 @@ def test_a_projection_on_a_flag_is_the_line_through_two_wald_ratios(key):
         assert line[term].std_error == pytest.approx(error, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["flags", "arms"])
 @pytest.mark.parametrize("spread", [0.0, 0.3])
 def test_a_plan_is_the_references_error_on_tables_with_exactly_its_moments(kind, spread):

@@ -85,7 +85,7 @@ def test_googles_geo_experiment(key):
     assert float(ju.fit(key, data).report.average) == pytest.approx(2.96, abs=0.02)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_intervals_cover_where_the_plain_sandwich_does_not(key):
     draws = [*map(experiment, range(400))]
     found = [ju.average_uplift(key, data_of(regions)) for regions in draws]

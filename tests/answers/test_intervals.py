@@ -103,7 +103,7 @@ def test_far_outside_the_data_the_interval_is_unbounded(draw, model):
         assert np.isinf(ju.predict_interval(model, far)[1]).tolist() == [False, False, True]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("name", "draws"), [("linear", 8), ("small", 40), ("segments", 8)])
 def test_pointwise_errors_are_neither_too_large_nor_too_small(key, name, draws):
     scores = []

@@ -39,6 +39,7 @@ def test_metrics_find_a_known_truth():
     assert ju.auuc(x, y, t) != pytest.approx(-1 / 6, abs=error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("metric", [ju.auuc_gain, ju.qini])
 def test_ties_order_and_offsets(metric):
     score, y, t, *_ = trial(0)

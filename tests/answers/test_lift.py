@@ -272,7 +272,7 @@ def test_the_published_answers_lie_in_the_intervals(key):
     assert packs.lower < -15.6 < packs.upper
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:The placebo test fails")
 @pytest.mark.parametrize("tested", [1, 10])
 def test_the_total_is_covered(key, tested):

@@ -66,7 +66,7 @@ def test_groups_of_an_always_on_budget_have_their_own_residuals(key):
     assert groups[1].std_error < 0.1
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_rates_that_differ_by_noise_alone_have_a_strength_of_about_1(key):
     def strength(seed):
         data = build(*shoppers(seed, lambda d: 0.6, rows=2400), period="week", features=[])
@@ -75,7 +75,7 @@ def test_rates_that_differ_by_noise_alone_have_a_strength_of_about_1(key):
     assert np.mean([strength(seed) ** 2 for seed in range(100)]) == pytest.approx(1, abs=0.42)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_more_tested_regions_than_controls_are_tested_for_one_effect(key):
     def p_value(seed, spread):
         panel = geos(seed, shape=(50, 20), tested=30)

@@ -131,7 +131,7 @@ def test_treatments_that_move_together_are_named_and_the_other_is_estimated(key)
     assert [np.isfinite(average.upper) for average in averages.values()] == [True, False, False]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("name", ["waves", "thresholds"])
 @pytest.mark.filterwarnings("ignore:.*the policies barely differ")
 def test_large_populations_may_each_follow_a_rule_of_their_own(key, name):
@@ -139,7 +139,7 @@ def test_large_populations_may_each_follow_a_rule_of_their_own(key, name):
     assert rmse(ju.fit(key, labels(draw)), draw) < 0.2 * draw.uplift_test.std()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_fit_is_pure_with_many_populations_and_treatments(key):
     draw = study("arms", populations=5, rows=(3000, 1500)).draw(0)
     data = labels(draw)

@@ -91,6 +91,7 @@ def test_a_category_and_a_column_with_blanks_count_as_one_column_each(key):
         ju.plot_explanation(why, row=15)
 
 
+@pytest.mark.slow
 def test_sampled_values_add_up_repeat_and_are_near_the_exact_ones():
     x, model = normal(1000, 20), model_of(rough, 20)
     why = ju.explain(model, x)

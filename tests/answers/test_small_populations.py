@@ -21,6 +21,7 @@ def tables(followed):
     return pd.DataFrame({"k": k, "s": s[k], "y": y}), ads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["rows", "counts"])
 @pytest.mark.parametrize("column", ["none", "shared", "the outcomes'"])
 def test_the_uplift_of_1_is_found(key, route, column):

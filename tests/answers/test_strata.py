@@ -31,6 +31,7 @@ def judged(key):
     return tables, ju.cross_fit(key, within_courts(*tables, BOTH))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["rows", "file", "counts", "file of counts"])
 @pytest.mark.parametrize("kind", DECLARED)
 def test_large_populations_give_the_references_estimate(key, tmp_path, route, kind):
@@ -188,7 +189,7 @@ def test_known_policies_are_centred_within_the_strata(key):
     assert within(ju.average_uplift(key, data), 1, courts_reference(*tables)[1])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_traced_fit_with_strata_is_the_plain_one(key):
     tables = courts(rows=(3000, 3000), years=2, uplift=lambda d: 1 + d.a)
     data, x = within_courts(*tables, BOTH), np.linspace(-2, 2, 9)[:, None]

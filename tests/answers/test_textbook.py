@@ -75,11 +75,12 @@ def each_treatment(found):
 
 
 def crossed():
-    """Every case. The quick third has each pair of a route, a kind and a variant."""
+    """Every case. The quick ones have each variant, and each pair of a route and a kind."""
     for (i, route), (j, kind), (m, variant) in itertools.product(
         *map(enumerate, (ROUTES, KINDS, VARIANTS))
     ):
-        yield pytest.param(route, kind, variant, marks=[pytest.mark.slow] * bool((i + j + m) % 3))
+        is_quick = m == (i * len(KINDS) + j) % len(VARIANTS)
+        yield pytest.param(route, kind, variant, marks=() if is_quick else pytest.mark.slow)
 
 
 @pytest.mark.parametrize(("route", "kind", "variant"), [*crossed()])

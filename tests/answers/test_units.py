@@ -46,6 +46,7 @@ def answers(key, route, y_unit, t_units):
     return found | {"agreement": diagnosis.agreement, "strength": np.log(diagnosis.gap_z)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["rows", "exact rates"])
 def test_no_answer_depends_on_a_unit(key, route):
     wanted = answers(key, route, 1.0, [1.0, 1.0])

@@ -35,6 +35,7 @@ def test_tasks_run_at_once_with_the_callers_settings(x64):
         concurrently(lambda: 1, lambda: 1 / 0)
 
 
+@pytest.mark.slow
 def test_spans_of_a_long_table_count_each_row_once():
     both = tables(rows=(200_003, 131_075))
     data, basis = ju.separate_labels(*both), ju.LinearBasis()

@@ -35,6 +35,7 @@ def test_calibration_is_drawn(ax, evaluation):
     np.testing.assert_array_equal(points.get_ydata(), evaluation.calibration.measured)
 
 
+@pytest.mark.slow
 def test_a_feature_is_drawn_with_its_slope(ax, draw, model):
     slope = np.polyfit(*ju.plot_feature(model, draw.x_test, "x0", ax).lines[0].get_data(), 1)[0]
     assert slope == pytest.approx(0.6, abs=0.15)

@@ -38,7 +38,7 @@ def test_ragged_batches_compile_nothing(key):
     assert seen == []
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_two_parties_get_the_pooled_model(x64, key, draw, tmp_path):
     def sent(value):
         ju.save(tmp_path / "sent.npz", value)

@@ -29,7 +29,7 @@ def test_jtpa_gives_its_wald_ratio(x64):
     assert wald(data) == pytest.approx(1848.829, abs=0.0005)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("sizes", [(9000, 1000, 5000, 5000), (5000, 5000, 1000, 9000)])
 def test_uneven_populations_give_no_bias(key, sizes):
     raw, residual, undivided = [], [], []
@@ -98,7 +98,7 @@ def test_bounds_work_under_vmap_and_report_failure(data):
         fitted((1, -1))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_bounds_handle_100_000_rows(key):
     data = labels(SCENARIOS["logistic"].draw(0, scale=5))
     model = ju.fit_minimax(data, ju.gaussian_basis(key, data), 1e-4, 1e-4, bounds=(-1, 1))

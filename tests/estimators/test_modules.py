@@ -41,7 +41,7 @@ def equinox(dropout, key):
     return nn.Sequential([nn.Linear(5, 32, key=first), *middle, nn.Linear(32, 1, key=last)])
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize("dropout", [0.0, 0.1])
 @pytest.mark.parametrize("library", [linen, nnx, equinox])
 def test_a_real_module_trains(key, draw, residual, library, dropout):

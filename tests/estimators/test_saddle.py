@@ -95,14 +95,14 @@ def test_own_networks_train_and_stop_early(key, draw, residual):
         ju.fit_saddle(key, residual, own, own, optimizer_g=optax.sgd(3.0))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_default_networks_learn_smooth(key):
     draws = [SCENARIOS["smooth"].draw(seed) for seed in range(3)]
     errors = [rmse(ju.fit_saddle(key, ju.residualize(key, labels(d))), d) for d in draws]
     assert np.sqrt(np.mean(np.square(errors))) <= 0.44
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     "name", ["logistic", "linear", "sparse", "segments", "crossing", "conversion"]
 )

@@ -153,7 +153,7 @@ def test_two_processes_share_nothing_but_the_file(key, tmp_path):
     assert rmse(ju.load(tmp_path / "model.npz"), draw) == pytest.approx(rmse(pooled, draw), rel=0.1)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_rates_of_many_populations_work_under_jit(key, regions):
     draw, _ = regions
     rates = ju.fit_rates(key, ju.separate_labels(treatments=draw.treatments))

@@ -94,7 +94,13 @@ def assert_alike(found, wanted, apart, error=0.1):
         assert ours.target == theirs.target
 
 
-@pytest.mark.parametrize("design", DESIGNS)
+@pytest.mark.parametrize(
+    "design",
+    [
+        pytest.param(name, marks=() if name == "two populations" else pytest.mark.release)
+        for name in DESIGNS
+    ],
+)
 def test_each_answer_is_that_of_the_rows_in_memory(key, design):
     tables, options = DESIGNS[design]()
     names = "y", ["t", "mail"] if design == "two treatments" else "t", "k"
@@ -185,6 +191,7 @@ def test_a_rare_outcomes_segment_is_found_from_its_events(key, sample_rows):
     assert np.argmax(jax.device_get(model.report.importance)) == 2
 
 
+@pytest.mark.release
 def test_files_that_are_empty_tiny_or_weightless_and_any_type_of_column(key, tmp_path):
     def typed(d, rng):
         day = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(400, size=len(d)), "D")
@@ -209,6 +216,7 @@ def test_files_that_are_empty_tiny_or_weightless_and_any_type_of_column(key, tmp
         )
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("design", ["report", "panel"])
 def test_a_reports_or_a_panels_rates_and_parts_serve_too(key, design):
     (sales, side), options = DESIGNS[design]()

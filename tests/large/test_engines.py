@@ -57,6 +57,7 @@ def engine(request):
     return table
 
 
+@pytest.mark.release
 def test_two_million_rows_agree_in_memory_and_on_every_engine(key, client, spark, tmp_path):
     import dask.dataframe as dd
 

@@ -25,6 +25,7 @@ def rough():
     return columns, regress(columns, TRUTH + NOISE / 2, 1.0, few, FOLD, Effort(3, 3))
 
 
+@pytest.mark.slow
 def test_refined_rules_have_the_gram_matrix_that_is_claimed_and_fit_better(rough):
     columns, (first, *_) = rough
     problem = Problem(columns.z, (TRUTH + NOISE / 2) / first.unit, WEIGHT, WEIGHT, FOLD)

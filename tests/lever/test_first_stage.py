@@ -102,7 +102,7 @@ def test_the_strength_of_two_populations_is_their_squared_gap_less_its_noise(key
     assert ju.fit_rates(key, data).first_stage.strength[0] == pytest.approx(wanted, rel=0.005)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:.*not identified")
 def test_a_rule_that_both_populations_follow_is_no_lever(key):
     """One population's own fit may learn it better than the common curve does."""

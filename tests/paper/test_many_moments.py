@@ -80,7 +80,7 @@ def test_residual_labels_need_no_sums_per_population(key, regions, arms):
         assert rmse(ju.fit_minimax(found, ridge_f=1e-4), draw) < 0.6 * draw.uplift_test.std()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_sweeps_and_networks_take_many_populations(key, regions, arms):
     draw, data = regions
     residual = ju.residualize(key, data)
@@ -99,7 +99,7 @@ def test_sweeps_and_networks_take_many_populations(key, regions, arms):
         ju.fit_saddle(key, data)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_the_sweep_and_saddle_training_take_several_treatments(key, arms):
     draw, data = arms
     residual = ju.residualize(key, data)
@@ -119,6 +119,7 @@ def test_the_sweep_and_saddle_training_take_several_treatments(key, arms):
     assert np.all(np.mean(errors**2, axis=0) < 0.4 * np.mean(swapped**2, axis=0))
 
 
+@pytest.mark.slow
 def test_the_objective_of_a_batch_is_that_of_its_moments(key, arms):
     residual, rng = ju.residualize(key, arms[1]), np.random.default_rng(0)
     alpha, beta = rng.normal(size=(2, 2, len(residual.encoding.names) + 1))

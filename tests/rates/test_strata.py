@@ -29,7 +29,7 @@ def days(seed):
     return *(table.assign(day=rng.permutation(9000) // 3) for table in tables), "day"
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(("design", "approximation"), [(pairs, 0), (days, 1 / 9)])
 def test_the_own_bias_within_strata_is_the_real_one(key, design, approximation):
     """For additive strata, B leaves out terms of the order of 1 over a population's rows."""

@@ -69,6 +69,7 @@ def test_thresholds_are_found(key):
     assert rmse(ju.fit(key, labels(draw)), draw) < 0.283
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(9000, 1000, 5000, 5000), (5000, 5000, 1000, 9000)])
 def test_uneven_populations_give_no_bias(key, sizes):
     draw = variant("constant", sizes=sizes).draw(0)
@@ -122,7 +123,7 @@ def test_rough_outcomes_do_not_lose_to_a_constant(key, name, seed):
     assert rmse(ju.fit(key, labels(draw)), draw) < 0.75 * draw.uplift_test.std()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_an_effect_through_rare_large_purchases_is_not_clipped_away(key):
     found = []
     for seed in range(25):
@@ -137,7 +138,7 @@ def test_an_effect_through_rare_large_purchases_is_not_clipped_away(key):
         assert standard_errors_from(values, 1) < 3 < standard_errors_from(values, 0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_study_of_tiny_data_sets_is_one_vmap(key):
     scenario = variant("small", policies=(constant(0.9), constant(0.0)))
     draws = [scenario.draw(seed, scale=0.12) for seed in range(20)]
@@ -152,7 +153,7 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
     np.testing.assert_allclose(found[3], study(draws[3][:2]), atol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:.*barely differ")
 def test_the_error_beside_steep_steps_keeps_falling_with_more_rows(key):
     def error(scale):
@@ -168,7 +169,7 @@ def test_200_columns_work(key):
     assert rmse(ju.fit(key, labels(draw)), draw) < 0.7 * draw.uplift_test.std()
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.filterwarnings("ignore:.*far outside")  # as a few rows of its log-normal columns are
 def test_a_wide_skewed_table_beats_a_constant_on_every_draw(key):
     for seed in range(4):

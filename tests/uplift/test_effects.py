@@ -72,7 +72,7 @@ def test_four_regions_with_effects_of_their_own_have_two_degrees_of_freedom(key)
     assert ju.fit(key, data).scope.freedom[0] == pytest.approx(2, rel=0.15)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_intervals_from_five_regions_cover_where_normal_ones_do_not(key):
     draws = 600
     found = [

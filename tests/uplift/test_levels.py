@@ -22,7 +22,7 @@ def test_the_statistic_is_its_sum_over_pairs_of_rows():
     assert found == pytest.approx(pairs.sum() / np.sqrt(2 * np.sum(pairs**2)))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_thin_levels_that_confound_are_named_and_strata_remove_their_bias():
     def average(seed, strata):
         data = with_stores(100, 1000, seed, lean=0.7, strata=strata)
@@ -62,7 +62,7 @@ def test_a_table_longer_than_its_sample_bears_fewer_levels(key, monkeypatch):
         ju.average_uplift(key, build(*map(unloaded, stores([50], 0.8))))
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.parametrize(
     ("design", "options"),
     [

@@ -71,6 +71,7 @@ def test_idle_columns_do_not_weaken_the_first_stage(key):
     assert within(ju.average_uplift(key, data), 1.0, error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "width"), [((5000, 5000), 2000), ((10_000, 1000), 200)])
 def test_many_columns_give_no_holes_by_chance_and_hide_no_real_one(rows, width):
     rng = np.random.default_rng(0)
@@ -81,7 +82,7 @@ def test_many_columns_give_no_holes_by_chance_and_hide_no_real_one(rows, width):
     assert np.flatnonzero(holes.any(axis=(1, 2))).tolist() == [150]
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_wide_table_is_fitted_under_jit(key, wide):
     draw, model = wide
     traced = jax.device_get(jit_once(ju.fit)(key, labels(draw)))
