@@ -36,7 +36,8 @@ model, x = ju.load(sys.argv[1] + "/model"), np.load(sys.argv[1] + "/x.npy")
 np.save(sys.argv[1] + "/found.npy", [ju.predict(model, x), *ju.predict_interval(model, x)])
 print(model)
 """
-    assert str(model) in finish(start_python(code, tmp_path, JAX_PLATFORMS=jax.default_backend()))
+    platforms = os.environ.get("JAX_PLATFORMS", "")  # so that it has the same device as this one
+    assert str(model) in finish(start_python(code, tmp_path, JAX_PLATFORMS=platforms))
     wanted = [ju.predict(model, draw.x_test), *ju.predict_interval(model, draw.x_test)]
     np.testing.assert_array_equal(np.load(tmp_path / "found.npy"), wanted)
 
