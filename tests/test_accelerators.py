@@ -1,4 +1,4 @@
-"""With no accelerator at hand, the kernels must at least lower for one, at full precision."""
+"""The kernels lower for an accelerator at full precision, and its own code paths run on a CPU."""
 
 import re
 
