@@ -49,9 +49,9 @@ def test_links_and_named_tests_exist(page):
 def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code, names = "\n".join(re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)), {}
+    for extra in re.findall(r"^(?:import|from) (dask|lightgbm|pyspark)\b", code, re.MULTILINE):
+        pytest.importorskip(extra)
     if "pyspark" in code:  # whose Java process keeps its folder and settings until Python exits
-        pytest.importorskip("pyspark")
-        pytest.importorskip("dask")
         assert "avg(treat)" in finish(start_python(code))
         return
     exec(compile(code, page.name, "exec"), names)

@@ -103,7 +103,7 @@ def test_no_matrix_of_rows_by_features_is_whole():
         return ju.predict(ju.fit_minimax(data, ju.GaussianBasis(centers, 2.0)), x).sum()
 
     rows, size = 1_000_000, 200
-    shapes = [jax.ShapeDtypeStruct(s, float) for s in ((rows, 3), (rows,), (rows,), (size, 3))]
+    shapes = [jax.ShapeDtypeStruct(s, np.float32) for s in ((rows, 3), (rows,), (rows,), (size, 3))]
     program = jax.jit(jax.value_and_grad(fitted, (1, 3))).lower(*shapes).compile()
     assert program.memory_analysis().temp_size_in_bytes < rows * size * 4 / 5
 
