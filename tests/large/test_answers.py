@@ -12,7 +12,6 @@ import pytest
 import jaxuplift as ju
 from tests.helpers import build, courts, customers, parquet, report_of, shoppers, unloaded, warns
 
-pytestmark = pytest.mark.slow
 ROWS, SHOCKS = 100_000, np.random.default_rng(5).normal(size=10_000)
 
 
@@ -97,8 +96,8 @@ def assert_alike(found, wanted, apart, error=0.1):
 @pytest.mark.parametrize(
     "design",
     [
-        pytest.param(name, marks=() if name == "two populations" else pytest.mark.release)
-        for name in DESIGNS
+        pytest.param(name, marks=pytest.mark.release if i else pytest.mark.slow)
+        for i, name in enumerate(DESIGNS)
     ],
 )
 def test_each_answer_is_that_of_the_rows_in_memory(key, design):
@@ -135,6 +134,7 @@ def test_each_answer_is_that_of_the_rows_in_memory(key, design):
     assert 0.7 < np.median(upper - lower) / width < 2
 
 
+@pytest.mark.release
 def test_a_file_of_rates_has_every_treatment_row(key, tmp_path):
     sales, ads = regions(1000)
     ads = ads.assign(
@@ -152,6 +152,7 @@ def test_a_file_of_rates_has_every_treatment_row(key, tmp_path):
     assert_alike(found, ju.average_uplift(key, build(sales, loaded)), apart=0.25)
 
 
+@pytest.mark.release
 def test_a_model_from_one_part_is_saved_and_scored_on_the_other(key, tmp_path):
     sales, ads = regions(10)
     train, holdout = ju.split(key, build(unloaded(sales), ads))
@@ -166,6 +167,7 @@ def test_a_model_from_one_part_is_saved_and_scored_on_the_other(key, tmp_path):
     assert gain.std_error < wanted / 10
 
 
+@pytest.mark.release
 def test_a_rare_level_has_all_its_rows_and_a_rare_number_a_warning(key):
     sales, ads = regions(
         10, change=lambda d, _: d.assign(plan=d.plan.where(d.index % 700 > 0, "r"))
@@ -177,6 +179,7 @@ def test_a_rare_level_has_all_its_rows_and_a_rare_number_a_warning(key):
         ju.average_uplift(key, large, by=lambda x: np.isin(x[:, 0], unseen))
 
 
+@pytest.mark.release
 def test_a_rare_outcomes_segment_is_found_from_its_events(key, sample_rows):
     """The plain sample holds 80 events, which could show nothing."""
     rng, rows = np.random.default_rng(0), 1_500_000
@@ -231,6 +234,7 @@ def test_a_reports_or_a_panels_rates_and_parts_serve_too(key, design):
     )
 
 
+@pytest.mark.release
 def test_rows_of_a_level_that_the_rates_never_met_leave_the_target(key):
     sales, ads = regions(10)
     sales = sales.assign(y=sales.y + 5 * (sales.plan == "z") * sales.k)
@@ -241,6 +245,7 @@ def test_rows_of_a_level_that_the_rates_never_met_leave_the_target(key):
     assert_alike(found, wanted, apart=0.25)
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("unit", [1e-12, 1e12])
 def test_no_unit_matters(key, unit):
     sales, ads = regions(10, change=weighted, rows=40_000)

@@ -85,6 +85,7 @@ def test_two_million_rows_agree_in_memory_and_on_every_engine(key, client, spark
         assert error < max(errors) + np.ptp(errors)
 
 
+@pytest.mark.release
 def test_a_worker_that_is_killed_during_a_pass_changes_nothing(engine, sample_rows, tmp_path):
     sample_rows(600)
     trigger = tmp_path / "die once"

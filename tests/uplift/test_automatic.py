@@ -163,7 +163,7 @@ def test_the_error_beside_steep_steps_keeps_falling_with_more_rows(key):
     assert error(10) < 0.85 * error(1)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_200_columns_work(key):
     draw = variant("sparse", covariates=normal(200)).draw(0)
     assert rmse(ju.fit(key, labels(draw)), draw) < 0.7 * draw.uplift_test.std()

@@ -58,7 +58,7 @@ def test_only_columns_that_beat_chance_go_first_in_the_rates(populations):
     assert np.all(np.diff(order[7:]) > 0)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_idle_columns_do_not_weaken_the_first_stage(key):
     """The outcome is the rate itself, so all of the error is the treatment side's."""
     problem = sparse_among(1500)
