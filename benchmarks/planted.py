@@ -33,7 +33,12 @@ SOURCES = {
     "cigarettes": Source(
         "cigarettes.csv", "State", "Year", "PacksPerCapita", "State != 'California'", 12
     ),
+    "search": Source("paid_search.csv.gz", "dma", "date", "revenue", "`search stays on` == 1", 28),
+    "jobless": Source("labour.csv.gz", "state", "year", "urate", "year > 0", 10),
+    "hours": Source("labour.csv.gz", "state", "year", "hours", "year > 0", 6),
+    "gdp": Source("gdp.csv.gz", "country", "year", "log_gdp", "year > 0", 10),
 }
+CUTS = 10, 20  # each panel is also cut to so many regions
 
 
 class Planted(NamedTuple):
@@ -79,6 +84,12 @@ def synthetic_differences(outcome, on):
     return on.sum() * (gap[during].mean() - periods @ gap[~during])
 
 
+def scaled_synthetic_differences(outcome, on):
+    """The same on each region over its earlier mean, which is the stronger rival."""
+    size = outcome[:, ~on.any(axis=0)].mean(axis=1)
+    return synthetic_differences(outcome / size[:, None], on) * size[on.any(axis=1)].mean()
+
+
 def lift_of(outcome, on):
     places = pd.DataFrame(np.indices(on.shape).reshape(2, -1).T, columns=["region", "period"])
     sales, spend = (
@@ -91,23 +102,38 @@ def lift_of(outcome, on):
         return ju.lift(jax.random.key(0), data)
 
 
-def summary(name, wide, few, seeds):
+def cut(wide, regions, seed):
+    return wide[np.random.default_rng([seed, 1]).permutation(len(wide))[:regions]]
+
+
+def summary(name, wide, few, seeds, regions=None):
     draws = []
     for seed in tqdm(seeds, name, disable=None):
-        outcome, on, truth = plant(wide, SOURCES[name].length, few, seed)
+        panel = wide if regions is None else cut(wide, regions, seed)
+        outcome, on, truth = plant(panel, SOURCES[name].length, few, seed)
         lift = lift_of(outcome, on)
-        errors = np.array([lift.total.value, synthetic_differences(outcome, on)]) - truth
+        rivals = synthetic_differences(outcome, on), scaled_synthetic_differences(outcome, on)
+        errors = np.array([lift.total.value, *rivals]) - truth
         draws.append(
             [*errors**2, lift.total.lower <= truth <= lift.total.upper, lift.placebo < 0.05]
         )
-    ours, theirs, covered, rejected = np.mean(draws, axis=0)
+    ours, plain, scaled, covered, rejected = np.mean(draws, axis=0)
     return {
         "panel": name,
         "treated": "two" if few else "a quarter",
-        "RMSE of SDID": theirs**0.5,
-        "ours over that": (ours / theirs) ** 0.5,
+        "error over SDID's": (ours / plain) ** 0.5,
+        "scaled SDID's over SDID's": (scaled / plain) ** 0.5,
         "covered": covered,
         "placebo rejects": rejected,
+    }
+
+
+def overall(name, rows):
+    """The mean of the shares, and the geometric mean of the errors."""
+    table = pd.DataFrame(rows).select_dtypes(float)
+    return {"panel": name} | {
+        column: stats.gmean(values) if "SDID" in column else values.mean()
+        for column, values in table.items()
     }
 
 
@@ -143,14 +169,14 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     given, folder = parser.parse_args(), Path(os.environ["JAXUPLIFT_DATA"])
     seeds = range(given.first_seed, given.first_seed + given.draws)
-    rows = [
-        summary(name, read(source, folder), few, seeds)
-        for name, source in SOURCES.items()
-        for few in (True, False)
-    ]
-    overall = pd.DataFrame(rows).mean(numeric_only=True).drop("RMSE of SDID").to_dict()
-    overall["ours over that"] = stats.gmean([row["ours over that"] for row in rows])
-    tables = {"Planted": [*rows, {"panel": "mean"} | overall], "Real": published(folder)}
+    panels = {name: read(source, folder) for name, source in SOURCES.items()}
+    rows = [summary(n, wide, few, seeds) for n, wide in panels.items() for few in (True, False)]
+    means = {"the first four": rows[:8], "the last four": rows[8:], "all": rows}
+    tables = {"Planted": rows + [overall(name, own) for name, own in means.items()]}
+    for regions in CUTS:
+        rows = [summary(n, wide, False, seeds, regions) for n, wide in panels.items()]
+        tables[f"Cut to {regions} regions"] = [*rows, overall("all", rows)]
+    tables["Real"] = published(folder)
     report.publish(tables, given.json)
 
 
