@@ -35,7 +35,8 @@ from jaxuplift.answers.joint import (
     rank_score,
     uplift_curve,
 )
-from jaxuplift.answers.lift import Lift, lift
+from jaxuplift.answers.lift import lift
+from jaxuplift.answers.lift_report import Lift
 from jaxuplift.answers.planning import Plan, plan
 from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
 from jaxuplift.answers.projection import linear_projection

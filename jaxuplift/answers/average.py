@@ -224,7 +224,8 @@ def _by_group(scores: Scores, by: Any, groups: Groups, target: str | None, level
     for _ in treatments:
         own = [Measured(one.estimate, one.error.compact()) for one in islice(found, len(present))]
         estimates = dict(zip(names, (estimate for estimate, _ in own), strict=True))
-        if lone := [label for label, estimate in estimates.items() if np.isinf(estimate.std_error)]:
+        lone = [label for label, estimate in estimates.items() if np.isinf(estimate.std_error)]
+        if lone and cells is None:  # cells with no spend simply have no return
             warn(
                 f"The group(s) {checks.show(lone)} have no standard error: each has too few "
                 "clusters or rows, or no lever."

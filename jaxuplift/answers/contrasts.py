@@ -17,6 +17,7 @@ class Joint(NamedTuple):
     values: np.ndarray
     covariance: np.ndarray
     freedom: float
+    tails: float = 1.0  # the variance of a squared error, over that of a normal one
 
     def correlation(self) -> np.ndarray:
         """Of all the estimates."""
@@ -35,8 +36,8 @@ class Joint(NamedTuple):
         statistic = apart @ np.linalg.pinv(contrast @ self.covariance @ contrast.T) @ apart
         if np.isinf(freedom):
             return float(special.chdtrc(tested, statistic))
-        if are_apart:
-            return float(special.fdtrc(tested, freedom, statistic / tested))
+        if are_apart:  # heavy tails cost degrees of freedom (Box and Andersen, 1955)
+            return float(special.fdtrc(tested / self.tails, freedom, statistic / tested))
         # Hotelling's correction, for a covariance that rests on few clusters or populations.
         if (left := freedom - tested + 1) < 1:
             return None
@@ -50,7 +51,8 @@ def jointly(scores: Scores, measured: Sequence[Measured], limit: float) -> Joint
     values = np.array([one.estimate.value for one in kept])
     if len(kept) < 2:
         return Joint(is_bounded, values, np.eye(len(kept)), np.inf)
-    return Joint(is_bounded, values, *scores.joint_covariance([one.error for one in kept]))
+    errors = [one.error for one in kept]
+    return Joint(is_bounded, values, *scores.joint_covariance(errors), scores.joint_tails(errors))
 
 
 def of_treatments(scores: Scores, measured: Sequence[Measured]) -> Any:

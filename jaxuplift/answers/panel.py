@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate, ratio_estimate
+from jaxuplift.answers.estimate import Estimate, critical_value
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.terms import Measured, Term
 from jaxuplift.arrays.groups import group_sums
@@ -26,8 +26,11 @@ class PanelError(NamedTuple):
 
 
 def estimate_of(value: float, errors: RegionErrors, target: str, level: float) -> Estimate:
-    covariance = np.diag([errors.std_error() ** 2, 0])
-    return ratio_estimate(value, 1, covariance, target, level, errors.freedom)
+    """Where the interval spans a possible bias, the standard error is one that gives its width."""
+    critical, value = float(critical_value(level, errors.freedom)), float(value)
+    below, above = errors.reach(critical)
+    std_error = (below + above) / (2 * critical)
+    return Estimate(value, std_error, value - below, value + above, target, level)
 
 
 class PanelScores(Scores):
@@ -86,6 +89,16 @@ class PanelScores(Scores):
             PanelError(weights, errors),
         )
 
+    def target(self, treatments: Sequence[int], within: Any = 1.0) -> str:
+        """Periods with too few controls have no mass here, but they are rows of the table."""
+        weight = np.asarray(self.data.outcome_table().weight) * within
+        return (
+            "trimmed rows" if weight @ (self.mass == 0) > 0 else super().target(treatments, within)
+        )
+
+    def joint_tails(self, errors: Sequence[Any]) -> float:
+        return float(np.median([error.regions.tails() for error in errors]))
+
     def joint_covariance(self, errors: Sequence[Any]) -> tuple[np.ndarray, float]:
         regions = [error.regions for error in errors]
         return covariance_of(regions), float(np.median([error.freedom for error in regions]))
@@ -102,7 +115,9 @@ def per_unit_in(
     residual = comparison.residuals(uplift)
     errors = comparison.errors(own.contrasts[treatment], residual, own.value[: len(own.strength)])
     estimate = estimate_of(own.value[treatment], errors, TESTED, level)
-    if not is_identified(own.strength[treatment]):
+    if not own.strength[treatment]:  # nothing was added, or only together with another treatment
+        estimate = Estimate(np.nan, np.inf, -np.inf, np.inf, TESTED, level)
+    elif not is_identified(own.strength[treatment]):
         estimate = estimate.unbounded()
     return Measured(estimate, PanelError(np.zeros(0), errors))
 

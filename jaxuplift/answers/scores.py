@@ -236,6 +236,10 @@ class Scores:
             return total, min(freedom, left)
         return clustered, left
 
+    def joint_tails(self, errors: Sequence[Any]) -> float:
+        """The variance of the estimates' squared errors, over that of normal ones."""
+        return 1.0
+
     def joint_covariance(self, errors: Sequence[Any]) -> tuple[np.ndarray, float]:
         """`covariance`, of two or more estimates that are to be compared."""
         along = np.pad([1.0, -1.0], (0, len(errors) - 2))

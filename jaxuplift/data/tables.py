@@ -104,6 +104,9 @@ class SeparateLabels:
     nested: bool = dataclasses.field(default=False, metadata={"static": True})
     # With strata, what has a rate of its own: a population and its nested and crossed levels.
     units: Values | None = None
+    # What the user has said of a panel's outcome rows: see `from_frames`.
+    rows: str = dataclasses.field(default="counted", metadata={"static": True})
+    absent: int | str | None = dataclasses.field(default=None, metadata={"static": True})
 
     def __repr__(self) -> str:
         shapes = [f"{name} {np.shape(table.x)}" for name, table in self.tables().items()]

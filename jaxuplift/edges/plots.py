@@ -9,7 +9,7 @@ from jaxuplift.answers.diagnosis import Diagnosis
 from jaxuplift.answers.evaluation import Evaluation
 from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std_error_of
 from jaxuplift.answers.joint import Curve
-from jaxuplift.answers.lift import Lift
+from jaxuplift.answers.lift_report import Lift
 from jaxuplift.answers.sensitivity import Sensitivity
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Values, as_columns

@@ -9,13 +9,16 @@ from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data.status import STRONGEST, is_identified
+from jaxuplift.panels.biases import Bias, placebo_test, selection
 from jaxuplift.panels.grid import Grid
 from jaxuplift.panels.kriging import Kriging, fit_kriging
-from jaxuplift.panels.placebos import RegionErrors, RegionParts, placebo_test, region_errors
+from jaxuplift.panels.launches import cells_of_each
+from jaxuplift.panels.placebos import RegionErrors, RegionParts, region_errors
 from jaxuplift.panels.two_way import TwoWay, two_way
 from jaxuplift.rates.fitting import Rates
 
 _ROUNDING = 1e-5  # of the rates that a contrast adds up: what float32 leaves where they cancel
+_NO_PART = 1e-3  # of the largest weight on a tested region: one with less is not in the estimate
 
 
 class PanelRowRates(NamedTuple):
@@ -25,11 +28,12 @@ class PanelRowRates(NamedTuple):
     group: np.ndarray  # each row's among the fitted rates' errors
     value: np.ndarray  # (rows, treatments)
     own_bias: np.ndarray  # (rows, treatments, treatments): their covariance with the cell's mean
+    people: np.ndarray | float = 1.0  # what each row's rate has been multiplied by
 
     def variances(self, exposure: np.ndarray) -> np.ndarray:
         """By region, that of a sum of the rates with these weights by row and treatment."""
         errors, regions = self.fitted.errors, len(self.fitted.encoding.populations)
-        sums = group_sums(exposure, self.group, len(errors.step))
+        sums = group_sums((self.people * exposure.T).T, self.group, len(errors.step))
         return np.bincount(self.fitted.owners(), errors.group_variances(sums[:, :, None]), regions)
 
 
@@ -51,8 +55,11 @@ class Comparison(NamedTuple):
     treatment: np.ndarray  # (rows, treatments): the rates, likewise
     kriging: Kriging
     added: np.ndarray  # (regions, periods, treatments): the rates less their prediction
+    own: np.ndarray  # (regions, periods, treatments): the cells in which each was tested
     placebo: float
     actual: np.ndarray  # (regions, periods): the mean outcome
+    chosen: np.ndarray  # (regions, periods): what the choice of the tested regions puts into that
+    biases: list[Bias]  # and what else may be in it
     whole: Any = None  # the PerUnit of all cells
     # If the rows are a sample with the table's means in each cell: the part of the noise within the
     # cells that is left in the table.
@@ -65,11 +72,15 @@ class Comparison(NamedTuple):
     def placebo_or_none(self) -> float | None:
         return None if np.isnan(self.placebo) else float(self.placebo)
 
+    def cell_outcomes(self) -> np.ndarray:
+        return self.grid.means(self.outcome) - self.chosen
+
     def targets(self, effects: TwoWay) -> np.ndarray:
         """For each treatment, the weights on the cells' differences that make its instrument.
 
-        A tested cell counts by its size, and is shared among the treatments as its region's amounts
-        so far are. If the budget is always on, the instrument is what the effects leave of it.
+        A tested cell counts by its size. It is shared among the treatments that were tested in it,
+        as its region's amounts so far are. If the budget is always on, the instrument is what the
+        effects leave of it.
         """
         if self.is_always_on:
             rates = np.moveaxis(self.grid.means(self.treatment), 2, 0)
@@ -77,8 +88,8 @@ class Comparison(NamedTuple):
             return varies * np.stack([effects.weight * effects.residuals(rate) for rate in rates])
         size = self.grid.size * self.grid.tested
         so_far = np.abs(np.cumsum(size[:, :, None] * self.added, axis=1))
-        so_far = ratio(so_far, so_far.max(axis=(0, 1))) + _ROUNDING**2
-        return np.moveaxis(so_far / so_far.sum(axis=2, keepdims=True), 2, 0) * size
+        so_far = self.own * (ratio(so_far, so_far.max(axis=(0, 1))) + _ROUNDING**2)
+        return np.moveaxis(ratio(so_far, so_far.sum(axis=2, keepdims=True)), 2, 0) * size
 
     def own_bias(self, effects: TwoWay) -> np.ndarray:
         """At each row, the covariance of the rates with an instrument that has seen their noise."""
@@ -113,7 +124,7 @@ class Comparison(NamedTuple):
         solver = np.linalg.pinv(response / np.outer(left, right), _ROUNDING) / np.outer(right, left)
         contrasts = np.tensordot(solver, contrasts, 1)
         is_solved = np.isclose(np.diag(solver @ response), 1, 1e-3)[: len(targets)]
-        value = np.tensordot(contrasts, grid.means(self.outcome), 2)
+        value = np.tensordot(contrasts, self.cell_outcomes(), 2)
         return PerUnit(value, contrasts, is_solved * self._strengths(contrasts))
 
     def _strengths(self, contrasts: np.ndarray) -> np.ndarray:
@@ -154,14 +165,17 @@ class Comparison(NamedTuple):
         usual = ratio(*(grid.by_region(~tested * grid.weight * v) for v in (inner**2, 1)))
         excess = grid.by_region(tested * (on_cells * inner) ** 2)
         excess = np.maximum(excess - usual * grid.by_region(tested * on_cells**2), 0)
+        on_test = np.abs(contrast * grid.tested).sum(axis=1)
         parts = RegionParts(
             contrast,
-            value=np.sum(contrast * grid.means(residual), axis=1) + by_region,
-            dose=np.sum(contrast * grid.tested * amounts, axis=1),
+            value=self.kriging.parts(contrast, grid.means(residual)) + by_region,
+            dose=np.sum(contrast * grid.tested * amounts, axis=1)
+            * (on_test > _NO_PART * on_test.max()),
             row_variance=grid.by_region((on_rows * inner) ** 2),
             tested_variance=excess + self.rates.variances((on_cells + on_rows)[:, None] * uplift),
         )
-        return region_errors(self.kriging, parts, is_total=is_total)
+        errors = region_errors(self.kriging, parts, is_total=is_total)
+        return errors._replace(biases=np.reshape([b.of(contrast) for b in self.biases], (-1, 3)))
 
     def within_cells(
         self, on_rows: np.ndarray, sums: np.ndarray, levers: np.ndarray
@@ -198,21 +212,40 @@ def without_effects(values: np.ndarray, grid: Grid, effects: TwoWay) -> np.ndarr
 def compared(
     grid: Grid, rates: PanelRowRates, y: np.ndarray, outcome: np.ndarray, treatment: np.ndarray
 ) -> Comparison:
-    design = grid.means(y), grid.size, grid.tested
-    placebo, gross = placebo_test(grid.means(outcome), *design), np.abs(rates.value).max(axis=0)
+    actual, gross = grid.means(y), np.abs(rates.value).max(axis=0)
+    placebo = placebo_test(grid.means(outcome), actual, grid.size, grid.tested)
 
-    def with_shocks_of(values: np.ndarray) -> Comparison:
-        kriging = fit_kriging(grid.means(values), *design)
+    def net_of(effects: np.ndarray) -> Comparison:
+        """The levels and the shocks are those of the outcome without these effects per unit."""
+        values, without = (
+            grid.means(outcome - treatment @ effects),
+            grid.means(rates.value @ effects),
+        )
+        kriging = fit_kriging(values, actual - without, grid.size, grid.tested)
         added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
         added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
-        found = Comparison(grid, rates, outcome, treatment, kriging, added, placebo, design[0])
+        chosen, biases = selection(kriging, actual, grid.tested)
+        biases += placebo.carried_forward(kriging, grid.tested)
+        found = Comparison(
+            grid=grid,
+            rates=rates,
+            outcome=outcome,
+            treatment=treatment,
+            kriging=kriging,
+            added=added,
+            own=cells_of_each(added, grid, actual),
+            placebo=placebo.p_value,
+            actual=actual,
+            chosen=chosen,
+            biases=biases,
+        )
         return found._replace(whole=found.per_unit())
 
-    found = with_shocks_of(outcome)
+    found = net_of(0 * gross)
     if not (found.is_always_on and is_identified(found.whole.strength).any()):
         return found
-    # An always-on budget's effect would pass for noise, and the weights would then favour regions
-    # in which it happens to be small. So this is two-step generalised least squares. An effect
-    # that is not identified is wild, and would put the rates' noise into the weights.
-    effects = found.whole.value * is_identified(found.whole.strength)
-    return with_shocks_of(outcome - treatment @ effects)
+    # An always-on budget's effect would pass for noise and for a part of the level. The weights
+    # would then favour regions in which it happens to be small. So this is two-step generalised
+    # least squares. An effect that is not identified is wild, and would put the rates' noise into
+    # the weights.
+    return net_of(found.whole.value * is_identified(found.whole.strength))

@@ -25,13 +25,15 @@ _FEWEST_REGIONS = 8  # for a regression across them
 def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
     grid, rows = comparison.grid, inputs(data, "outcomes")
     assert rows.strata is not None
+    if data.encoding.tested is None and not comparison.is_always_on:
+        _check_launches(comparison)
     has_weight, covered = rows.weight > 0, has_rate(data)
     if data.annex("outcomes").cell is None and (lacking := has_weight & ~covered).any():
         yield (
             f"{lacking.sum():,} outcome row(s), {lacking.mean():.1%} of all, are in cells with no "
             "treatment row, and are left out. Longer periods would keep them."
         )
-    if (dropped := has_weight & covered & (grid.weight == 0)).any():
+    if (dropped := has_weight & covered & ~np.isin(rows.strata[:, 0], grid.periods)).any():
         periods = data.encoding.strata[0].levels
         yield (
             f"The period(s) {checks.show(periods[s] for s in np.unique(rows.strata[dropped]))} "
@@ -46,42 +48,39 @@ def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
     if comparison.placebo < _CHANCE:
         yield (
             f"The placebo test fails (p = {number(comparison.placebo, 2)}): the tested regions "
-            "were drifting from the controls before the test, so the estimate holds that drift "
-            "too. Check the launch dates, or use control regions that are more alike."
+            "were drifting from the controls before the test, and the intervals are wider by that "
+            "drift. Check the launch dates, or use control regions that are more alike."
         )
-    if data.encoding.tested is None and not comparison.is_always_on:
-        yield from _uncertain_launches(comparison)
 
 
-def _uncertain_launches(comparison: Comparison) -> Iterator[str]:
+def _check_launches(comparison: Comparison) -> None:
+    """For Poisson's counts, the squared rate over its variance is the number of treated rows."""
     grid, rates = comparison.grid, comparison.rates
     tested = grid.weight * grid.at_rows(grid.tested)
     noise = tested @ diagonals(rates.own_bias)
-    if np.all(
-        tested @ rates.value**2 - noise < _FEW_EXPOSED * noise
-    ):  # Poisson's count is that ratio
-        yield (
+    if np.all(tested @ rates.value**2 - noise < _FEW_EXPOSED * noise):
+        raise ValueError(
             f"The tested cells have under {_FEW_EXPOSED} treated rows each, so a region's first "
-            "exposure may be seen late, and the lift be too small. Mark the test with tested=."
+            "exposure may be seen late, and the lift would be too small. Mark the test with "
+            "tested=."
         )
 
 
-def hidden_periods(
+def refuse_hidden_periods(
     data: SeparateLabels, rate: np.ndarray, residual: np.ndarray, weight: np.ndarray
-) -> Iterator[str]:
-    """Whether a report is a panel, in whose earlier periods the later rates predict the outcome.
+) -> None:
+    """Refuse a report that is a panel, whose later rates predict its earlier outcomes.
 
     All are by outcome row. The test is the classical one, across the regions.
     """
     for name, period, region in _candidates(data):
         if any(_is_contradicted(period, region, own, residual, weight) for own in rate.T):
-            yield (
-                f"The report looks like a panel: its rates differ only at later values of {name}, "
-                "yet the populations' outcomes follow those rates at the earlier values already. "
-                "The estimate counts that difference as uplift. Pass that column as period=, with "
-                "the region alone as population=."
+            raise ValueError(
+                f"The report is a panel: its rates differ only at later values of {name}, yet the "
+                "populations' outcomes follow those rates at the earlier values already. That "
+                "difference would pass for uplift. Pass that column as period=, with the region "
+                "alone as population=."
             )
-            return
 
 
 def _candidates(data: SeparateLabels) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:

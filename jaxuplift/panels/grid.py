@@ -7,16 +7,17 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import Values
+from jaxuplift.arrays.values import Values, local
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import SeparateLabels
 
-# A period's regression has two terms, and with one degree of freedom left no interval is of use.
-FEWEST_CONTROLS = 4
+# A period's regression has two terms, and an interval needs a degree of freedom beyond those.
+FEWEST_CONTROLS = 3
 # Two earlier periods give a region's level and one change. The placebo test takes a third.
 FEWEST_EARLIER = 3
+_FEWEST_LINKS = 2  # regions that two periods share, which carry a line from one to the other
 
 
 class Grid(NamedTuple):
@@ -25,6 +26,7 @@ class Grid(NamedTuple):
     size: np.ndarray  # (regions, periods): the sum of those weights
     tested: np.ndarray  # (regions, periods): none is, if the budget is always on
     periods: np.ndarray  # their positions among the encoding's. Those with no cell are left out
+    unit: float  # the weight in the table of a row whose weight is 1 here
 
     def sums(self, values: Values) -> np.ndarray:
         sums = group_sums(np.asarray(values, float), self.cell, self.size.size)
@@ -53,27 +55,56 @@ def has_rate(data: SeparateLabels) -> np.ndarray:
     return np.asarray(annex.unit if annex.cell is None else annex.cell) >= 0
 
 
-def grid_of(data: SeparateLabels) -> Grid:
-    """Periods with too few untested regions are left out. A design that cannot work is refused."""
-    rows, encoding = inputs(data, "outcomes"), data.encoding
-    assert rows.strata is not None
-    shape = len(encoding.populations), len(encoding.strata[0].levels)
-    cell = np.ravel_multi_index((rows.population, rows.strata[:, 0]), shape)
-    weight = np.asarray(rows.weight) * has_rate(data)
-    size = np.bincount(cell, weight, shape[0] * shape[1]).reshape(shape)
-    marks, tested = data.annex("outcomes").tested, np.zeros(shape, bool)
-    if marks is not None:
-        tested.flat[cell[np.asarray(marks) & (weight > 0)]] = True
+def cells_of_rows(data: SeparateLabels, name: str) -> np.ndarray:
+    """Each row's position among all the encoding's regions by periods."""
+    region, period = np.asarray(data.tables()[name].population), data.annex(name).strata
+    return region * len(data.encoding.strata[0].levels) + np.asarray(period)[:, 0]
 
-    controls = np.sum((size > 0) & ~tested, axis=0)
+
+def on_the_grid(data: SeparateLabels, values: Values) -> np.ndarray:
+    """The sums of values by outcome row, as all the encoding's regions by periods."""
+    shape = len(data.encoding.populations), len(data.encoding.strata[0].levels)
+    return np.bincount(cells_of_rows(data, "outcomes"), values, shape[0] * shape[1]).reshape(shape)
+
+
+class ZeroCells(NamedTuple):
+    """Cells that have no row because nobody bought. Both are all regions by periods."""
+
+    is_zero: np.ndarray
+    is_tested: np.ndarray
+
+
+def grid_of(data: SeparateLabels, zeros: ZeroCells | None = None) -> Grid:
+    """Periods with too few untested regions are left out. A design that cannot work is refused.
+
+    Any `zeros` count as recorded, though their size is 0.
+    """
+    rows, regions = inputs(data, "outcomes"), data.encoding.populations
+    assert rows.strata is not None
+    weight, marks = np.asarray(rows.weight) * has_rate(data), data.annex("outcomes").tested
+    size = on_the_grid(data, weight)
+    recorded, tested = size > 0, on_the_grid(data, weight * np.asarray(marks, bool)) > 0
+    if zeros is not None:
+        recorded, tested = recorded | zeros.is_zero, tested | (zeros.is_zero & zeros.is_tested)
+
+    controls = np.sum(recorded & ~tested, axis=0)
     compared = controls >= FEWEST_CONTROLS
     _check_controls(controls, tested.sum(axis=0) > 0, always_on=marks is None)
-    copies = 1 if rows.copies is None else rows.copies
-    unit, period = weight.sum() / np.sum(copies * (weight > 0)), rows.strata[:, 0]
-    size, tested = size[:, compared] / unit, tested[:, compared]
-    _check_earlier_periods((size > 0) & ~tested, tested, encoding.populations)
-    cell = rows.population * compared.sum() + np.maximum(np.cumsum(compared) - 1, 0)[period]
-    return Grid(cell, weight * compared[period] / unit, size, tested, np.flatnonzero(compared))
+    untested, tested = (recorded & ~tested)[:, compared], tested[:, compared]
+    _check_earlier_periods(untested, tested, regions)
+    _check_links(untested, tested, regions)
+
+    copies, period = 1 if rows.copies is None else rows.copies, rows.strata[:, 0]
+    usual = weight.sum() / np.sum(copies * (weight > 0))
+    in_table = np.asarray(local(data.outcome_table()).mass, float).sum() / rows.weight.sum()
+    return Grid(
+        cell=rows.population * compared.sum() + np.maximum(np.cumsum(compared) - 1, 0)[period],
+        weight=weight * compared[period] / usual,
+        size=size[:, compared] / usual,
+        tested=tested,
+        periods=np.flatnonzero(compared),
+        unit=float(in_table * usual),
+    )
 
 
 def _check_controls(controls: np.ndarray, has_test: np.ndarray, always_on: bool) -> None:
@@ -86,7 +117,8 @@ def _check_controls(controls: np.ndarray, has_test: np.ndarray, always_on: bool)
         raise ValueError(
             f"There are too few control regions: at most {most} in a period of the test, where "
             f"{FEWEST_CONTROLS} are needed. If the report omits regions with no delivery, pass "
-            "unlisted=0 to cells."
+            "unlisted=0 to cells. If the controls had some of the treatment too, mark only the "
+            "test's own cells with tested=."
         )
     if (periods := np.sum(controls >= FEWEST_CONTROLS)) < FEWEST_EARLIER and always_on:
         raise ValueError(
@@ -109,24 +141,25 @@ def _check_earlier_periods(
     )
     raise ValueError(
         f"The region(s) {listed} {fault}. Add earlier periods, or remove those regions. If the "
-        "report omits periods with no delivery, pass unlisted=0 to cells. If a budget was running "
-        "before the test, mark only the test's own cells with tested=."
+        "report omits periods with no delivery, pass unlisted=0 to cells, and if the outcomes omit "
+        "their zeros, absent=0 to from_frames. If a budget was running before the test, mark only "
+        "the test's own cells with tested=."
     )
+
+
+def _check_links(untested: np.ndarray, tested: np.ndarray, regions: Sequence[Label]) -> None:
+    """A tested cell needs controls that were also recorded in an untested period of its region."""
+    untested = untested.astype(np.float32)
+    are_linked = untested.T @ untested >= _FEWEST_LINKS  # periods by periods
+    if (cut_off := np.any(tested & (untested @ are_linked == 0), axis=1)).any():
+        raise ValueError(
+            "No control regions link the test to the earlier periods of the region(s) "
+            f"{checks.show(regions[r] for r in np.flatnonzero(cut_off).tolist())}: {_FEWEST_LINKS} "
+            "must be recorded, and untested, at both times. Add the controls' earlier periods."
+        )
 
 
 def nearest_earlier(observed: np.ndarray) -> np.ndarray:
     """For each cell, its region's latest observed period up to then, or else its first."""
     periods = np.where(observed, np.arange(observed.shape[1]), observed.argmax(axis=1)[:, None])
     return np.maximum.accumulate(periods, axis=1)
-
-
-def before_any_test(untested: np.ndarray, tested: np.ndarray) -> np.ndarray:
-    """The cells that describe a region. Where possible, their periods are the same for all."""
-    shared = untested & ~tested.any(axis=0)
-    return np.where(shared.sum(axis=1, keepdims=True) >= FEWEST_EARLIER - 1, shared, untested)
-
-
-def levels(outcome: np.ndarray, size: np.ndarray, tested: np.ndarray) -> np.ndarray:
-    """Each region's mean outcome before any test."""
-    weight = size * before_any_test((size > 0) & ~tested, tested)
-    return ratio(np.sum(weight * outcome, axis=1), weight.sum(axis=1))

@@ -9,16 +9,15 @@ they give a model of the variance, which is carried over to the tested regions (
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from jaxuplift.arrays.linalg import effective_size, mean, normalised, ratio
-from jaxuplift.panels.grid import FEWEST_CONTROLS, FEWEST_EARLIER
-from jaxuplift.panels.kriging import Kriging, fit_kriging
+from jaxuplift.panels.kriging import Kriging
 from jaxuplift.panels.shocks import size_scores
 
 # Of a slope of the log variance, on log σ_r and on size. With few controls, the slopes stay near 0.
 _PRIOR_SPREAD = 0.5
 _SCORING_STEPS, _LONGEST_STEP = 25, 1.0
+_LEAST_SEEN = 1e-6  # of a control's variance: with less, a regression goes right through it
 _FEWEST_SCATTERED = 3  # degrees of freedom among the tested regions: fewer only add noise
 
 
@@ -36,24 +35,53 @@ class RegionErrors(NamedTuple):
     sizes: np.ndarray  # the standard deviation of each region's part
     placebos: np.ndarray  # the control regions' parts as standard scores, and 0 for the others
     freedom: float
+    # (findings, 3): the least and the most bias that each may give, and the farther one's error
+    biases: np.ndarray = np.zeros((0, 3))
 
     def std_error(self) -> float:
+        """Of the sampling alone."""
         return float(np.linalg.norm(self.sizes))
+
+    def reach(self, critical: float) -> tuple[float, float]:
+        """How far an interval goes below the estimate, and how far above it."""
+        least, most, error = self.biases.T
+        below, above = (
+            bias.clip(0).sum() + critical * np.sqrt(self.std_error() ** 2 + (bias > 0) @ error**2)
+            for bias in (most, -least)
+        )
+        return float(below), float(above)
+
+    def tails(self) -> float:
+        """The variance of the placebos' squares, over that of normal ones. It is at least 1."""
+        return _tails(self.placebos[self.placebos != 0] ** 2)
+
+
+def _tails(squares: np.ndarray) -> float:
+    return max(float(np.var(squares)) / 2, 1) if len(squares) else 1
 
 
 def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = False) -> RegionErrors:
     """A total lacks the `tested_variance`, although the tested regions' parts scatter by it."""
-    expected = kriging.variances(parts.contrast) + parts.row_variance
+    expected, seen = (own + parts.row_variance for own in kriging.variances(parts.contrast))
     tested_variance = ~kriging.is_control * parts.tested_variance
-    is_placebo = kriging.is_control & (expected > 0)
-    scores = is_placebo * ratio(kriging.inflation * parts.value, np.sqrt(expected))
+    is_placebo = kriging.is_control & (seen > _LEAST_SEEN * expected)
+    scores = is_placebo * ratio(parts.value, np.sqrt(seen.clip(0)))
     if not scores.any():
         return RegionErrors(np.sqrt((not is_total) * tested_variance), scores, np.inf)
     factor, freedom = _variance_model(kriging, scores, is_placebo, expected)
     variances = factor * expected + (not is_total) * tested_variance
 
-    own, excess, own_freedom = _own_scatter(kriging, parts, factor * expected + tested_variance)
-    if excess > 1:
+    if kriging.is_control[kriging.hidden.any(axis=1)].all():  # no region stands apart as tested
+        own, own_freedom = is_placebo, is_placebo.sum() - 2.0
+        scatter, usual = expected * scores**2, own * factor * expected
+    else:
+        own = (parts.dose != 0) & ~kriging.is_control
+        scatter, usual, own_freedom = _own_scatter(
+            kriging, parts, own, factor * expected + tested_variance
+        )
+    excess = ratio(scatter.sum(), usual.sum())
+    if excess > 1 and own_freedom >= _FEWEST_SCATTERED:
+        own_freedom = min(own_freedom, float(effective_size(usual)))
         variances = np.where(own, excess, 1) * variances
         share = normalised(variances) @ own
         freedom = 1 / (share**2 / own_freedom + (1 - share) ** 2 / freedom)
@@ -76,44 +104,36 @@ def _variance_model(
     for _ in range(_SCORING_STEPS):
         step = solver @ (x.T @ (square / np.exp(x @ slopes) - 1) / 2 - prior @ slopes)
         slopes += step / max(np.abs(design @ step).max() / _LONGEST_STEP, 1)
-    factor = np.exp(design @ slopes)
+    # The slopes have used up some of the placebos, as in restricted likelihood (Verbyla, 1993).
+    used = len(slopes) - 1 - np.trace(solver @ prior)
+    factor = np.exp(design @ slopes) * len(square) / (len(square) - used)
     gradient = normalised(factor * expected) @ design
-    tails = max(np.var(square / factor[is_placebo]) / 2, 1)
-    return factor, min(2 / (tails * gradient @ solver @ gradient), max(len(square) - 2, 1))
+    tails = _tails(square / factor[is_placebo])
+    freedom = min(2 / (tails * gradient @ solver @ gradient), len(square) - 2)
+    return factor, max(freedom, 1)
 
 
 def _own_scatter(
-    kriging: Kriging, parts: RegionParts, variances: np.ndarray
-) -> tuple[np.ndarray, float, float]:
-    """The tested regions, their scatter over what the model expects, and its degrees of freedom.
+    kriging: Kriging, parts: RegionParts, own: np.ndarray, variances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """Each tested region's squared part, what the model expects of it, and their freedom.
 
     Real effects are no error. So it is the scatter about an effect per unit that may differ by
     launch date, and grow with a region's level.
     """
-    if kriging.is_control[kriging.hidden.any(axis=1)].all():  # no region stands apart as tested
-        own = variances > 0
-        scatter, expected, freedom = (
-            (kriging.inflation * parts.value) ** 2,
-            variances,
-            own.sum() - 2,
-        )
-    else:
-        own, launch = (parts.dose != 0) & ~kriging.is_control, kriging.hidden.argmax(axis=1)
-        z, dose = (own * ratio(v, np.sqrt(variances)) for v in (parts.value, parts.dose))
+    launch = kriging.hidden.argmax(axis=1)
+    z, dose = (own * ratio(v, np.sqrt(variances)) for v in (parts.value, parts.dose))
 
-        def on_dose(values: np.ndarray) -> np.ndarray:
-            return dose * ratio(*(np.bincount(launch, dose * v)[launch] for v in (values, dose)))
+    def on_dose(values: np.ndarray) -> np.ndarray:
+        return dose * ratio(*(np.bincount(launch, dose * v)[launch] for v in (values, dose)))
 
-        by_level = dose * kriging.effects.covariates[:, 1]
-        by_level = by_level - on_dose(by_level)
-        by_level = ratio(by_level, float(np.linalg.norm(by_level)))
-        leverage = ratio(dose**2, np.bincount(launch, dose**2)[launch]) + by_level**2
-        scatter = variances * (z - on_dose(z) - by_level * (by_level @ z)) ** 2
-        expected = own * variances * np.maximum(1 - leverage, 0)
-        freedom = own.sum() - len(np.unique(launch[own])) - 1
-    if freedom < _FEWEST_SCATTERED:
-        return own, 0.0, np.inf
-    return own, ratio(scatter.sum(), expected.sum()), min(freedom, float(effective_size(expected)))
+    by_level = dose * kriging.effects.covariates[:, 1]
+    by_level = by_level - on_dose(by_level)
+    by_level = ratio(by_level, float(np.linalg.norm(by_level)))
+    leverage = ratio(dose**2, np.bincount(launch, dose**2)[launch]) + by_level**2
+    scatter = variances * (z - on_dose(z) - by_level * (by_level @ z)) ** 2
+    expected = own * variances * np.maximum(1 - leverage, 0)
+    return scatter, expected, own.sum() - len(np.unique(launch[own])) - 1
 
 
 def covariance_of(errors: list[RegionErrors]) -> np.ndarray:
@@ -123,28 +143,3 @@ def covariance_of(errors: list[RegionErrors]) -> np.ndarray:
     correlation = placebos @ placebos.T
     np.fill_diagonal(correlation, 1)
     return correlation * (sizes @ sizes.T)
-
-
-def placebo_test(
-    values: np.ndarray, outcome: np.ndarray, size: np.ndarray, tested: np.ndarray
-) -> float:
-    """The p-value of a test that is pretended to begin halfway to each region's real launch.
-
-    It is NaN if there are too few earlier periods for that, as in a switchback test.
-    """
-    earlier = (size > 0) & ~np.maximum.accumulate(tested, axis=1)
-    count, is_tested = earlier.sum(axis=1, keepdims=True), tested.any(axis=1, keepdims=True)
-    later_half = is_tested & earlier & (np.cumsum(earlier, axis=1) > (count + 1) // 2)
-    controls = earlier & ~later_half
-    compared = controls.sum(axis=0) >= FEWEST_CONTROLS
-    if np.any(count[is_tested] < FEWEST_EARLIER) or not (later_half & compared).any():
-        return np.nan
-    last = np.flatnonzero(compared & later_half.any(axis=0))[-1]
-    kept = slice(None), compared & (np.arange(len(compared)) <= last)
-    values, size, pretended = values[kept], (size * earlier)[kept], later_half[kept]
-    kriging = fit_kriging(values, outcome[kept], size, pretended)
-    contrast = kriging.contrast(size * pretended)
-    parts = np.sum(contrast * kriging.effects.residuals(values), axis=1)
-    errors = region_errors(kriging, RegionParts(contrast, parts, np.sum(size * pretended, axis=1)))
-    statistic = ratio(abs(parts.sum()), errors.std_error())
-    return float(2 * special.stdtr(errors.freedom, -statistic))

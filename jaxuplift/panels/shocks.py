@@ -1,5 +1,8 @@
 """The shocks that the two-way effects leave: their size in each region, and how long they last."""
 
+import functools
+from typing import NamedTuple
+
 import numpy as np
 from scipy import fft, linalg, optimize, special
 
@@ -26,12 +29,12 @@ def carried_forward(values: np.ndarray, observed: np.ndarray) -> np.ndarray:
 
 def region_scales(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.ndarray:
     """σ_r: the size of a region's changes from one period to the next, net of the periods' own."""
-    effects = two_way(earlier / _scales(values, earlier, level)[:, None] ** 2, level)
+    effects = two_way(earlier / changes_scale(values, earlier, level)[:, None] ** 2, level)
     left = 1 - np.minimum(effects.leverage(), MOST_LEVERAGE)
-    return _scales(effects.residuals(values) / np.sqrt(left), earlier, level)
+    return changes_scale(effects.residuals(values) / np.sqrt(left), earlier, level)
 
 
-def _scales(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.ndarray:
+def changes_scale(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.ndarray:
     """Empirical Bayes: log σ_r is shrunk towards a line in the region's size."""
     changes = np.maximum(earlier.sum(axis=1) - 1, 0)
     variance = ratio(np.sum(np.diff(carried_forward(values, earlier)) ** 2, axis=1), changes)
@@ -47,19 +50,48 @@ def _scales(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.nd
     return np.exp(line + varies * spread / (spread + noise) * (own - line))
 
 
-def smooth_covariance(shocks: np.ndarray) -> np.ndarray:
-    """Over the periods: white noise, AR(1) processes, and a linear trend of each region's own.
+class Smooth(NamedTuple):
+    """The shocks' covariance over the periods, as a sum of a few kinds."""
 
-    Their variances maximise Whittle's likelihood of the cosine transform, without the mean.
+    # Of white noise and of each AR(1) process, at each lag from 0 to the whole length.
+    autocovariances: np.ndarray
+    trend: float  # the variance of a region's own drift in one period
+
+    def covariance(self) -> np.ndarray:
+        time = np.arange(self.autocovariances.shape[1])
+        return linalg.toeplitz(self.autocovariances.sum(axis=0)) + self.trend * np.outer(time, time)
+
+    def passing(self, periods: float) -> np.ndarray:
+        """The covariance of the kinds that last for at most so many periods."""
+        return linalg.toeplitz(self.autocovariances[np.array([0, *_LIFETIMES]) <= periods].sum(0))
+
+
+def fit_smooth(shocks: np.ndarray, periods: int) -> Smooth:
+    """Over so many periods, from shocks in the first of them.
+
+    Its variances maximise Whittle's likelihood of the cosine transform, without the mean.
     """
-    periods = np.arange(shocks.shape[1])
-    components = [np.eye(len(periods)), np.outer(periods, periods) / len(periods) ** 2]
-    components += [linalg.toeplitz(np.exp(-periods / lifetime)) for lifetime in _LIFETIMES]
-    spectra = np.column_stack([np.diag(fft.dctn(c, norm="ortho"))[1:] for c in components])
+    spectra = _spectra(shocks.shape[1])
     power = np.mean(fft.dct(shocks, norm="ortho")[:, 1:] ** 2, axis=0)
     unit, fitted = power.mean() or 1.0, np.ones(len(power))
     for _ in range(_SCORING_STEPS):
         variances = optimize.nnls(spectra / fitted[:, None], power / unit / fitted)[0]
         variances[0] += _LEAST_NOISE
         fitted = spectra @ variances
-    return unit * np.tensordot(variances, components, 1)
+    trend = unit * variances[-1] / shocks.shape[1] ** 2
+    return Smooth(unit * variances[:-1, None] * _correlations(periods), trend)
+
+
+def _correlations(periods: int) -> np.ndarray:
+    """Of each stationary kind, by lag."""
+    lags = np.arange(periods)
+    return np.array([lags == 0, *(np.exp(-lags / lifetime) for lifetime in _LIFETIMES)])
+
+
+@functools.lru_cache
+def _spectra(periods: int) -> np.ndarray:
+    """Frequencies by kinds: the stationary ones, and then a drift of 1 over the whole length."""
+    covariances = map(linalg.toeplitz, _correlations(periods))
+    spectra = [np.diag(fft.dctn(covariance, norm="ortho")) for covariance in covariances]
+    trend = fft.dct(np.arange(periods) / periods, norm="ortho") ** 2
+    return np.column_stack([*spectra, trend])[1:]

@@ -14,24 +14,36 @@ from jaxuplift.arrays.linalg import mean, or_one, ratio
 _ROUNDING = 1e-11  # relative, in float64. As a ridge, it lets the effects be collinear
 
 
-class TwoWay(NamedTuple):
+class PeriodRegressions(NamedTuple):
+    """A regression across the regions in each period, always on the same covariates."""
+
     weight: np.ndarray  # (regions, periods): 0 in a cell that is not fitted
-    covariates: np.ndarray  # (regions, terms): those that have a slope in each period
-    solver: np.ndarray  # (periods, terms, terms): the pseudo-inverse of their Gram matrix
+    covariates: np.ndarray  # (regions, terms)
+    solver: np.ndarray  # (periods, terms, terms): the inverse of their Gram matrix, with any ridge
 
     def within_periods(self, sums: np.ndarray) -> np.ndarray:
-        """Each period's own regression on the covariates, from the weighted values."""
-        return self.covariates @ self._slopes(sums.T @ self.covariates).T
+        """The fitted values, from the weighted values."""
+        return self.covariates @ self.slopes(sums.T @ self.covariates).T
 
-    def _slopes(self, products: np.ndarray) -> np.ndarray:
+    def slopes(self, products: np.ndarray) -> np.ndarray:
+        """Periods by terms, from the weighted values' products with the covariates."""
         return np.einsum("sab,sb->sa", self.solver, products)
+
+    def leverage(self) -> np.ndarray:
+        """Of each cell, on its period's regression."""
+        solvers = self.solver.reshape(len(self.solver), self.covariates.shape[1] ** 2)
+        return self.weight * (_outer_products(self.covariates) @ solvers.T)
+
+
+class TwoWay(PeriodRegressions):
+    """Those on a constant and the level, beside an effect of each region."""
 
     def fitted(self, sums: np.ndarray) -> np.ndarray:
         """All three terms, from the weighted values."""
         weight, x, totals = self.weight, self.covariates, or_one(self.weight.sum(axis=1))
 
         def profiled(effects: np.ndarray) -> np.ndarray:
-            slopes = self._slopes(weight.T @ (x * effects[:, None]))
+            slopes = self.slopes(weight.T @ (x * effects[:, None]))
             return (1 + _ROUNDING) * totals * effects - np.sum(x * (weight @ slopes), axis=1)
 
         root, shape = np.sqrt(totals), (len(x), len(x))
@@ -51,10 +63,16 @@ class TwoWay(NamedTuple):
         """The weights on the values that give the sum of `target` times the residuals."""
         return target - self.weight * self.fitted(target)
 
-    def leverage(self) -> np.ndarray:
-        """Of each cell, on its period's regression."""
-        x = self.covariates
-        return self.weight * np.einsum("ra,sab,rb->rs", x, self.solver, x, optimize=True)
+
+def _outer_products(covariates: np.ndarray) -> np.ndarray:
+    """Regions by pairs of terms."""
+    return np.einsum("ra,rb->rab", covariates, covariates).reshape(len(covariates), -1)
+
+
+def grams(weight: np.ndarray, covariates: np.ndarray) -> np.ndarray:
+    """Each period's weighted Gram matrix of the covariates."""
+    terms = covariates.shape[1]
+    return (weight.T @ _outer_products(covariates)).reshape(weight.shape[1], terms, terms)
 
 
 def two_way(weight: np.ndarray, level: np.ndarray) -> TwoWay:
@@ -63,5 +81,21 @@ def two_way(weight: np.ndarray, level: np.ndarray) -> TwoWay:
     spread = np.sqrt(mean(centred**2, totals))
     varies = spread > np.finfo(np.float32).eps * np.abs(level).max()
     x = np.column_stack([np.ones(len(level)), ratio(centred, varies * spread)])
-    grams = (weight.T @ (x[:, :, None] * x[:, None]).reshape(len(x), -1)).reshape(-1, 2, 2)
-    return TwoWay(weight, x, np.linalg.pinv(grams, _ROUNDING, hermitian=True))
+    return TwoWay(weight, x, np.linalg.pinv(grams(weight, x), _ROUNDING, hermitian=True))
+
+
+def with_loadings(effects: TwoWay, loadings: np.ndarray, periods: np.ndarray) -> PeriodRegressions:
+    """The regressions of the marked periods, also on loadings whose slopes have a unit prior.
+
+    The inverse is taken by blocks, since the constant and the level may be collinear.
+    """
+    weight, free = effects.weight[:, periods], effects.solver[periods]
+    covariates = np.hstack([effects.covariates, loadings])
+    gram = grams(weight, covariates)
+    on_free = free @ gram[:, :2, 2:]
+    schur = gram[:, 2:, 2:] - gram[:, 2:, :2] @ on_free + np.eye(loadings.shape[1])
+    identity = np.broadcast_to(np.eye(loadings.shape[1]), schur.shape)
+    basis = np.concatenate([-on_free, identity], axis=1)
+    solver = basis @ np.linalg.solve(schur, basis.swapaxes(1, 2))
+    solver[:, :2, :2] += free
+    return PeriodRegressions(weight, covariates, solver)

@@ -59,7 +59,7 @@ def build(
     if encoding.strata:
         columns = {name: table.strata for name, table in raw.items()}
         encoding, populations, levels = strata_codes(
-            columns, populations, encoding, of_cells=of_cells, of_report=counted
+            columns, populations, encoding, of_cells=of_cells, of_report=counted, is_new=first
         )
         strata = {n: checks.on_device(v, np.int32) for n, v in zip(raw, levels, strict=True)}
     given = {name: table.cluster for name, table in raw.items() if table.cluster is not None}

@@ -21,7 +21,12 @@ from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.building import RawTable, build, check_encoding
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
-from jaxuplift.reading.panels import check_panel, with_period, with_tested_cells
+from jaxuplift.reading.panels import (
+    check_declarations,
+    on_one_timeline,
+    with_period,
+    with_tested_cells,
+)
 from jaxuplift.reading.populations import Given, joint_name, with_joint_labels
 from jaxuplift.reading.reports.cells import Cells, refuse_totals, refuse_used_bands
 from jaxuplift.reading.reports.treatment_side import with_cells
@@ -36,6 +41,7 @@ from jaxuplift.reading.roles import (
 )
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
 from jaxuplift.reading.strata import with_strata
+from jaxuplift.reading.zeros import with_zero_rows
 
 # A level that the rates do not list was not merely rare there, if it should have had so many rows.
 _NOT_RARE = 3 * MIN_GROUP
@@ -67,6 +73,8 @@ def from_frames(
     strata: str | Sequence[str] | None = None,
     period: str | None = None,
     tested: str | None = None,
+    rows: str = "counted",
+    absent: int | str | None = None,
 ) -> Any:
     """Check and encode two data frames. Either may be None, for a batch or one party's side.
 
@@ -97,7 +105,12 @@ def from_frames(
         period: a column of dates or numbers in both tables, which makes them a panel. Each
             population is then a region, and is compared with its own past.
         tested: in a panel, a yes/no column of either table that marks the cells of the test. By
-            default they run from a region's first exposure on.
+            default they run from a region's first exposure on. Mark every cell if a budget is
+            always on.
+        rows: in a panel, "fixed" if the outcome rows are a sample or a roster. By default their
+            number is an outcome too, so `lift` counts the customers that a campaign brings.
+        absent: what a panel's cell with no outcome row means: 0, if the export leaves out its
+            zeros, or "missing". By default it is missing, unless it may well be 0 and that matters.
 
     >>> import pandas as pd
     >>> people = {"age": [31, None, 45, 52], "city": ["Oslo", "Rome"] * 2, "wave": list("aabb")}
@@ -128,6 +141,8 @@ def from_frames(
         raise ValueError(f"{period!r} is the period, so population= takes only the region.")
     placing = [*parts, *(listed(period) or listed(strata) or _strata_of(known))]
     marks = known.tested if tested is None and isinstance(known, Encoding) else tested
+    is_panel = period is not None or getattr(known, "is_panel", False)
+    check_declarations(rows, absent, is_panel)
     for name, frame in frames.items():
         require_columns(listed([*labels[name], *placing, *listed(cluster)]), frame.columns, name)
     _check_weight(weight, frames)
@@ -146,10 +161,9 @@ def from_frames(
                 *sides, outcome, treatment, population, features, weight, encoding,
                 treated=treated, untreated=untreated, dose=dose, cluster=cluster,
                 extra_features=extra_features, controls=controls, strata=strata,
-                period=period, tested=tested,
+                period=period, tested=tested, rows=rows, absent=absent,
             )  # fmt: skip
 
-        is_panel = period is not None or getattr(known, "is_panel", False)
         request = Request(labels, roles, weight, cluster, marks, is_panel)
         return _not_loaded(frames, request, known, rates or report, in_memory, encoding)
 
@@ -173,7 +187,9 @@ def from_frames(
         layout = declared(layout, treated, untreated, dose)
     layout = with_period(layout, period, joint, tested, listed(strata))
     if layout.is_panel:
-        check_panel(layout, frames | ({"report": report.keys} if report else {}), rates)
+        frames, report, layout = on_one_timeline(frames, report or rates, layout)
+        if absent == 0 and "outcomes" in frames:
+            frames, report = with_zero_rows(frames, report or rates, labels["outcomes"][0], layout)
     else:
         layout = with_strata(layout, listed(strata))
 
@@ -190,7 +206,11 @@ def from_frames(
         data = matched(build(raw, layout, rates), raw.get("outcomes"), encoding is None)
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
-    return with_tested_cells(data, frames, encoding is None) if layout.is_panel else data
+    if not layout.is_panel:
+        return data
+    unlisted = [c.name for c in layout.columns if not (rates or roles.argument_of(c.name))]
+    data = dataclasses.replace(data, rows=rows, absent=0 if absent == 0 else absent)
+    return with_tested_cells(data, frames, unlisted if encoding is None else None)
 
 
 def _not_loaded(

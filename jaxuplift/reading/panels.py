@@ -10,13 +10,23 @@ import numpy as np
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
-from jaxuplift.data.encoding import Encoding, Stratum, require_columns
+from jaxuplift.data.encoding import Stratum, require_columns
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
-from jaxuplift.panels.grid import grid_of, has_rate
-from jaxuplift.reading.periods import check_cut_alike, periods_of
-from jaxuplift.reading.populations import Given, are_nested
-from jaxuplift.reading.series import read_labels, read_numbers
+from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells
+from jaxuplift.panels.grid import cells_of_rows, grid_of
+from jaxuplift.panels.launches import marks_in_file, tested_cells
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.reading.exports import (
+    check_declared_zeros,
+    refuse_other_outcomes,
+    refuse_repeated_totals,
+    refuse_total_region,
+)
+from jaxuplift.reading.marks import check_marks_agree, read_marks
+from jaxuplift.reading.periods import timeline, with_local_days
+from jaxuplift.reading.populations import are_nested
+from jaxuplift.reading.reports.cells import Cells
 
 
 def with_period(
@@ -43,64 +53,58 @@ def with_period(
     return dataclasses.replace(encoding, region=region, tested=tested)
 
 
-def check_panel(encoding: Encoding, frames: Mapping[str, nw.DataFrame], rates: Any) -> None:
-    """What can be told before any cell is built. The treatment side is the last frame."""
-    if encoding.tested is not None and (rates is None or _marks_of(rates, encoding) is None):
-        present = dict.fromkeys(column for frame in frames.values() for column in frame.columns)
+def check_declarations(rows: Any, absent: Any, is_panel: bool) -> None:
+    if not isinstance(rows, str) or rows not in ("counted", "fixed"):
+        raise ValueError(f'rows= takes "counted" or "fixed", not {rows!r:.80}.')
+    if absent is not None and (np.ndim(absent) or absent is False or absent not in (0, "missing")):
+        raise ValueError(f'absent= takes 0 or "missing", not {absent!r:.80}.')
+    if absent is not None and not is_panel:
+        raise ValueError("absent= is about the cells of a panel, so it needs period=.")
+
+
+def on_one_timeline(
+    frames: Mapping[str, nw.DataFrame], side: Cells | Rates | None, encoding: Known
+) -> tuple[dict[str, nw.DataFrame], Cells | None, Known]:
+    """The frames, any report, and the encoding, which if it is new gets all periods in order.
+
+    It also refuses whatever can be told before any cell is built.
+    """
+    report, rates = (side, None) if isinstance(side, Cells) else (None, side)
+    tables = {**frames, **({"report": report.keys} if report else {})}
+    if rates is not None and marks_in_file(rates, encoding) is None:
+        rates = None
+    if encoding.tested is not None and rates is None:
+        present = dict.fromkeys(column for table in tables.values() for column in table.columns)
         require_columns([encoding.tested], present, "Each table", " tested= needs it in one.")
     region: Any = encoding.region
-    period: Any = encoding.strata[0].name
-    sides = []
-    for table, frame in frames.items():
-        name = f"Column {period!r} of the {table} (the period)"
-        once = frame.get_column(period).drop_nulls().unique().to_frame()
-        sides.append(Given(read_labels(once, period, name), name))
-    if rates is not None:
-        sides.append(Given(np.array(encoding.strata[0].levels, object), "The rates' period"))
-    labels = [*map(periods_of, sides)]
-    regions = max(
-        len(encoding.populations), *(f.get_column(region).n_unique() for f in frames.values())
-    )
-    cells = regions * max(map(len, labels))
+    (periods,) = encoding.strata
+    tables = with_local_days(tables, periods.name, periods.levels)
+    levels = timeline(tables, region, periods.name, periods.levels, isinstance(side, Rates))
+    regions = [table.get_column(region).n_unique() for table in tables.values()]
+    cells = max(len(encoding.populations), *regions) * len(levels)
     checks.refuse_past(checks.MAX_CELLS, cells, "cells, counting every region in every period,")
-    if len(labels) == 2:
-        check_cut_alike(*labels)
-
-
-def _marks_of(rates: Any, encoding: Encoding) -> np.ndarray | None:
-    """Rates that were fitted with no `tested` mark the exposures, which are another thing."""
-    are_alike = (encoding.tested is None) == (rates.encoding.tested is None)
-    return np.asarray(rates.units.tested) if are_alike and rates.units.tested is not None else None
-
-
-def read_marks(frame: nw.DataFrame, column: Any, table: str) -> np.ndarray | None:
-    """The column given as `tested`, if this table has it."""
-    if column is None or column not in frame.columns:
-        return None
-    name = f"Column {column!r} of the {table} (tested=)"
-    values = read_numbers(frame, column, name)
-    checks.refuse_rows((values != 0) & (values != 1), name, "a value other than yes/no or 0/1")
-    return values == 1
-
-
-def marks_by_cell(marks: np.ndarray, cell: np.ndarray, cells: int, column: Any) -> np.ndarray:
-    marked, rows = (np.bincount(cell, weight, cells) for weight in (marks, None))
-    if mixed := np.sum((marked > 0) & (marked < rows)):
-        raise ValueError(
-            f"Column {column!r} (tested=) is both yes and no in {mixed:,} cell(s). It must mark a "
-            "whole region in a period."
-        )
-    return marked > 0
+    if not encoding.populations:
+        periods = dataclasses.replace(periods, levels=levels)
+        encoding = dataclasses.replace(encoding, strata=(periods,))
+    if report:
+        report = dataclasses.replace(report, keys=tables.pop("report"))
+    check_marks_agree(tables | ({"report": report.shown_keys()} if report else {}), rates, encoding)
+    return tables, report, encoding
 
 
 def with_tested_cells(
-    data: SeparateLabels, frames: Mapping[str, nw.DataFrame], whole: bool
+    data: SeparateLabels, frames: Mapping[str, nw.DataFrame], unlisted: Sequence[str] | None
 ) -> SeparateLabels:
-    """Mark each table's rows. The outcomes get no marks if the budget is always on."""
+    """Mark each table's rows. The outcomes get no marks if the budget is always on.
+
+    Data with a new encoding must be a whole panel. `unlisted` are then the features by default, and
+    otherwise None.
+    """
     host_only("Reading a panel", data)
     encoding = data.encoding
     marks = {name: read_marks(frame, encoding.tested, name) for name, frame in frames.items()}
     _check_clusters(data)
+    refuse_total_region(data)
     data = dataclasses.replace(data, clusters=0, nested=False)
     data = data.map(lambda _, table: table._replace(cluster=None))
     if data.treatments is not None and not data.has_cells:
@@ -109,11 +113,21 @@ def with_tested_cells(
             data, "treatments", exposed if encoding.tested is None else marks["treatments"]
         )
     if data.outcomes is None or (data.treatments is None and data.rates is None):
+        if data.has_cells:
+            refuse_other_outcomes(data, unlisted or ())
         return data
-    tested = _tested_cells(data, marks["outcomes"])
-    data = _marked(data, "outcomes", None if tested is None else tested[_cells(data, "outcomes")])
-    if whole:
-        grid_of(data)
+
+    refuse_repeated_totals(data)
+    tested = tested_cells(data, marks["outcomes"])
+    cells = cells_of_rows(data, "outcomes")
+    data = _marked(data, "outcomes", None if tested is None else tested.ravel()[cells])
+    if data.absent == 0:
+        check_declared_zeros(data)
+    if unlisted is not None:
+        refuse_other_outcomes(data, unlisted)
+        grid_of(data, zero_cells(data))
+        if rows_by_cell(data).max() == 1:  # customers' gaps matter only to `lift`, which asks
+            check_absent(data)
     return data
 
 
@@ -136,37 +150,3 @@ def _check_clusters(data: SeparateLabels) -> None:
             "On a panel the regions are the independent units, but some clusters span several. "
             "Leave out cluster=, or pass that column as population=."
         )
-
-
-def _cells(data: SeparateLabels, name: str) -> np.ndarray:
-    region, period = np.asarray(data.tables()[name].population), data.annex(name).strata
-    return region * len(data.encoding.strata[0].levels) + np.asarray(period)[:, 0]
-
-
-def _tested_cells(data: SeparateLabels, of_outcomes: np.ndarray | None) -> np.ndarray | None:
-    """Whether each cell of the flattened grid is tested: as marked, or from a first exposure on."""
-    column, regions = data.encoding.tested, len(data.encoding.populations)
-    periods = len(data.encoding.strata[0].levels)
-    if data.rates is None:
-        counted = np.asarray(data.both()[1].weight) > 0
-        cell, by_row = _cells(data, "treatments")[counted], data.annex("treatments").tested
-        marks = None if by_row is None else np.asarray(by_row)[counted]
-    else:
-        cell = np.asarray(data.rates.units.keys) @ np.array([periods, 1])
-        marks = _marks_of(data.rates, data.encoding)
-
-    if column is None:
-        listed, exposed = (np.bincount(cell, w, regions * periods) > 0 for w in (None, marks))
-        listed, exposed = listed.reshape(regions, -1), exposed.reshape(regions, -1)
-        from_the_start = exposed[np.arange(regions), listed.argmax(axis=1)]
-        if from_the_start.sum() > listed.any(axis=1).sum() / 2:
-            return None
-        return np.maximum.accumulate(exposed, axis=1).ravel()
-    if of_outcomes is not None:
-        counted = (np.asarray(data.outcome_table().weight) > 0) & has_rate(data)
-        own = _cells(data, "outcomes")[counted], of_outcomes[counted]
-        # A report's absent cells have no mark, so only the other side's yes can contradict these.
-        marked = cell[:0] if marks is None else cell[marks]
-        cell, marks = np.append(marked, own[0]), np.append(np.ones(len(marked)), own[1])
-    assert marks is not None
-    return marks_by_cell(marks, cell, regions * periods, column)

@@ -1,67 +1,160 @@
-"""Periods in the order of time, and whether two tables cut them alike."""
+"""The periods of a panel's tables, on one timeline."""
 
+import datetime
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, beyond, distinct, fold, iso_moment, positions, unique
-from jaxuplift.reading.populations import Given
+from jaxuplift.data.labels import Label, beyond, distinct, label_of, positions, unique
+from jaxuplift.reading.series import read_labels
+from jaxuplift.reading.time_order import times_of, unclear_order
 
 # The ratio of two tables' usual steps. Months of 28 and 31 days stay below it, and fortnights
 # against months do not.
 _OTHER_STEP = 1.4
-_YEARS = range(1000, 3000)
+_DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)([T ]\d.*)?")
+_LAST_WEEKS = 52, 53
 
 
-def in_time(labels: Sequence[Label], name: str) -> list[Label]:
-    """The labels from first to last."""
-    times = _times(labels, name)
-    return [labels[i] for i in sorted(range(len(labels)), key=times.__getitem__)]
+def called(period: Any, table: str) -> str:
+    return f"Column {period!r} of the {table} (the period)"
 
 
-def _times(labels: Sequence[Label], name: str) -> list[tuple[float, ...]]:
-    """Numbers, ISO dates, or text that counts, such as "week 7" and "2024-W07"."""
-    texts = [str(label) for label in labels]
-    if all(re.fullmatch(r"-?\d+(\.\d+)?", text) for text in texts):
-        return [(float(text),) for text in texts]
-    if all(moments := [*map(iso_moment, texts)]):
-        return [(seconds,) for seconds in np.array(moments, "M8[us]").astype(float) / 1e6]
-    numbers = [tuple(map(float, re.findall(r"\d+", text))) for text in texts]
-    alike = len({re.sub(r"\d+", "0", fold(text)) for text in texts}) == 1
-    if alike and all(len(own) == 1 or (own and own[0] in _YEARS) for own in numbers):
-        return numbers
-    raise ValueError(
-        f"{name} has the labels {checks.show(labels)}, whose order in time is not clear. Parse "
-        "them as dates, giving their format, or number them."
-    )
+def _as_written(label: Any) -> datetime.datetime | None:
+    """The moment that a label names with its year first, in its own time zone if it has one."""
+    if not (parts := _DATE.fullmatch(str(label).strip())):
+        return None
+    year, month, day, time = parts.groups("")
+    try:
+        return datetime.datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}{time}")
+    except ValueError:
+        return None
 
 
-def periods_of(column: Given) -> list[Label]:
-    labels = unique(distinct(*column)[0])
-    checks.refuse_past(checks.MAX_PERIODS, len(labels), "periods")
-    return in_time(labels, column.name)
+def with_local_days(
+    frames: Mapping[str, nw.DataFrame], period: Any, known: Sequence[Label]
+) -> dict[str, nw.DataFrame]:
+    """If every period is a whole day, each table's are dates, whatever their zone or separator.
+
+    Other moments are compared as instants.
+    """
+    labels, moments = {}, {}
+    for table, frame in frames.items():
+        labels[table] = frame.get_column(period).drop_nulls().unique().to_list()
+        checks.refuse_past(checks.MAX_PERIODS, len(labels[table]), "periods")
+        moments[table] = [m for label in labels[table] if (m := _as_written(label))]
+    of_known = [moment for label in known if (moment := _as_written(label))]
+    everything, spellings = sum(moments.values(), of_known), sum(labels.values(), [*known])
+    if len(everything) < len(spellings) or all("/" in str(label) for label in spellings):
+        return dict(frames)
+    if any(moment.time() != datetime.time() for moment in everything):
+        _check_zones(moments, period)
+        return dict(frames)
+
+    def as_days(table: str, column: nw.Series) -> nw.Series:
+        if column.dtype == nw.Datetime:
+            return column.dt.replace_time_zone(None)
+        days = {k: m.date().isoformat() for k, m in zip(labels[table], moments[table], strict=True)}
+        if all(str(label) == day for label, day in days.items()):
+            return column
+        return nw.new_series(period, [*map(days.get, column)], backend=column.implementation)
+
+    return {
+        t: frame.with_columns(as_days(t, frame.get_column(period))) for t, frame in frames.items()
+    }
 
 
-def check_cut_alike(ours: list[Label], theirs: list[Label]) -> None:
+def _check_zones(moments: Mapping[str, list[datetime.datetime]], period: Any) -> None:
+    """A time with no zone is read as UTC, which must not hide that it is the other's local time."""
+    everything = [moment for own in moments.values() for moment in own]
+    local = {moment.replace(tzinfo=None) for moment in everything if moment.utcoffset()}
+    if local & {moment for moment in everything if moment.tzinfo is None}:
+        raise ValueError(
+            f"Column {period!r} (the period) has a time zone in one table and none in the other, "
+            "whose times may be local or UTC. Give both a zone, with .dt.tz_localize in pandas."
+        )
+
+
+def timeline(
+    frames: Mapping[str, nw.DataFrame],
+    region: Any,
+    period: Any,
+    known: Sequence[Label],
+    of_rates: bool,
+) -> tuple[Label, ...]:
+    """The labels of all the tables from first to last. The treatment side is the last of them.
+
+    An encoding's `known` periods are in order already. Those `of_rates` are the treatment side.
+    """
+    sides, declared = [], known
+    for table, frame in frames.items():
+        once = frame.get_column(period).drop_nulls().unique().to_frame()
+        name = called(period, table)
+        sides.append(unique(distinct(read_labels(once, period, name), name)[0]))
+        declared = _declared_order(frame.get_column(period)) or declared
+    if not declared:
+        _check_new_year(next(iter(frames.values())), region, period, name)
+    if of_rates:
+        sides.append([*known])
+    new = beyond(sides[-1], sides[0])
+    if len(new) == len(sides[-1]):
+        raise _cut_differently(sides[0], sides[-1])
+    labels = [*sides[0], *new]
+    times = times_of(labels, name, declared)
+    order = sorted(range(len(labels)), key=times.__getitem__)
+    in_time = tuple(labels[i] for i in order)
+    _check_cut_alike(sides[0], sides[-1], in_time, np.array([times[i][-1] for i in order]))
+    return in_time
+
+
+def _declared_order(column: nw.Series) -> list[Label]:
+    """That of an ordered category, but not the alphabet's, with "week 10" before "week 2"."""
+    if isinstance(column.dtype, nw.Enum):
+        levels = [*column.dtype.categories]
+    elif not column.implementation.is_polars() and nw.is_ordered_categorical(column):
+        levels = column.cat.get_categories().to_list()
+    else:
+        return []
+    is_alphabetical = all(isinstance(level, str) for level in levels) and levels == sorted(levels)
+    has_digits = any(character.isdigit() for character in str(levels))
+    return [] if is_alphabetical and has_digits else [*map(label_of, levels)]
+
+
+def _check_new_year(frame: nw.DataFrame, region: Any, period: Any, name: str) -> None:
+    """A whole year of week numbers has no jump. Only its rows show that it began in mid-year."""
+    weeks = frame.get_column(period)
+    if not weeks.dtype.is_integer() or weeks.max() not in _LAST_WEEKS:
+        return
+    regions = frame.get_column(region)
+    own = weeks.filter(regions == regions[0]).unique(maintain_order=True).to_numpy()
+    if len(own) >= weeks.max() and np.sum(np.diff(own) != 1) == 1:
+        raise unclear_order(own.tolist(), name, "weeks that start again at 1, as in a new year")
+
+
+def _check_cut_alike(
+    ours: list[Label], theirs: list[Label], in_time: Sequence[Label], times: np.ndarray
+) -> None:
     """Days in the outcomes and weeks in a report must not pass for days with no delivery."""
-    if len(beyond(theirs, ours)) < len(theirs):
-        everything = in_time([*ours, *beyond(theirs, ours)], "The period")
-        times = np.array([own[-1] for own in _times(everything, "The period")])
-        places = [positions(labels, everything) for labels in (ours, theirs)]
-        start, end = max(own[0] for own in places), min(own[-1] for own in places)
-        shared = [own[(own >= start) & (own <= end)] for own in places]
-        if len(shared[0]) == len(shared[1]) == len(np.union1d(*shared)):
-            return
-        # Text with several numbers counts anew in each year, so those steps are negative.
-        steps = [np.median(np.abs(np.diff(times[own]))) for own in places if len(own) > 1]
-        in_common = len(np.intersect1d(*shared)) / min(map(len, shared))
-        if max(steps) < _OTHER_STEP * min(steps) and in_common > 0.5:
-            return
-    raise ValueError(
-        f"The periods are cut differently in the two tables: the outcomes have "
-        f"{checks.show(ours, 4)} and the treatments {checks.show(theirs, 4)}. Add both up to the "
-        "same days or weeks, with the same labels and time zone. If a period had no delivery, "
+    places = [np.sort(positions(labels, in_time)) for labels in (ours, theirs)]
+    start, end = max(own[0] for own in places), min(own[-1] for own in places)
+    shared = [own[(own >= start) & (own <= end)] for own in places]
+    if len(shared[0]) == len(shared[1]) == len(np.union1d(*shared)):
+        return
+    # Text with several numbers counts anew in each year, so those steps are negative.
+    steps = [np.median(np.abs(np.diff(times[own]))) for own in places if len(own) > 1]
+    in_common = len(np.intersect1d(*shared)) / min(map(len, shared))
+    if max(steps) >= _OTHER_STEP * min(steps) or in_common <= 0.5:
+        raise _cut_differently(ours, theirs)
+
+
+def _cut_differently(ours: list[Label], theirs: list[Label]) -> ValueError:
+    return ValueError(
+        "The periods are cut differently in the two tables, or spelled so: the outcomes have "
+        f"{checks.show(ours, 4)} and the treatments {checks.show(theirs, 4)}. Parse both as dates "
+        "in one time zone, and add them up to the same days or weeks. If a period had no delivery, "
         "list it with a 0."
     )

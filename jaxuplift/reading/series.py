@@ -44,7 +44,7 @@ def with_plain_types(table: Any) -> Any:
 def _plain_type(arrow: Any, kind: Any) -> Any:
     """Arrow has few operations on the string views that Polars hands out."""
     if arrow.types.is_dictionary(kind):
-        return arrow.dictionary(arrow.int32(), _plain_type(arrow, kind.value_type))
+        return arrow.dictionary(arrow.int32(), _plain_type(arrow, kind.value_type), kind.ordered)
     return arrow.large_string() if arrow.types.is_string_view(kind) else kind
 
 

@@ -17,7 +17,6 @@ from jaxuplift.data.labels import positions
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
 from jaxuplift.reading.keys import positions_among, row_keys
-from jaxuplift.reading.periods import in_time
 from jaxuplift.reading.populations import Given, Kind, are_nested, label_codes
 
 # Of the treatment rows, that may be alone in their unit. By Good and Turing's rule, that part of
@@ -48,23 +47,24 @@ def strata_codes(
     *,
     of_cells: bool,
     of_report: bool,
+    is_new: bool,
 ) -> tuple[Encoding, list[np.ndarray], list[np.ndarray]]:
     """The encoding with the strata's levels and roles, and each table's populations and levels.
 
-    A row whose level the other side lacks gets a population of -1.
+    A row whose level the other side lacks gets a population of -1. An encoding that `is_new`
+    learns its levels, and any periods that it lists give only their order.
     """
     host_only("Reading strata", populations, [[c.values for c in own] for own in columns.values()])
     strata, codes = [], []
     for j, stratum in enumerate(encoding.strata):
         kind = Kind(f"{stratum.name!r} level", 1, checks.MAX_STRATUM_LEVELS)
         given = [own[j] for own in columns.values()]
-        levels, rows = label_codes(
-            given, stratum.levels, kind, of_cells=of_cells, of_report=of_report
-        )
+        known = () if is_new else stratum.levels
+        levels, rows = label_codes(given, known, kind, of_cells=of_cells, of_report=of_report)
         if stratum.role == "period":
-            ordered = tuple(in_time(levels, given[-1].name))
-            rank = np.concatenate([positions(levels, ordered), [-1]])
-            levels, rows = ordered, [rank[own] for own in rows]
+            order = np.argsort(positions(levels, stratum.levels))
+            rank = np.append(np.argsort(order), -1)
+            levels, rows = tuple(levels[i] for i in order), [rank[own] for own in rows]
         strata.append(dataclasses.replace(stratum, levels=levels))
         codes.append(rows)
     tables = [np.column_stack(own) for own in zip(*codes, strict=True)]

@@ -79,7 +79,7 @@ class Panel:
             report["people"] = np.full(rate.size, _PEOPLE)
         else:
             report["spend"] = rate.ravel()
-        roles = {"outcome": "y", "population": "region", "period": "week"}
+        roles = {"outcome": "y", "population": "region", "period": "week", "rows": "fixed"}
         # Where the effect grows, the uplift is that of the weeks that were treated.
         many, typical = people(MANY_ROWS)[0], np.average(power, weights=rate)
         return PanelDraw(

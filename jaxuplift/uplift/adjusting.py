@@ -8,6 +8,8 @@ from jaxuplift.arrays.linalg import mean
 from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, local
+from jaxuplift.data import checks
+from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import SeparateLabels
@@ -15,7 +17,8 @@ from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns
 from jaxuplift.models.learned import Scaler
 from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared, without_effects
-from jaxuplift.panels.grid import Grid, grid_of, levels
+from jaxuplift.panels.grid import Grid, grid_of
+from jaxuplift.panels.levels import levels
 from jaxuplift.panels.slopes import period_slopes
 from jaxuplift.panels.two_way import TwoWay, two_way
 from jaxuplift.rates.fitting import Rates
@@ -23,6 +26,8 @@ from jaxuplift.rates.saved import CellRates, PanelRates, panel_rates_at
 from jaxuplift.uplift.baseline import fit_baseline
 
 _ROUNDING = 1e-6  # of a column's variance: with less left by the effects, it describes them
+_MOVED = 1e-3  # and with more in a tested row, it has changed there
+_FEW_ROWS = 0.01  # of the tested rows: a rarer level of people may be there alone by chance
 
 
 class Adjusted(NamedTuple):
@@ -63,6 +68,21 @@ class Untested(NamedTuple):
     def residuals(self, values: np.ndarray) -> np.ndarray:
         return without_effects(values, self.grid, self.effects)
 
+    def check_controls(self, encoding: Encoding) -> None:
+        """What a column does to the outcome cannot be learned if only the tested cells show it."""
+        is_tested = (self.grid.weight > 0) & (self.weight == 0)
+        is_level = mean(self.within**2, self.weight) <= _ROUNDING
+        moves = mean(1.0 * (self.within**2 > _MOVED), self.grid.weight * is_tested)
+        of_cells = mean(self.grid.within_cells(self.z) ** 2, self.grid.weight) <= _ROUNDING
+        stuck = np.flatnonzero(is_level & (moves > np.where(of_cells, 0, _FEW_ROWS)))
+        if names := [encoding.sources()[i] for i in stuck if i >= len(encoding.names)]:
+            raise ValueError(
+                f"The control(s) {checks.show(dict.fromkeys(names))} vary only in the tested "
+                "cells, so their effect cannot be told from the test's. Pass them as further "
+                "treatments, in the report. Or leave them out of controls=, and the lift is that "
+                "of both."
+            )
+
     def effects_on(self, values: np.ndarray) -> np.ndarray:
         """Those of the regions and periods, fitted beside a line on x."""
         left = values - self.z @ self.slopes(values)
@@ -82,13 +102,14 @@ def adjusted_for_features(
     rows, grid = inputs(data, "outcomes"), parameters.unkept(lambda: grid_of(data))
     is_compared = parameters.by_place("is compared", lambda: grid.weight > 0)
     rows = rows._replace(weight=rows.weight * is_compared if grid is None else grid.weight)
-    rates, y = _row_rates(data, fitted, rows, grid, parameters), np.asarray(rows.label)
+    rates, y = row_rates(data, fitted, rows, grid, parameters), np.asarray(rows.label)
     described = parameters.overall("described", lambda: population_columns(rows, len(grid.size)))
     scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
     fold, z = np.asarray(folds(seed, data, "outcomes", FOLDS)), np.asarray(columns.z, float)
 
     untested = parameters.unkept(lambda: untested_rows(columns, y, grid))
     varies = parameters.overall("varies", lambda: untested.varies)
+    parameters.unkept(lambda: untested.check_controls(data.encoding))
 
     def line(name: str, values: np.ndarray) -> np.ndarray:
         return z @ parameters.overall(name, lambda: untested.slopes(values))
@@ -118,7 +139,7 @@ def adjusted_for_features(
     return Adjusted(grid, weight, rates, y, outcome, treatment - centre, scaler, columns, fold)
 
 
-def _row_rates(
+def row_rates(
     data: SeparateLabels, rates: Rates, rows: Inputs, grid: Grid, parameters: Parameters
 ) -> PanelRowRates:
     annex, shared = data.annex("outcomes"), np.array(data.encoding.shared_columns(), int)

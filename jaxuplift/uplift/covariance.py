@@ -9,6 +9,7 @@ of the first stage.
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import add_ridge, apply, dot, mean, ratio
@@ -72,7 +73,10 @@ def pointwise_covariance(
 def _panel_level(fitted: CrossFit, contrast: np.ndarray) -> _Level:
     assert fitted.rows.panel is not None
     errors = fitted.rows.panel.errors(contrast, fitted.pilot.residual, fitted.pilot.uplift)
-    return _Level(*map(np.asarray, (errors.std_error() ** 2, errors.freedom, False)))
+    # These intervals are symmetric, so they take the longer reach of a 95% one on both sides.
+    critical = special.stdtrit(errors.freedom, 0.975)
+    variance = (max(errors.reach(critical)) / critical) ** 2
+    return _Level(*map(np.asarray, (variance, errors.freedom, False)))
 
 
 def _level_variance(fitted: CrossFit, lever: Values, data: SeparateLabels) -> _Level:

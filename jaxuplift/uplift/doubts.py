@@ -15,7 +15,7 @@ from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import LEAST_OVERLAP
-from jaxuplift.panels.doubts import hidden_periods, panel_doubts
+from jaxuplift.panels.doubts import panel_doubts, refuse_hidden_periods
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.leaks import leak_doubts, treatment_mean_doubts
@@ -44,7 +44,11 @@ def warn_of_doubts(rows: ResidualizedRows, data: SeparateLabels) -> None:
 
 
 def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
+    """A doubt that would make the numbers wrong is raised."""
     outcomes = inputs(data, "outcomes")
+    if rows.panel is None and isinstance(cells := rows.rates.model, CellRates):
+        rate = (cells.rate + rows.rates.errors.step[:, :, 0])[rows.first_stage.group]
+        refuse_hidden_periods(data, *map(np.asarray, (rate, rows.label, rows.weight)))
     for j, name in enumerate(data.encoding.treatments):
         subject = "uplift" if len(data.encoding.treatments) == 1 else f"uplift of {name!r}"
         if is_identified(rows.strength[j]):
@@ -62,9 +66,6 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     yield from treatment_mean_doubts(data)
     yield from codes_of_strata(rows, outcomes, data.encoding)
     yield from thin_levels(rows, outcomes, data.encoding)
-    if isinstance(cells := rows.rates.model, CellRates):
-        rate = (cells.rate + rows.rates.errors.step[:, :, 0])[rows.first_stage.group]
-        yield from hidden_periods(data, *map(np.asarray, (rate, rows.label, rows.weight)))
 
 
 def doubts_of_the_table(data: SeparateLabels) -> Iterator[str]:

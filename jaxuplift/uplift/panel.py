@@ -146,7 +146,7 @@ def fit_panel_pilot(
 
     level = mean(pilot.uplift, rows.weight)
     shape = np.sum(comparison.treatment * (pilot.uplift - level), axis=1)
-    shift = comparison.whole.of(comparison.grid.means(comparison.outcome - shape)) - level
+    shift = comparison.whole.of(comparison.cell_outcomes() - comparison.grid.means(shape)) - level
     regressions = stack([shifted(pick(pilot.regressions, j), s) for j, s in enumerate(shift)])
     uplift = pilot.uplift + shift
     residual = comparison.residuals(uplift)

@@ -19,6 +19,7 @@ from jaxuplift.rates.large.curves import large_rates
 from jaxuplift.rates.large.panel import large_panel_rates
 from jaxuplift.rates.panel import learn_panel_rates
 from jaxuplift.uplift.adjusting import adjusted_for_features
+from jaxuplift.uplift.counting import comparison_of_sums, counts_rows
 from jaxuplift.uplift.crossfit import CrossFit, fit_uplift, own_effects, rows_of
 from jaxuplift.uplift.large.fitting import fit_all_rows, large_comparison
 from jaxuplift.uplift.rows import FEWEST_ROWS, LEVER_SEED, ResidualizedRows, Tick
@@ -88,9 +89,13 @@ def panel_comparison(key: Array, data: Data) -> Comparison:
     sample, stream = sample_of(data), stream_of(data, "outcomes")
     if isinstance(data, LargeData):
         data.verify()
-    if data.fitted is not None:
-        return data.fitted.rows.panel
-    seed, rates = seed_of(key), rates_of(LEVER_SEED, data)[0]
+    fitted = data.fitted and local(data.fitted.rows)
+    rates = fitted.rates if fitted else rates_of(LEVER_SEED, data)[0]
+    if counts_rows(sample):
+        return comparison_of_sums(sample, stream, rates)
+    if fitted:
+        return fitted.panel
+    seed = seed_of(key)
     if stream is not None:
         return large_comparison(seed, sample, stream, rates)
     return adjusted_for_features(seed, sample, rates, Parameters()).comparison()

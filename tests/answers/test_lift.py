@@ -122,7 +122,7 @@ def test_a_missing_cell_is_not_a_zero(key):
 
 def test_periods_with_no_control_left_are_told_and_left_out(key):
     panel = geos(tested=30, launch=[8, 12, 16] * 10)
-    with warns(r"\[16, 17, 18, 19\] have fewer than 4 control regions.*20.0%"):
+    with warns(r"\[16, 17, 18, 19\] have fewer than 3 control regions.*20.0%"):
         found = ju.lift(key, panel_of(panel))
     assert is_near(found.total, truth_of(panel, panel.week < 16)[0], 0.03)
     assert found.total.target == "trimmed rows"
@@ -220,7 +220,7 @@ def test_with_a_holdout_and_no_period_the_total_is_the_difference_in_means(key):
     assert found.relative.value == pytest.approx(groups["mean"][1] / groups["mean"][0] - 1, 0.01)
     assert found.table()["lift"] == ["total", "per_unit", "relative"]
     weighted = ju.lift(key, build(sales.assign(w=7), ads, features=[], weight="w"))
-    assert weighted.total[:4] == pytest.approx(found.total[:4], 1e-4)
+    assert weighted.total[:4] == pytest.approx(7 * np.array(found.total[:4]), 1e-4)
 
 
 def test_the_total_weights_each_row_by_its_own_rate(key):
@@ -260,7 +260,7 @@ def test_googles_experiment_straight_from_its_file(key):
     found = ju.lift(key, ju.from_frames(days, spend, "sales", population="geo", period="date"))
     assert found.per_unit.lower < 2.947 < found.per_unit.upper < found.per_unit.lower + 0.9
     assert found.total.lower < 147_337 < found.total.upper
-    with warns("barely differ"), warns("as period="):
+    with pytest.raises(ValueError, match="as period="):
         ju.average_uplift(key, ju.from_frames(days, spend, "sales", population="geo"))
 
 

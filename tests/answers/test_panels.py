@@ -49,7 +49,7 @@ def test_tested_regions_may_have_another_mix_of_people(key):
     sales, _ = shoppers()
     sales = sales.assign(y=sales.y + 0.2 * sales.week * sales.a)
     sales = sales[(sales.k >= 8) | (sales.a > -0.5) | (np.arange(len(sales)) % 4 == 0)]
-    data = ju.cross_fit(key, with_exact_rates(sales))
+    data = ju.cross_fit(key, with_exact_rates(sales, rows="fixed"))
     average, lift = ju.average_uplift(key, data), ju.lift(key, data)
     assert is_near(average, 1 + sales.a.mean(), 0.1)
     assert is_near(ju.linear_projection(key, data)["a"], 1, 0.1)
@@ -57,17 +57,18 @@ def test_tested_regions_may_have_another_mix_of_people(key):
     assert lift.per_unit.value - average.value == pytest.approx(
         sales.a[sales.k < 8].mean() - sales.a.mean(), abs=0.06
     )
-    assert lift == ju.lift(key, with_exact_rates(sales))
+    assert lift == ju.lift(key, with_exact_rates(sales, rows="fixed"))
 
 
 def test_the_errors_are_those_of_the_regions_and_not_of_the_rows(key):
     data = ju.cross_fit(key, with_exact_rates(shoppers(shock=1.0, shape=(72, 10))[0]))
     error = ERROR_OF_SHOCKS
-    assert ju.average_uplift(key, data).std_error == pytest.approx(error, rel=0.35)
+    average = ju.average_uplift(key, data)  # above, it also spans the choice of large regions
+    assert average.value - average.lower == pytest.approx(2 * error, rel=0.35)
     lower, upper = ju.predict_interval(ju.fit(key, data), POINTS)
     assert np.min(upper - lower) > 2.5 * error
     groups = ju.average_uplift(key, data, by=lambda x: x[:, 0] > 0)
-    assert groups[0].std_error == pytest.approx(error, rel=0.35)
+    assert groups[0].value - groups[0].lower == pytest.approx(2 * error, rel=0.35)
     assert groups.p_value < 1e-4  # the shocks cancel in the difference
 
 
@@ -156,10 +157,14 @@ def test_the_rates_noise_is_in_the_return_but_not_in_the_total(key):
     assert found.per_unit.std_error == pytest.approx(error, rel=0.3)
 
 
-def test_cells_with_too_few_treatment_rows_are_told(key):
+def test_a_launch_that_few_treatment_rows_show_needs_its_marks(key):
     sales, ads = shoppers(rate=targeted)
-    with warns("no treatment row"), warns("may be seen late"):
+    with pytest.raises(ValueError, match=r"seen late.*tested="):
         ju.lift(key, build(sales, ads[:600], period="week", features=[]))
+    marked = sales.assign(test=sales.rate > 0)
+    with warns("no treatment row"):
+        found = ju.lift(key, build(marked, ads[:600], period="week", features=[], tested="test"))
+    assert found.total.target == "trimmed rows"
 
 
 def test_a_holdout_has_customers_of_every_cell_and_scores_a_policy(key, launched):
@@ -170,7 +175,8 @@ def test_a_holdout_has_customers_of_every_cell_and_scores_a_policy(key, launched
     assert is_near(ju.evaluate(key, model, holdout).auuc_gain, 1 / (2 * np.pi**0.5), 0.04)
     policy = ju.choose_policy(model, POINTS, cost=1)
     assert is_near(ju.evaluate_policy(key, policy, holdout), (2 * np.pi) ** -0.5, 0.08)
-    assert ju.sensitivity(key, holdout, 0.1).reach == pytest.approx(2 / 0.7, rel=0.3)
+    # The controls' weights add up to the tested regions', and a few of them are negative.
+    assert 2 / 0.7 < ju.sensitivity(key, holdout, 0.1).reach < 3 / 0.7
 
 
 def test_a_holdout_of_totals_has_whole_regions_of_both_kinds(key):
@@ -225,9 +231,8 @@ def test_a_panel_passed_as_a_plain_report_is_pointed_to_period(key, roles):
         )
 
     panel = geos(shape=(40, 12), tested=20, launch=8)
-    with warns(None) as caught:
+    with pytest.raises(ValueError, match="as period="):
         average(panel)
-    assert any("as period=" in str(warning.message) for warning in caught)
     with warnings.catch_warnings(record=True) as caught:  # equal budgets, drawn at random
         warnings.simplefilter("always")
         average(panel.assign(cost=20 * (panel.cost > 0)))
@@ -238,5 +243,5 @@ def test_a_huge_control_region_does_not_hide_that_budgets_follow_size(key):
     panel = geos(shape=(40, 12), tested=20, launch=8)
     panel["sales"] *= 1 + 30 * (panel.geo == 39)
     spend = ju.cells(panel[["geo", "week", "cost"]], rate="cost")
-    with warns("barely differ"), warns("as period="):
+    with pytest.raises(ValueError, match="as period="):
         ju.average_uplift(key, ju.from_frames(panel, spend, "sales", population="geo"))

@@ -3,7 +3,7 @@ import pytest
 from scipy import linalg
 
 from jaxuplift.panels.kriging import fit_kriging
-from jaxuplift.panels.shocks import region_scales, smooth_covariance
+from jaxuplift.panels.shocks import fit_smooth, region_scales
 from jaxuplift.panels.two_way import two_way
 
 REGIONS, PERIODS = 12, 9
@@ -37,7 +37,9 @@ WINDOW = (np.arange(REGIONS) < 3)[:, None] & np.isin(np.arange(PERIODS), [4, 5])
 def test_the_prediction_is_the_best_linear_unbiased_one(tested):
     values = np.random.default_rng(1).normal(size=ONES.shape).cumsum(axis=1)
     kriging, known = fit_kriging(values, values, ONES, tested), ~tested.ravel()
+    loadings, later = kriging.regressions.covariates[:, 2:], kriging.root[:, kriging.in_test()]
     covariance = np.kron(np.diag(kriging.scale**2), kriging.root @ kriging.root.T)
+    covariance += np.kron(loadings @ loadings.T, later @ later.T)
     design, y = flags(kriging.level, PERIODS), values.ravel()
     white = np.linalg.inv(np.linalg.cholesky(covariance[np.ix_(known, known)]))
     effects = design @ np.linalg.lstsq(white @ design[known], white @ y[known], 1e-9)[0]
@@ -75,7 +77,7 @@ def test_a_missing_cell_in_the_test_changes_no_other_cells_prediction():
 def test_the_covariance_of_lasting_shocks_is_found():
     truth = 0.3 * np.eye(40) + linalg.toeplitz(0.8 ** np.arange(40))
     shocks = np.random.default_rng(3).multivariate_normal(np.zeros(40), truth, 2000)
-    found = smooth_covariance(shocks - shocks.mean(axis=1, keepdims=True))
+    found = fit_smooth(shocks, 40).covariance()
     for lag in (1, 3, 10):  # a change is all that is free of the region's own effect
         change = np.eye(40)[20 + lag] - np.eye(40)[20]
         assert change @ found @ change == pytest.approx(change @ truth @ change, rel=0.06)

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxuplift.panels.biases import placebo_test
 from jaxuplift.panels.kriging import fit_kriging
-from jaxuplift.panels.placebos import RegionParts, covariance_of, placebo_test, region_errors
+from jaxuplift.panels.placebos import RegionParts, covariance_of, region_errors
 
 SIZE = np.ones((30, 12))
 DRAWS = 300
@@ -23,8 +24,8 @@ def shocks(seed, shape=SIZE.shape):
 def total_of(values, tested, target=None):
     kriging = fit_kriging(values, values, np.ones(values.shape), tested)
     contrast = kriging.contrast(1.0 * (tested if target is None else target))
-    parts = np.sum(contrast * kriging.effects.residuals(values), axis=1)
-    return parts, region_errors(
+    parts = kriging.parts(contrast, kriging.effects.residuals(values))
+    return np.sum(contrast * values, axis=1), region_errors(
         kriging, RegionParts(contrast, parts, np.sum(contrast * tested, axis=1))
     )
 
@@ -36,7 +37,7 @@ def is_covered(parts, errors):
 def test_one_tested_region_is_covered_where_clustered_errors_fail():
     found = [total_of(shocks(seed), launch(1)) for seed in range(DRAWS)]
     assert np.mean([is_covered(*one) for one in found]) == pytest.approx(0.95, abs=CHANCE)
-    clustered = [abs(parts.sum()) < 2 * np.linalg.norm(parts[1:]) for parts, _ in found]
+    clustered = [abs(parts.sum()) < 2 * np.linalg.norm(errors.sizes[1:]) for parts, errors in found]
     assert np.mean(clustered) < 0.6
 
 
@@ -93,7 +94,9 @@ def test_the_placebo_test_keeps_its_level_and_finds_a_drift():
 
     def rejections(added, draws):
         panels = (shocks(seed) + added for seed in range(draws))
-        return np.mean([placebo_test(values, values, SIZE, tested) < 0.05 for values in panels])
+        return np.mean(
+            [placebo_test(values, values, SIZE, tested).p_value < 0.05 for values in panels]
+        )
 
     assert rejections(100 * tested, DRAWS) == pytest.approx(0.05, abs=CHANCE)
     assert rejections(drift, 30) > 0.7

@@ -89,7 +89,7 @@ def test_a_period_that_only_the_report_has_is_told_and_left_out(key):
         (geos(launch=[0] + [14] * 7), r"\[0\] are tested from their first period on"),
         (geos(launch=0), "are tested from their first period on"),
         (geos(launch=2), "too few earlier periods: 2"),
-        (geos(tested=27), "too few control regions: at most 3"),
+        (geos(tested=28), "too few control regions: at most 2"),
         (geos(tested=30), "too few control regions: at most 0"),
         (PANEL[(PANEL.geo > 0) | (PANEL.week > 13)], r"\[0\] are tested from their first"),
     ],

@@ -187,8 +187,12 @@ def _witnesses(plan: Plan, drawn: Drawn) -> tuple[Drawn, dict[str, str]]:
             words = words_of(table[name])
             keep(words, 1, _SPELLINGS)
             if plan.is_panel:  # a cell is tested from the first exposure on, however rare that is
-                kind = words if contents.texts else (contents.values > 0).astype(np.uint64)
-                keep(joined([facts["place"], kind], len(table)), 1)
+                if contents.texts:
+                    keep(joined([facts["place"], words], len(table)), 1)
+                    continue
+                for values in (contents.values, -contents.values):  # whichever end is untreated
+                    by_value = np.lexsort((facts["priority"], values))
+                    kept[ranks_in_groups(facts["place"], by_value)[0] == 0] = True
     return drawn.take(np.flatnonzero(kept)), kinds
 
 

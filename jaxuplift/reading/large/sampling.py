@@ -34,7 +34,8 @@ class Sample(NamedTuple):
 def draw(passes: Passes, found: Census) -> Sample:
     assert passes.checksum is not None
     size = min(SAMPLE_ROWS, _SAMPLE_CELLS // len(passes.columns))
-    if passes.checksum[0] <= size:
+    # Where each place has one row, the witnesses are the whole table anyway.
+    if passes.checksum[0] <= size or found.places.sums[:, 0].max() <= 1:
         rows = _in_order(passes.total(functools.partial(_drawn, found.plan, np.full(2, np.inf))))
         return Sample(rows, rows.facts["weight"], is_whole=True)
 

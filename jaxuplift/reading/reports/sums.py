@@ -1,10 +1,12 @@
 """A report's rows, added up over the bands that the encoding does not tell apart."""
 
+import collections
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.labels import label_key
 from jaxuplift.data.status import warn
 from jaxuplift.reading.keys import row_keys
 from jaxuplift.reading.reports.cells import Cells
@@ -98,6 +100,12 @@ def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:
         f"The report has duplicate cells: {repeats.sum():,} rows repeat one, such as "
         f"{report.first_of(repeats)}."
     )
+    spellings = report.keys.get_column(cut.used[0]).filter(repeats.tolist()).unique().to_list()
+    if merged := _spelled_alike(spellings):
+        raise ValueError(
+            f"{found} The labels {checks.show(merged)} differ only in case or spacing, so they "
+            "count as one. If they are different populations, number them."
+        )
     if not (columns := _splitting_columns(report, part, repeats)):
         raise ValueError(f"{found} No other column tells them apart. Remove the repeats.")
     weights = ", with their people as out_of=" * (report.out_of is None)
@@ -108,6 +116,11 @@ def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:
         "they are several treatments, give each a column. If they are periods that the outcomes "
         "have too, pass period= to from_frames."
     )
+
+
+def _spelled_alike(labels: list[Any]) -> list[Any]:
+    counts = collections.Counter(map(label_key, labels))
+    return sorted((label for label in labels if counts[label_key(label)] > 1), key=label_key)
 
 
 def _splitting_columns(report: Cells, part: np.ndarray, repeats: np.ndarray) -> list[Any]:

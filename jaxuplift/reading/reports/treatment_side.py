@@ -12,10 +12,11 @@ from jaxuplift.data.labels import distinct
 from jaxuplift.data.sampling import take
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
+from jaxuplift.panels.launches import marks_by_cell
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encoded_names
+from jaxuplift.reading.marks import read_marks
 from jaxuplift.reading.matching import matched, unlisted_remedy
-from jaxuplift.reading.panels import marks_by_cell, read_marks
 from jaxuplift.reading.populations import Given
 from jaxuplift.reading.reports.absent import (
     with_absent_bands,

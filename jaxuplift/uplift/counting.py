@@ -1,0 +1,108 @@
+"""A panel's cells as sums. A campaign may bring customers, so their number is an outcome too."""
+
+import numpy as np
+
+from jaxuplift.arrays.linalg import ratio
+from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.data.inputs import Inputs, inputs
+from jaxuplift.data.large import Stream
+from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.learner.scaling import Columns
+from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells
+from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared
+from jaxuplift.panels.grid import Grid, grid_of, on_the_grid
+from jaxuplift.panels.launches import delivery
+from jaxuplift.panels.two_way import two_way
+from jaxuplift.rates.fitting import Rates
+from jaxuplift.uplift.adjusting import row_rates, untested_rows
+
+_ROUNDING = 1e-5  # relative, in float32
+
+
+def counts_rows(data: SeparateLabels) -> bool:
+    """Whether the lift must compare sums. If no region's size changes, the means say the same."""
+    if data.rows == "fixed":
+        return False
+    size = on_the_grid(data, np.asarray(data.outcome_table().weight, float))
+    changes = (size > 0) & (size < (1 - _ROUNDING) * size.max(axis=1, keepdims=True))
+    return bool(changes.any()) or zero_cells(data) is not None
+
+
+def comparison_of_sums(data: SeparateLabels, stream: Stream | None, fitted: Rates) -> Comparison:
+    """Each row's values are multiplied by its cell's people, so that their means are the sums.
+
+    A cell with no customer gets one row of zeros.
+    """
+    if rows_by_cell(data).max() > 1:  # totals were checked when they were read
+        check_absent(data)
+    zeros = zero_cells(data)
+    grid = grid_of(data, zeros)
+    rows = inputs(data, "outcomes")._replace(weight=grid.weight)
+    rates = row_rates(data, fitted, rows, grid, Parameters())
+    is_zero = np.zeros_like(grid.tested) if zeros is None else zeros.is_zero[:, grid.periods]
+
+    def extended(values: np.ndarray, fill: float = 0) -> np.ndarray:
+        return np.concatenate([values, np.full((is_zero.sum(), *values.shape[1:]), fill)])
+
+    cells = grid._replace(
+        cell=np.append(grid.cell, np.flatnonzero(is_zero)),
+        weight=extended(grid.parts(), 1),
+        size=1.0 * ((grid.size > 0) | is_zero),
+        unit=1.0,
+    )
+    people, rate = grid.unit * grid.size, extended(rates.value)
+    y = cells.at_rows(people) * extended(_with_exact_means(rows, stream))
+    if not grid.tested.any():
+        # These rates are their own instrument, which must not share the count's noise.
+        usual = ratio(people.sum(axis=1), cells.size.sum(axis=1))
+        people = two_way(ratio(cells.size, usual[:, None]), usual).fitted(ratio(people.T, usual).T)
+        rate[len(rows.x) :] = delivery(data).amounts[:, grid.periods][is_zero]
+    reached = cells.at_rows(people)
+    summed = PanelRowRates(
+        fitted,
+        extended(rates.group),
+        reached[:, None] * rate,
+        reached[:, None, None] ** 2 * extended(rates.own_bias),
+        people=extended(reached[: len(rows.x)]),
+    )
+    both = np.column_stack([y, summed.value])
+    both = both - cells.at_rows(_explained(data, rows, grid, cells.means(both)))
+    found = compared(cells, summed, y, both[:, 0], both[:, 1:])
+    if stream is None:
+        return found
+    return found._replace(thinning=extended(stream.thinning(grid.weight), 1))
+
+
+def _with_exact_means(rows: Inputs, stream: Stream | None) -> np.ndarray:
+    """The outcomes. Those of a sample are moved to the table's own means in each place."""
+    y = np.asarray(rows.label)
+    if stream is None:
+        return y
+    exact = stream.total(lambda batch: batch.means(inputs(batch.data, "outcomes").label[:, None]))
+    return y + (exact.value() - stream.sample_means(y[:, None], rows.weight))[stream.place, 0]
+
+
+def _explained(data: SeparateLabels, rows: Inputs, grid: Grid, sums: np.ndarray) -> np.ndarray:
+    """What the columns of whole cells, such as a price, explain of regions by periods by values.
+
+    A line in each is fitted to the untested cells, per usual customer. The columns of single
+    customers are left alone, since the campaign may change who comes.
+    """
+    x, recorded = np.asarray(rows.x, float), grid.size > 0
+    if not x.size:
+        return 0 * sums
+    x = x - x[grid.weight > 0].mean(axis=0)
+    z = ratio(x, x[grid.weight > 0].std(axis=0))
+    of_cells = np.abs(grid.within_cells(z)[grid.weight > 0]).max(axis=0) < _ROUNDING
+    by_cell = grid._replace(
+        cell=np.flatnonzero(recorded),
+        weight=np.ones(recorded.sum()),
+        size=1.0 * recorded,
+        tested=grid.tested & recorded,
+    )
+    usual = ratio(grid.size.sum(axis=1), recorded.sum(axis=1))[:, None, None]
+    per_customer = ratio(sums, usual)[recorded]
+    columns = Columns(of_cells * grid.means(z)[recorded], of_cells)
+    untested = untested_rows(columns, per_customer[:, 0], by_cell)
+    untested.check_controls(data.encoding)
+    return usual * by_cell.sums(untested.within @ untested.slopes(per_customer))
