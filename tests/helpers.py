@@ -185,6 +185,10 @@ def courts_reference(outcomes, treatments, strata=("court",), columns=("a",), **
     return reference.two_stage(*tables, strata=levels if strata else None, **options)
 
 
+def covers(estimate, truth):
+    return estimate.lower <= truth <= estimate.upper
+
+
 def geos(seed=0, shape=(30, 20), tested=8, launch=14, uplift=3.0, noise=0.01):
     """A total of sales and a cost for each geo and week. Budgets and the season follow size.
 

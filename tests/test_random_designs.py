@@ -1,10 +1,11 @@
-"""The benchmark of random designs, on a few of them."""
+"""The benchmarks of random designs and random panels, on a few of each."""
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
 
+from benchmarks import random_panels, unkind_panels
 from benchmarks.designs import outcome
 from benchmarks.random_designs import Options, options
 
@@ -28,3 +29,19 @@ def test_the_truth_is_covered():
     # The errors are not inflated: a truth that lay 3 of them away would be seen.
     assert 0.674 - 2.5 / count**0.5 < found.score.abs().median() < 0.674 + 2.5 / count**0.5
     assert (np.abs(found.score + 3) < 1.96).sum() < count / 2
+
+
+def test_the_panels_options_are_crossed():
+    rng = np.random.default_rng(0)
+    drawn = pd.DataFrame([unkind_panels.options(rng) for _ in range(2000)])
+    for name in ("regions", "earlier", "market", "shocks", "outcome", "side"):
+        assert pd.crosstab(drawn[name], drawn.pattern).to_numpy().min() > 10
+
+
+@pytest.mark.release
+def test_the_total_is_covered_on_unkind_panels():
+    count = 200
+    found = pd.DataFrame([*map(random_panels.outcome, range(count))])
+    assert (found.total <= 1).sum() >= stats.binom.ppf(0.002, count, 0.94)
+    assert (found.refusal != "").sum() <= stats.binom.ppf(0.998, count, 0.01)
+    assert (found.total <= 0.5).mean() < 0.85  # intervals of half the width would not do

@@ -37,9 +37,13 @@ def lift(key: Array, data: Data, *, level: float = 0.95) -> Any:
     check_request("lift", key, data, None, level)
     check_complete(sample := sample_of(data))
     treatments, is_panel = range(len(data.encoding.treatments)), data.encoding.is_panel
-    if is_panel and (sample.annex("outcomes").tested is not None or counts_rows(sample)):
+    of_sums = is_panel and counts_rows(sample)
+    if of_sums or sample.annex("outcomes").tested is not None:
         comparison = panel_comparison(key, data)
-        for doubt in (*panel_doubts(comparison, sample), *doubts_of_the_table(sample)):
+        for doubt in (
+            *panel_doubts(comparison, sample),
+            *doubts_of_the_table(sample, of_sums=of_sums),
+        ):
             warn(doubt)
         found = [panel_lift(comparison, sample, j, level) for j in treatments]
     else:

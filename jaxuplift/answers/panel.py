@@ -101,7 +101,8 @@ class PanelScores(Scores):
 
     def joint_covariance(self, errors: Sequence[Any]) -> tuple[np.ndarray, float]:
         regions = [error.regions for error in errors]
-        return covariance_of(regions), float(np.median([error.freedom for error in regions]))
+        uncertainty = float(np.mean([1 / error.freedom for error in regions]))
+        return covariance_of(regions), 1 / uncertainty if uncertainty else np.inf
 
 
 def per_unit_in(

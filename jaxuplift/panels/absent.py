@@ -12,7 +12,8 @@ from jaxuplift.panels.placebos import RegionParts, region_errors
 
 # A run of absent cells at either end is no run of zeros if its chance would be under this. The
 # records then start late or end early.
-_LEAST_CHANCE = 1e-6
+_LEAST_CHANCE = 1e-8
+_UNSEEN = 0.02  # zeros that a region with no gap is given, so that a run of about three is too long
 _NEAR_ZERO = 3.0  # of a region's standard deviations, within which a 0 may be one of its values
 _LISTED = 0.1  # zeros for each gap, from which on an export is seen to list its zeros
 _MATTERS = 0.5  # standard errors of the total
@@ -28,7 +29,7 @@ def zeros_of(has_rows: np.ndarray) -> np.ndarray:
     """The cells that `absent=0` fills, in the periods that any region has."""
     listed = has_rows.any(axis=0)
     zeros = listed & inner_gaps(has_rows)
-    chance = (zeros.sum(axis=1) + 1) / (np.sum(zeros | has_rows, axis=1) + 2)  # Laplace's rule
+    chance = ratio(zeros.sum(axis=1) + _UNSEEN, np.sum(zeros | has_rows, axis=1))
     for way in (1, -1):
         run = listed & ~np.maximum.accumulate(has_rows[:, ::way], axis=1)[:, ::way]
         zeros |= run & (chance ** run.sum(axis=1) > _LEAST_CHANCE)[:, None]

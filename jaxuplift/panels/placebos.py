@@ -57,7 +57,7 @@ class RegionErrors(NamedTuple):
 
 
 def _tails(squares: np.ndarray) -> float:
-    return max(float(np.var(squares)) / 2, 1) if len(squares) else 1
+    return max(float(np.var(squares / squares.mean(), ddof=1)) / 2, 1) if len(squares) > 1 else 1
 
 
 def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = False) -> RegionErrors:

@@ -115,8 +115,8 @@ def _declared_order(column: nw.Series) -> list[Label]:
     """That of an ordered category, but not the alphabet's, with "week 10" before "week 2"."""
     if isinstance(column.dtype, nw.Enum):
         levels = [*column.dtype.categories]
-    elif not column.implementation.is_polars() and nw.is_ordered_categorical(column):
-        levels = column.cat.get_categories().to_list()
+    elif column.implementation.is_pyarrow() and nw.is_ordered_categorical(column):
+        levels = column.to_arrow().dictionary.to_pylist()
     else:
         return []
     is_alphabetical = all(isinstance(level, str) for level in levels) and levels == sorted(levels)

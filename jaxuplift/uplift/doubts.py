@@ -68,12 +68,13 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     yield from thin_levels(rows, outcomes, data.encoding)
 
 
-def doubts_of_the_table(data: SeparateLabels) -> Iterator[str]:
-    """Those that need no fit."""
+def doubts_of_the_table(data: SeparateLabels, *, of_sums: bool = False) -> Iterator[str]:
+    """Those that need no fit. In an answer `of_sums`, every row is an event."""
     outcomes = inputs(data, "outcomes")
     yield from _dominant_weights(data)
     yield from _dominant_population(outcomes, data)
-    yield from _few_events(outcomes)
+    if not of_sums:
+        yield from _few_events(outcomes)
 
 
 def _explained(outcomes: Inputs, label: Values) -> np.ndarray:

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 
 import jaxuplift as ju
@@ -9,6 +10,7 @@ from tests.helpers import build, geos, panel_of, shoppers, warns
 PANEL = geos()
 MONDAYS = pd.date_range("2024-11-04", periods=20, freq="7D")
 ISO_WEEKS = MONDAYS.isocalendar()
+MONTHS = pd.date_range("2023-01", periods=20, freq="MS")
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +37,9 @@ def with_weeks(labels, panel=PANEL):
         [str(i - 14) for i in range(20)],
         2020 + np.arange(20) / 4,
         np.arange(20) ** 2,
+        MONDAYS.strftime("%Y%m%d").astype(int),
+        100 * ISO_WEEKS.year.to_numpy(int) + ISO_WEEKS.week.to_numpy(int),
+        [f"{year}.{week:02}" for year, week in zip(ISO_WEEKS.year, ISO_WEEKS.week, strict=True)],
     ],
     ids=lambda labels: str(labels[-1]),
 )
@@ -45,17 +50,85 @@ def test_periods_of_any_type_and_rows_in_any_order_give_one_answer(key, total, l
     assert ju.lift(key, panel_of(shuffled, sparse, unlisted=0)).total[:4] == total
 
 
-def test_the_tables_may_spell_their_dates_differently(key, total):
+@pytest.mark.parametrize(
+    "labels",
+    [
+        MONDAYS,
+        MONDAYS.strftime("%Y/%m/%d"),
+        MONDAYS.tz_localize("Asia/Tokyo"),
+        MONDAYS.tz_localize("America/New_York").map(pd.Timestamp.isoformat),
+    ],
+    ids=lambda labels: str(labels[-1]),
+)
+def test_the_tables_may_spell_their_days_differently(key, total, labels):
     report = pl.from_pandas(with_weeks(MONDAYS.strftime("%Y-%m-%d"))[["geo", "week", "cost"]])
-    found = ju.lift(key, panel_of(with_weeks(MONDAYS), report))
+    found = ju.lift(key, panel_of(with_weeks(labels), report))
     assert found.total[:4] == total
     assert found.table()["period"] == [*MONDAYS.date]
 
 
-@pytest.mark.parametrize("form", ["%d/%m/%Y", "%b %d", "%d.%m.%y"])
-def test_text_whose_order_is_not_clear_is_refused(form):
-    with pytest.raises(ValueError, match="order in time is not clear"):
-        panel_of(with_weeks(MONDAYS.strftime(form)))
+def test_hours_are_instants_unless_one_table_lacks_their_zone(key, total):
+    hours = pd.date_range("2024-10-26 18:00", periods=20, freq="h", tz="Europe/Berlin")
+    sales, report = with_weeks(hours), with_weeks(hours.tz_convert("UTC"))[["geo", "week", "cost"]]
+    assert ju.lift(key, panel_of(sales, report)).total[:4] == total
+    with pytest.raises(ValueError, match="time zone in one table and none"):
+        panel_of(sales, report.assign(week=report.week.dt.tz_localize(None)))
+
+
+@pytest.mark.parametrize(
+    ("labels", "said"),
+    [
+        (MONDAYS.strftime("%d/%m/%Y"), 'format="%d/%m/%Y"'),
+        (MONDAYS.strftime("%b %d"), 'format="%b %d"'),
+        (MONDAYS.strftime("%d.%m.%y"), 'format="%d.%m.%y"'),
+        (MONTHS.strftime("%m/%d/%Y"), 'format="%d/%m/%Y" or format="%m/%d/%Y"'),
+        (MONTHS.strftime("%m.%Y"), 'plain numbers, or.*format="%m.%Y"'),
+        (MONTHS.strftime("%m.%Y").astype(float), "a month and a year"),
+        ([f"2024.{week}" for week in range(1, 21)], "a year and a week"),
+        (MONTHS.strftime("%m%y").astype(int), "before its year"),
+        ([f"Q{i % 4 + 1}{2018 + i // 4}" for i in range(20)], "before its year"),
+        (MONDAYS.strftime("%d%m%Y").astype(int), 'end with their year.*format="%d%m%Y"'),
+        (ISO_WEEKS.week.tolist(), "weeks that start again"),
+        ([f"KW {week}" for week in ISO_WEEKS.week], "weeks that start again"),
+    ],
+    ids=lambda value: str(value[-1]),
+)
+def test_an_order_that_is_not_clear_is_refused_until_it_is_declared(key, total, labels, said):
+    panel = with_weeks(labels)
+    with pytest.raises(ValueError, match=f"order in time is not clear.*{said}"):
+        panel_of(panel)
+    ordered = panel.assign(week=pd.Categorical(panel.week, labels, ordered=True))
+    assert ju.lift(key, panel_of(ordered, panel[["geo", "week", "cost"]])).total[:4] == total
+
+
+@pytest.mark.parametrize("library", ["polars", "arrow"])
+def test_an_order_may_be_declared_in_any_library_and_travels_with_the_rates(key, total, library):
+    panel, names = with_weeks(MONTHS.strftime("%b %Y")), [*MONTHS.strftime("%b %Y")]
+    report = panel[["geo", "week", "cost"]]
+    if library == "polars":
+        report = pl.from_pandas(report).cast({"week": pl.Enum(names)})
+    else:
+        report = pa.table(report.astype({"week": pd.CategoricalDtype(names, ordered=True)}))
+    rates = ju.fit_rates(key, panel_of(panel, report))
+    data = ju.from_frames(panel, rates, "sales", population="geo")
+    assert ju.lift(key, data).total[:4] == total
+
+
+def test_a_category_in_the_alphabets_order_does_not_put_week_10_before_week_2(key, total):
+    panel = with_weeks([f"week {i}" for i in range(20)])
+    assert (
+        ju.lift(key, panel_of(panel.assign(week=pd.Categorical(panel.week, ordered=True)))).total[
+            :4
+        ]
+        == total
+    )
+
+
+def test_a_whole_year_of_week_numbers_that_began_in_summer_is_refused():
+    with pytest.raises(ValueError, match="weeks that start again"):
+        panel_of(
+            with_weeks((np.arange(52) + 26) % 52 + 1, geos(shape=(8, 52), tested=2, launch=44))
+        )
 
 
 @pytest.mark.parametrize("unlisted", [None, 0])

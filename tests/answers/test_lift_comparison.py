@@ -1,0 +1,119 @@
+"""The comparison of tested regions with controls, where the two are not alike."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxuplift as ju
+from benchmarks import one_city
+from tests.helpers import covers, geos, panel_of, warns
+
+pytestmark = pytest.mark.filterwarnings("ignore:The placebo test fails")
+
+
+def frame_of(sales, cost):
+    geo, week = np.indices(sales.shape).reshape(2, -1)
+    return pd.DataFrame({"geo": geo, "week": week, "sales": sales.ravel(), "cost": cost.ravel()})
+
+
+def growing(seed, budget):
+    """The market doubles, and a unit of cost returns 2."""
+    rng, week = np.random.default_rng(seed), np.arange(24)
+    size = rng.lognormal(5, 1, (30, 1))
+    cost = 0.05 * size * budget(np.arange(30)[:, None], week, rng)
+    return frame_of(size * np.exp(0.03 * week + rng.normal(0, 0.005, (30, 24))) + 2 * cost, cost)
+
+
+def test_tested_regions_may_have_a_shorter_past_in_a_growing_market(key):
+    panel = growing(0, lambda geo, week, _: (geo < 8) & (week >= 16))
+    found = ju.lift(key, panel_of(panel.query("geo >= 8 or week >= 10"))).per_unit
+    assert covers(found, 2)
+    assert found.std_error < 0.1
+
+
+def test_a_crossover_in_a_growing_market(key):
+    panel = growing(0, lambda geo, week, _: geo // 10 == week // 12).eval("test = cost > 0")
+    found = ju.lift(key, panel_of(panel, tested="test")).per_unit
+    assert covers(found, 2)
+    assert found.std_error < 0.1
+
+
+def test_budgets_with_trends_of_their_own_in_a_growing_market(key):
+    def budget(geo, week, rng):
+        return np.exp(rng.normal(0, 0.3, (30, 24)) + rng.normal(0, 0.03, (30, 1)) * week)
+
+    found = ju.lift(key, panel_of(growing(0, budget)))
+    assert found.per_unit.value == pytest.approx(2, abs=0.05)
+    assert "always on" in repr(found)
+
+
+def test_controls_that_begin_with_the_test_link_it_to_nothing():
+    with pytest.raises(ValueError, match="No control regions link"):
+        panel_of(geos().query("geo < 8 or week >= 14"))
+
+
+def chosen_by(rule, seed):
+    """Ten of 40 regions, whose noise is as large as their differences. The cost returns 0."""
+    rng = np.random.default_rng(seed)
+    size = rng.normal(10, 1, (40, 1))
+    sales = size + rng.normal(size=(40, 12))
+    ranking = size[:, 0] if rule == "size" else sales[:, 5:8].mean(axis=1)
+    return frame_of(sales, 1.0 * np.outer(ranking > np.sort(ranking)[-11], np.arange(12) >= 8))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["size", "recent sales"])
+def test_the_largest_regions_may_be_chosen_by_size_or_by_recent_sales(key, rule):
+    """The plain slope is 0.4 too high for one, and the corrected one too low for the other."""
+    found = [ju.lift(key, panel_of(chosen_by(rule, seed))) for seed in range(60)]
+    assert np.mean([one.per_unit.value for one in found]) == pytest.approx(0, abs=0.15)
+    assert np.mean([covers(one.per_unit, 0) for one in found]) > 0.9
+    assert "chosen by size" in repr(found[0])
+
+
+def test_the_interval_spans_a_drift_that_the_placebo_saw(key):
+    rng, week, is_tested = np.random.default_rng(0), np.arange(24), np.arange(200)[:, None] < 50
+    sales = rng.normal(10, 1, (200, 1)) + rng.normal(0, 0.2, (200, 24)) + 0.01 * week * is_tested
+    data = panel_of(frame_of(sales, 1.0 * is_tested * (week >= 18)))
+    with warns("wider by that drift"):
+        found = ju.lift(key, data)
+    assert covers(found.total, 0)
+    assert found.total.value > 2 * (found.total.upper - found.total.value)  # which alone would fail
+    assert "wider by the drift" in repr(found)
+    assert covers(ju.average_uplift(key, data), 0)
+
+
+@pytest.mark.parametrize("copies", [1, 2], ids=["totals", "customers"])
+def test_a_control_that_varies_only_in_the_test_is_refused(key, copies):
+    panel = geos().eval("promotion = geo < 8 and week >= 17")
+    sales = pd.concat([panel, panel[::3].assign(sales=1.0)][:copies])
+    data = panel_of(sales, panel[["geo", "week", "cost"]], controls=["promotion"])
+    with pytest.raises(ValueError, match=r"\['promotion'\] vary only in the tested cells"):
+        ju.lift(key, data)
+
+
+def test_an_average_without_some_periods_says_so(key):
+    with warns("fewer than 3 control regions"):
+        found = ju.average_uplift(key, panel_of(geos(tested=30, launch=[8, 12, 16] * 10)))
+    assert found.target == "trimmed rows"
+
+
+@pytest.mark.release
+def test_a_long_past_with_few_controls_gives_no_false_lift():
+    case = one_city.CASES["9 controls"]
+    assert np.mean([one_city.excludes_zero(case, seed, 0) for seed in range(400)]) < 0.08
+    assert np.mean([one_city.excludes_zero(case, seed, 0.4) for seed in range(40)]) > 0.8
+
+
+@pytest.mark.release
+def test_regions_of_unequal_noise_that_respond_alike_are_seldom_said_to_differ(key):
+    def rejects(seed, spread):
+        rng, cost = np.random.default_rng(seed), np.outer(np.arange(50) < 30, np.arange(9) >= 5)
+        noise = rng.lognormal(0, 0.7, (50, 1)) * rng.normal(0, 0.2, cost.shape)
+        sales = rng.normal(10, 1, (50, 1)) + noise + cost * rng.normal(1, spread, (50, 1))
+        return (
+            ju.average_uplift(key, panel_of(frame_of(sales, 1.0 * cost)), by="geo").p_value < 0.05
+        )
+
+    assert np.mean([rejects(seed, 0) for seed in range(300)]) < 0.085
+    assert np.mean([rejects(seed, 0.4) for seed in range(20)]) > 0.7
