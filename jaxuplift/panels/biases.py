@@ -4,6 +4,7 @@ Each finding is a pattern over the cells, of which some multiple may be in the o
 not tell which, so an interval spans them all (Rambachan and Roth, 2023).
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -80,7 +81,7 @@ def placebo_test(
     residuals = kriging.effects.residuals(values)
     parts = kriging.parts(contrast, residuals)
     errors = region_errors(kriging, RegionParts(contrast, parts, np.sum(size * pretended, axis=1)))
-    chosen, _ = selection(kriging, outcome, pretended)
+    chosen = selection(kriging, outcome, pretended).chosen
     estimate, std_error = float(np.sum(contrast * (residuals - chosen))), errors.std_error()
     per_drift = float(np.sum(contrast * _drift(kriging, pretended, periods)))
     return Placebo(
@@ -90,39 +91,49 @@ def placebo_test(
     )
 
 
+class Selection(NamedTuple):
+    chosen: np.ndarray  # (regions, periods): what to take out of the outcome
+    flattening: np.ndarray  # (periods,): what that takes out of the slope on the level
+    biases: list[Bias]
+
+
 def selection(
-    kriging: Kriging, outcome: np.ndarray, tested: np.ndarray
-) -> tuple[np.ndarray, list[Bias]]:
-    """What to take out of the outcome if the tested regions are larger or smaller than by chance.
+    kriging: Kriging, outcome: np.ndarray, tested: np.ndarray, budgets: Sequence[np.ndarray] = ()
+) -> Selection:
+    """What follows if the tested regions are larger or smaller than by chance.
 
     A level is measured with noise, so the controls' slope on it is too flat, and expects extreme
     regions to fall back. They do if they were chosen by those very sales, and not if by their real
     size (Lord, 1967). The pattern is the difference: Ω's covariance of each shock with the level's
     noise, over the levels' variance, times the gap in levels. The estimate is free of it, unless
-    the tested regions are exactly those with the most or the least recent sales.
+    the tested regions are exactly those with the most or the least recent sales. A gap that comes
+    with one in the regions' running `budgets` is always taken to be real.
     """
     is_tested = tested.sum(axis=1) > 0
     is_control = kriging.is_control & ~is_tested
     earlier = ~np.maximum.accumulate(tested.any(axis=0))
-    if not (is_tested.any() and is_control.any() and earlier.any()):
-        return np.zeros(tested.shape), []
-    scores = size_scores(kriging.level)
-    by_chance = scores.std() * np.sqrt(1 / is_tested.sum() + 1 / is_control.sum())
-    share = _credence(ratio(scores[is_tested].mean() - scores[is_control].mean(), by_chance))
-    if not share:
-        return np.zeros(tested.shape), []
+    none = Selection(np.zeros(tested.shape), np.zeros(len(earlier)), [])
+    if not (is_tested.any() and is_control.sum() >= FEWEST_CONTROLS and earlier.any()):
+        return none
 
+    def credence_of_a_gap(values: np.ndarray) -> float:
+        scores = size_scores(values)
+        by_chance = scores.std() * np.sqrt(1 / is_tested.sum() + 1 / is_control.sum())
+        return _credence(ratio(scores[is_tested].mean() - scores[is_control].mean(), by_chance))
+
+    by_budget = max(map(credence_of_a_gap, budgets), default=0)
+    if not (share := max(credence_of_a_gap(kriging.level), by_budget)):
+        return none
     precision = is_control / kriging.scale**2
     apart = kriging.level - mean(kriging.level, precision)
     # A shock that lasts for over half of the past cannot be told from the region's own effect.
     with_level = kriging.smooth.passing(earlier.sum() / 2) @ normalised(1.0 * earlier)
     slopes = ratio(with_level, (precision @ apart**2) / (is_control.sum() - 1))
-    # The level cannot be more than all noise.
-    slopes /= max(slopes[earlier].mean(), 1)
-    pattern = -share * apart[is_tested].mean() * np.outer(is_tested, slopes)
-    if _are_ranked_by_sales(outcome[:, earlier], is_tested, is_control):
-        return np.zeros(tested.shape), [Bias(pattern, 0, 1)]
-    return pattern, [Bias(pattern, -1, 0)]
+    slopes *= share / max(slopes[earlier].mean(), 1)  # the level cannot be more than all noise
+    pattern = -apart[is_tested].mean() * np.outer(is_tested, slopes)
+    if not by_budget and _are_ranked_by_sales(outcome[:, earlier], is_tested, is_control):
+        return none._replace(biases=[Bias(pattern, 0, 1)])
+    return Selection(pattern, slopes, [Bias(pattern, -1, 0)])
 
 
 def _are_ranked_by_sales(past: np.ndarray, is_tested: np.ndarray, is_control: np.ndarray) -> bool:

@@ -13,6 +13,7 @@ from jaxuplift.panels.biases import Bias, placebo_test, selection
 from jaxuplift.panels.grid import Grid
 from jaxuplift.panels.kriging import Kriging, fit_kriging
 from jaxuplift.panels.launches import cells_of_each
+from jaxuplift.panels.levels import earlier_shares, period_lines
 from jaxuplift.panels.placebos import RegionErrors, RegionParts, region_errors
 from jaxuplift.panels.two_way import TwoWay, two_way
 from jaxuplift.rates.fitting import Rates
@@ -58,9 +59,10 @@ class Comparison(NamedTuple):
     own: np.ndarray  # (regions, periods, treatments): the cells in which each was tested
     placebo: float
     actual: np.ndarray  # (regions, periods): the mean outcome
-    chosen: np.ndarray  # (regions, periods): what the choice of the tested regions puts into that
+    misfit: np.ndarray  # (regions, periods): what a wrong level or slope puts into its differences
     biases: list[Bias]  # and what else may be in it
     whole: Any = None  # the PerUnit of all cells
+    stretch: float = 1.0  # of every error, where a running budget's effect is a part of the level
     # If the rows are a sample with the table's means in each cell: the part of the noise within the
     # cells that is left in the table.
     thinning: np.ndarray | None = None
@@ -73,7 +75,7 @@ class Comparison(NamedTuple):
         return None if np.isnan(self.placebo) else float(self.placebo)
 
     def cell_outcomes(self) -> np.ndarray:
-        return self.grid.means(self.outcome) - self.chosen
+        return self.grid.means(self.outcome) - self.misfit
 
     def targets(self, effects: TwoWay) -> np.ndarray:
         """For each treatment, the weights on the cells' differences that make its instrument.
@@ -175,7 +177,8 @@ class Comparison(NamedTuple):
             tested_variance=excess + self.rates.variances((on_cells + on_rows)[:, None] * uplift),
         )
         errors = region_errors(self.kriging, parts, is_total=is_total)
-        return errors._replace(biases=np.reshape([b.of(contrast) for b in self.biases], (-1, 3)))
+        biases = np.reshape([bias.of(contrast) for bias in self.biases], (-1, 3))
+        return errors._replace(sizes=self.stretch * errors.sizes, biases=self.stretch * biases)
 
     def within_cells(
         self, on_rows: np.ndarray, sums: np.ndarray, levers: np.ndarray
@@ -214,6 +217,9 @@ def compared(
 ) -> Comparison:
     actual, gross = grid.means(y), np.abs(rates.value).max(axis=0)
     placebo = placebo_test(grid.means(outcome), actual, grid.size, grid.tested)
+    budgets = np.einsum(
+        "rs,rsj->jr", earlier_shares(grid.size, grid.tested), grid.means(rates.value)
+    )
 
     def net_of(effects: np.ndarray) -> Comparison:
         """The levels and the shocks are those of the outcome without these effects per unit."""
@@ -224,8 +230,7 @@ def compared(
         kriging = fit_kriging(values, actual - without, grid.size, grid.tested)
         added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
         added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
-        chosen, biases = selection(kriging, actual, grid.tested)
-        biases += placebo.carried_forward(kriging, grid.tested)
+        choice = selection(kriging, actual, grid.tested, [*budgets])
         found = Comparison(
             grid=grid,
             rates=rates,
@@ -236,10 +241,12 @@ def compared(
             own=cells_of_each(added, grid, actual),
             placebo=placebo.p_value,
             actual=actual,
-            chosen=chosen,
-            biases=biases,
+            misfit=choice.chosen,
+            biases=choice.biases + placebo.carried_forward(kriging, grid.tested),
         )
-        return found._replace(whole=found.per_unit())
+        slopes = period_lines(kriging.effects, actual - without, kriging.level)[1]
+        in_level = budgets[:, :, None] * (slopes - choice.flattening)
+        return _with_budgets_out_of_the_level(found, in_level, effects)
 
     found = net_of(0 * gross)
     if not (found.is_always_on and is_identified(found.whole.strength).any()):
@@ -249,3 +256,28 @@ def compared(
     # least squares. An effect that is not identified is wild, and would put the rates' noise into
     # the weights.
     return net_of(found.whole.value * is_identified(found.whole.strength))
+
+
+def _with_budgets_out_of_the_level(
+    found: Comparison, in_level: np.ndarray, taken: np.ndarray
+) -> Comparison:
+    """A running budget's effect is a part of the level, but does not grow with the market.
+
+    For each treatment, `in_level` is the region's earlier mean rate times the period's slope on the
+    level. The effects that were `taken` out of the level are off by some d, and so the estimate is
+    off by K·d, where K is its contrast of `in_level`. One step of Newton's method removes that.
+    """
+    whole = found.per_unit()
+    is_known = is_identified(whole.strength)
+    if not (in_level.any() and is_known.any()):
+        return found._replace(whole=whole)
+    feedback = np.tensordot(whole.contrasts, in_level, ((1, 2), (1, 2))) * np.outer(
+        is_known, is_known
+    )
+    solver = np.linalg.inv(np.eye(len(taken)) - feedback)
+    step = solver @ (is_known * (whole.value - taken))
+    found = found._replace(
+        misfit=found.misfit - np.tensordot(step, in_level, 1),
+        stretch=max(float(np.abs(np.diag(solver)).max()), 1),
+    )
+    return found._replace(whole=whole._replace(value=whole.of(found.cell_outcomes())))

@@ -7,7 +7,6 @@ import numpy as np
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.arrays.values import as_columns
-from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.panels.grid import FEWEST_CONTROLS, Grid, cells_of_rows, has_rate, nearest_earlier
@@ -140,10 +139,9 @@ def _from_launches(data: SeparateLabels, treated: Delivery, sizes: np.ndarray) -
     for name, amounts in zip(data.encoding.treatments, treated.amounts.T, strict=True):
         if (step := common_step(amounts.T, treated.is_listed)) is not None:
             raise ValueError(
-                f"{name!r} was running from the first period, and some regions changed it together "
-                f"in the period {checks.show([data.encoding.strata[0].levels[step]])[1:-1]}. That "
-                "looks like a test, so pass tested=, a yes/no column that marks its cells. If "
-                "there was no test, mark every cell: the budget is then measured by its ups and "
-                "downs."
+                f"A budget was running from the first period, and some regions changed {name!r} "
+                f"together in the period {data.encoding.strata[0].levels[step]!r}. That looks like "
+                "a test, so pass tested=, a yes/no column that marks its cells. If there was no "
+                "test, mark every cell: the budget is then measured by its ups and downs."
             )
     return None

@@ -10,7 +10,7 @@ import numpy as np
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.panels.grid import FEWEST_EARLIER
 from jaxuplift.panels.shocks import changes_scale
-from jaxuplift.panels.two_way import two_way
+from jaxuplift.panels.two_way import TwoWay, two_way
 
 _MOST_TURNS, _SETTLED = 200, 1e-7  # the second is a part of the levels' spread
 # A mean δ_s is about 1. One near 0 means that those periods do not tell the levels apart.
@@ -23,27 +23,34 @@ def before_any_test(untested: np.ndarray, tested: np.ndarray) -> np.ndarray:
     return np.where(shared.sum(axis=1, keepdims=True) >= FEWEST_EARLIER - 1, shared, untested)
 
 
+def earlier_shares(size: np.ndarray, tested: np.ndarray) -> np.ndarray:
+    """Each cell's weight in its region's mean before any test."""
+    weight = size * before_any_test((size > 0) & ~tested, tested)
+    return ratio(weight, weight.sum(axis=1, keepdims=True))
+
+
+def period_lines(lines: TwoWay, outcome: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """Each period's γ_s and δ_s, as two rows, by the weights of `lines` on this level."""
+    standard = lines.covariates[:, 1]
+    centre, slope = lines.slopes((lines.weight * outcome).T @ lines.covariates).T
+    per_level = ratio(np.ptp(standard), np.ptp(level))
+    return np.stack([centre + slope * (standard[0] - per_level * level[0]), slope * per_level])
+
+
 def levels(outcome: np.ndarray, size: np.ndarray, tested: np.ndarray) -> np.ndarray:
     """All are regions by periods."""
     untested = (size > 0) & ~tested
-    earlier = before_any_test(untested, tested)
-    share = ratio(size * earlier, np.sum(size * earlier, axis=1, keepdims=True))
-    level = np.sum(share * outcome, axis=1)
-    has_level = earlier.any(axis=1)
+    share = earlier_shares(size, tested)
+    level = means = np.sum(share * outcome, axis=1)
+    has_level = share.any(axis=1)
     if np.allclose(share[has_level], share[has_level.argmax()]):
         return level
 
-    weight = untested / changes_scale(outcome, earlier, level)[:, None] ** 2
+    weight = untested / changes_scale(outcome, share > 0, level)[:, None] ** 2
     for _ in range(_MOST_TURNS):
-        lines = two_way(weight, level)
-        standard = lines.covariates[:, 1]
-        if not standard.any():
-            break
-        spread = np.ptp(level[has_level]) / np.ptp(standard[has_level])
-        at_centre, slope = (share @ lines.slopes((weight * outcome).T @ lines.covariates)).T
-        misfit = np.sum(share * outcome, axis=1) - at_centre - standard * slope
-        step = misfit / np.maximum(slope / spread, _LEAST_SLOPE)
-        level = level + step
-        if np.abs(step).max() < _SETTLED * spread:
+        intercept, slope = period_lines(two_way(weight, level), outcome, level) @ share.T
+        step = (means - intercept - level * slope) / np.maximum(slope, _LEAST_SLOPE)
+        level = level + slope.any() * step
+        if np.abs(step).max() <= _SETTLED * np.ptp(level[has_level]):
             break
     return level

@@ -5,6 +5,7 @@ import numpy as np
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.panels.shocks import carried_forward
 
+_FEWEST_PERIODS = 4  # which have three changes
 _LONGEST_WINDOW = 7  # periods on each side of a step: a week of days
 _MOST = 2.5  # times a region's usual amount, beyond which one period's spike counts no further
 _ROUNDING = 1e-6  # of a squared relative change, in float32
@@ -19,12 +20,11 @@ def common_step(amounts: np.ndarray, is_listed: np.ndarray) -> int | None:
     A test has a start and perhaps an end, so the largest change is compared with the third. A
     budget that is set anew every month has many like them.
     """
-    has_budget = amounts.any(axis=1)
-    regions, periods = has_budget.sum(), amounts.shape[1]
-    if regions < 2 or periods < 4:
+    regions, periods = np.sum(amounts.any(axis=1)), amounts.shape[1]
+    if not regions or periods < _FEWEST_PERIODS:
         return None
-    relative = carried_forward(amounts, is_listed)[has_budget]
-    relative = relative / relative.mean(axis=1, keepdims=True)
+    relative = carried_forward(amounts, is_listed)
+    relative = ratio(relative, relative.mean(axis=1, keepdims=True))
     relative = np.minimum(ratio(relative, relative.mean(axis=0)), _MOST)
     sums = np.pad(np.cumsum(relative, axis=1), ((0, 0), (1, 0)))
 

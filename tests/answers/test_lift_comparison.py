@@ -47,6 +47,16 @@ def test_budgets_with_trends_of_their_own_in_a_growing_market(key):
     assert "always on" in repr(found)
 
 
+def test_a_running_budgets_effect_does_not_grow_with_the_market(key):
+    """With that effect left in the level, these are 1.7 and 2.6."""
+    ramp = growing(0, lambda geo, week, _: 1 + (geo < 10) * week / 12)
+    assert ju.lift(key, panel_of(ramp)).per_unit.value == pytest.approx(2, abs=0.08)
+    dark = growing(0, lambda geo, week, _: (geo < 10) & (week < 16))
+    found = ju.lift(key, panel_of(dark.eval("test = geo < 10 and week >= 16"), tested="test"))
+    assert found.per_unit.value == pytest.approx(2, abs=0.15)
+    assert found.total.value == pytest.approx(-dark.cost.sum(), rel=0.075)
+
+
 def test_controls_that_begin_with_the_test_link_it_to_nothing():
     with pytest.raises(ValueError, match="No control regions link"):
         panel_of(geos().query("geo < 8 or week >= 14"))

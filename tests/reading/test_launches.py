@@ -45,6 +45,17 @@ def test_a_step_in_a_running_budget_needs_its_marks(key, factor):
     assert "always on" in repr(ju.lift(key, panel_of(panel.assign(test=True), tested="test")))
 
 
+def test_a_launch_beside_a_channel_that_is_always_on_needs_its_marks():
+    panel = PANEL.assign(search=np.random.default_rng(0).uniform(5, 10, 600))
+    with pytest.raises(ValueError, match=r"changed 'cost' together in the period 14"):
+        ju.from_frames(
+            PANEL,
+            ju.cells(panel[[*PLACE, "search", "cost"]], rate=["search", "cost"]),
+            "sales",
+            **ROLES,
+        )
+
+
 def test_ups_and_downs_are_seldom_taken_for_a_step():
     def budgets(seed):
         rng = np.random.default_rng(seed)

@@ -72,7 +72,7 @@ def fit_all_rows(
     now = carrier.completed(data, rows, stream.place)
     if rows.panel is not None:  # the level is the kriging's
         residuals = rows.panel.grid.means(place_means(sums, before, now, stream))
-        shift = rows.panel.whole.of(residuals - rows.panel.chosen)
+        shift = rows.panel.whole.of(residuals - rows.panel.misfit)
         shrunk = stack([shifted(pick(shrunk, j), level) for j, level in enumerate(shift)])
         moved = [shifted(pick(carrier.regressions, j), level) for j, level in enumerate(shift)]
         carrier = dataclasses.replace(carrier, regressions=stack(moved))
