@@ -208,6 +208,8 @@ def without_effects(values: np.ndarray, grid: Grid, effects: TwoWay) -> np.ndarr
     if values.ndim == 2:
         columns = [without_effects(column, grid, effects) for column in values.T]
         return np.reshape(columns, values.T.shape).T
+    if not values.any():  # as in the columns that only pad a table
+        return np.zeros(len(values))
     means = grid.means(values)
     return (grid.weight > 0) * (values - grid.at_rows(means - effects.residuals(means)))
 

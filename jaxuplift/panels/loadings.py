@@ -30,8 +30,7 @@ def principal_loadings(innovations: np.ndarray, distance: np.ndarray) -> np.ndar
         return weighted[:, :0]
     is_wide = weighted.shape[1] > len(weighted)
     gram = weighted @ weighted.T if is_wide else weighted.T @ weighted
-    largest = max(len(gram) - _MOST_COMPONENTS, 0), len(gram) - 1
-    variances, vectors = linalg.eigh(gram, subset_by_index=largest)
+    variances, vectors = (part[..., -_MOST_COMPONENTS:] for part in np.linalg.eigh(gram))
     variances = np.maximum(variances, 0)
     scores = vectors * np.sqrt(variances) if is_wide else weighted @ vectors
     return scores * np.sqrt(variances / (variances + gram.diagonal().mean()))
