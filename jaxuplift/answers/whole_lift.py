@@ -38,7 +38,7 @@ def whole_lift(scores: Scores, treatment: int, level: float) -> Lift:
         """The rates are those of these very rows, so their scatter is no error."""
         fitted, kept = scores.fitted, scores.domain([treatment])[1]
         rates = _rates(scores) + of_strata[scores.population]
-        score = _correction(scores, treatment, rates).plus(sums.gain / sums.rows)
+        score = _correction(scores, treatment, rates).plus(ratio(sums.gain, sums.rows))
         unit, strength = np.eye(len(fitted.rows.strength))[treatment], fitted.rows.strength
         for factor in (
             fitted.pilot.uplift[:, treatment],

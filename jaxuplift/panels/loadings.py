@@ -72,7 +72,8 @@ def fit_prior(loadings: np.ndarray, free: np.ndarray, later: np.ndarray) -> Prio
         return share / (1 - share)
 
     ratios = 1 + np.outer(_PRIORS, signal)
-    squares, log_volume = 1 - (1 - 1 / ratios) @ along**2, np.log(ratios).sum(axis=1)
+    squares = np.maximum(1 - (1 - 1 / ratios) @ along**2, _ROUNDING)
+    log_volume = np.log(ratios).sum(axis=1)
     prior = chosen(freedom * np.log(squares) + log_volume)
 
     # The same choice without each control, as controls by candidates.

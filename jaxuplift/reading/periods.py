@@ -9,7 +9,8 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, beyond, distinct, label_of, positions, unique
+from jaxuplift.data.labels import Label, beyond, distinct, label_key, label_of, positions, unique
+from jaxuplift.reading.reports.levels import TOTALS
 from jaxuplift.reading.series import read_labels
 from jaxuplift.reading.time_order import times_of, unclear_order
 
@@ -95,6 +96,8 @@ def timeline(
         once = frame.get_column(period).drop_nulls().unique().to_frame()
         name = called(period, table)
         sides.append(unique(distinct(read_labels(once, period, name), name)[0]))
+        if totals := [label for label in sides[-1] if label_key(label) in TOTALS]:
+            raise ValueError(f"{name} has rows of totals, {checks.show(totals)}. Remove them.")
         declared = _declared_order(frame.get_column(period)) or declared
     if not declared:
         _check_new_year(next(iter(frames.values())), region, period, name)

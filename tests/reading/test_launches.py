@@ -100,6 +100,12 @@ def test_a_row_of_totals_in_both_tables_is_no_region(label, share):
         panel_of(panel)
 
 
+def test_a_row_of_totals_is_no_period():
+    totals = PANEL.groupby("geo", as_index=False)[["sales", "cost"]].sum().assign(week="Total")
+    with pytest.raises(ValueError, match=r"has rows of totals, \['Total'\]"):
+        panel_of(pd.concat([PANEL.astype({"week": str}), totals]))
+
+
 @pytest.mark.parametrize(
     "again",
     [PANEL, PANEL[PANEL.week > 17], PANEL[5:6], PANEL[PANEL.week == 19].eval("sales = sales + 1")],
