@@ -16,11 +16,13 @@ class Case(NamedTuple):
     controls: int = 20
     earlier: int = 90
     enlarged: float = 1.0  # the tested city's mean, over that of the median city
+    is_calm: bool = False  # whether it keeps the median city's noise, as a part of its sales
 
 
 CASES = {
     "20 controls, 90 days before": Case(),
     "a tested city five times as large": Case(enlarged=5),
+    "the same, with the median city's noise": Case(enlarged=5, is_calm=True),
     "9 controls": Case(controls=9),
     "30 days before": Case(earlier=30),
 }
@@ -31,10 +33,11 @@ def draw(case, seed):
     rng, day = np.random.default_rng([seed, 35]), np.arange(case.earlier + DAYS)
     mean = np.sort(rng.lognormal(np.log(4000), 0.6, case.controls + 1))
     is_tested = np.arange(len(mean)) == len(mean) // 2
-    mean = np.where(is_tested, case.enlarged, 1) * mean
+    mean, before = np.where(is_tested, case.enlarged, 1) * mean, mean
+    size = before if case.is_calm else mean
     market = 1.001**day * (1 + 0.1 * np.sin(2 * np.pi * day / 7))
     innovations = (
-        0.2 * np.sqrt(mean / mean.mean())[:, None] * rng.normal(size=(len(mean), len(day)))
+        0.2 * np.sqrt(size / size.mean())[:, None] * rng.normal(size=(len(mean), len(day)))
     )
     noise = signal.lfilter([1], [1, -0.3], innovations)
     return np.outer(mean, market) * np.exp(noise), np.outer(is_tested, day >= case.earlier)

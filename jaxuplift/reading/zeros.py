@@ -35,6 +35,8 @@ def with_zero_rows(
     padded = nw.new_series(outcome, np.pad(y, (0, zeros.sum())), backend=outcomes.implementation)
     frames["outcomes"] = _extended(outcomes, rows.example, zeros, encoding)[0].with_columns(padded)
 
+    if side is None and "treatments" not in frames:
+        return frames, None
     if isinstance(side, Rates):
         is_listed = np.zeros_like(zeros)
         is_listed[tuple(np.asarray(side.units.keys).T)] = True  # type: ignore[union-attr]

@@ -6,7 +6,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks import one_city
-from tests.helpers import covers, geos, panel_of, warns
+from tests.helpers import covers, geos, panel_of, unloaded, warns
 
 pytestmark = pytest.mark.filterwarnings("ignore:The placebo test fails")
 
@@ -55,6 +55,30 @@ def test_a_running_budgets_effect_does_not_grow_with_the_market(key):
     found = ju.lift(key, panel_of(dark.eval("test = geo < 10 and week >= 16"), tested="test"))
     assert found.per_unit.value == pytest.approx(2, abs=0.15)
     assert found.total.value == pytest.approx(-dark.cost.sum(), rel=0.075)
+
+
+@pytest.mark.slow
+def test_the_error_of_a_budget_that_ramps_up_counts_its_part_in_the_level(key):
+    ramps = (growing(seed, lambda geo, week, _: 1 + (geo < 10) * week / 8) for seed in range(60))
+    values, errors = np.array([ju.lift(key, panel_of(ramp)).per_unit[:2] for ramp in ramps]).T
+    assert np.std((values - 2) / errors) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize("rows", [1, pytest.param(400, marks=pytest.mark.slow)])
+def test_going_dark_where_the_budget_was_all_that_set_regions_apart(key, rows):
+    """The plain slope on the level would put all of the fall down to regression to the mean."""
+    rng, cost = np.random.default_rng(0), np.outer(np.arange(30) < 10, np.arange(24) < 16)
+    sales = rng.normal(10, 0.1, (30, 1)) + rng.normal(0, 0.3, cost.shape) + 2 * cost
+    panel = frame_of(sales, 1.0 * cost).eval("test = geo < 10 and week >= 16")
+    spend = ju.cells(panel.drop(columns="sales"), rate="cost")
+    sales = panel.loc[panel.index.repeat(rows), ["geo", "week", "sales"]]
+    sales["sales"] += rng.normal(0, 0.01, len(sales))
+    data = ju.from_frames(
+        unloaded(sales), spend, "sales", population="geo", period="week", tested="test"
+    )
+    per_unit = ju.lift(key, data).per_unit.value
+    assert per_unit == pytest.approx(2, abs=0.4)
+    assert ju.average_uplift(key, data).value == pytest.approx(per_unit, abs=0.02)
 
 
 def test_controls_that_begin_with_the_test_link_it_to_nothing():

@@ -18,13 +18,15 @@ def test_a_controls_placebo_is_its_error_when_it_is_predicted_from_the_others():
     later = values @ contrast[0]
     covariance = np.diag(kriging.scale**2) + x[:, 2:] @ x[:, 2:].T + 1e8 * x[:, :2] @ x[:, :2].T
     assert np.abs(x[:, 2:]).max() > 0.1
+    on_regions, in_time = contrast[:, -1], np.sum((contrast[0] @ kriging.root) ** 2)
+    shocks = np.sum((kriging.scale * on_regions) ** 2) + np.sum((on_regions @ x[:, 2:]) ** 2)
+    assert kriging.variances(contrast).real.sum() == pytest.approx(in_time * shocks, rel=1e-5)
     for region, score in enumerate(scores, 1):
         others = np.setdiff1d(range(1, 9), region)
         weights = np.linalg.solve(covariance[np.ix_(others, others)], covariance[others, region])
         variance = covariance[region, region] - weights @ covariance[others, region]
-        variance *= np.sum((contrast[0] @ kriging.root) ** 2)
         error = later[region] - weights @ later[others]
-        assert abs(score) == pytest.approx(abs(error) / variance**0.5, rel=1e-3)
+        assert abs(score) == pytest.approx(abs(error) / (in_time * variance) ** 0.5, rel=1e-3)
 
 
 def test_the_priors_optimism_is_that_of_choosing_it_anew_without_each_control():

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from jaxuplift.answers.contrasts import Joint
 from jaxuplift.panels.biases import placebo_test
 from jaxuplift.panels.kriging import fit_kriging
-from jaxuplift.panels.placebos import RegionParts, covariance_of, region_errors
+from jaxuplift.panels.placebos import RegionErrors, RegionParts, covariance_of, region_errors
 
 SIZE = np.ones((30, 12))
 DRAWS = 300
@@ -100,3 +101,32 @@ def test_the_placebo_test_keeps_its_level_and_finds_a_drift():
 
     assert rejections(100 * tested, DRAWS) == pytest.approx(0.05, abs=CHANCE)
     assert rejections(drift, 30) > 0.7
+
+
+def test_the_slopes_of_the_variance_do_not_make_it_too_small():
+    """It should be the placebos' mean square. Plain likelihood would give less."""
+    values, tested = shocks(0, (11, 12)), launch(1, (11, 12))
+    kriging = fit_kriging(values, values, np.ones(values.shape), tested)
+    contrast, rng = kriging.contrast(1.0 * tested), np.random.default_rng(0)
+    real, seen = kriging.variances(contrast)
+    ratios = []
+    for scores in rng.normal(size=(300, 11)):
+        errors = region_errors(kriging, RegionParts(contrast, scores * seen**0.5, np.zeros(11)))
+        ratios.append(np.log(errors.sizes**2 / real / np.mean(scores[1:] ** 2))[1:].mean())
+    assert np.mean(ratios) == pytest.approx(0, abs=0.04)
+
+
+def test_a_bias_and_its_error_widen_only_their_own_side():
+    errors = RegionErrors(np.array([3.0]), np.zeros(1), np.inf, np.array([[0, 7, 4], [-1, 0, 0]]))
+    assert errors.reach(2) == (7 + 2 * 5, 1 + 2 * 3)
+
+
+def test_the_test_of_equal_effects_keeps_its_level_under_heavy_tails():
+    draws = np.random.default_rng(0).laplace(0, 0.5**0.5, (1000, 30))
+
+    def rejections(tails):
+        joints = (Joint(np.ones(30, bool), own, np.eye(30), 1e6, tails) for own in draws)
+        return np.mean([joint.p_value(are_apart=True) < 0.05 for joint in joints])
+
+    assert rejections(2.5) == pytest.approx(0.05, abs=0.02)
+    assert rejections(1) > 0.1
