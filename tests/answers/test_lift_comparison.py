@@ -76,7 +76,8 @@ def test_going_dark_where_the_budget_was_all_that_set_regions_apart(key, rows):
     data = ju.from_frames(
         unloaded(sales), spend, "sales", population="geo", period="week", tested="test"
     )
-    per_unit = ju.lift(key, data).per_unit.value
+    per_unit, std_error, *_ = ju.lift(key, data).per_unit
+    assert std_error < 2
     assert per_unit == pytest.approx(2, abs=0.4)
     assert ju.average_uplift(key, data).value == pytest.approx(per_unit, abs=0.02)
 
