@@ -42,7 +42,7 @@ def outcome(seed):
     miss = found.value - design.truth(treatment, found.target, identified)
     half_width = found.value - found.lower if miss > 0 else found.upper - found.value
     kept = identified if lift.total.target == "trimmed rows" else 1
-    total = np.sum(kept * design.weight * design.added[:, treatment]) / design.weight.mean()
+    total = np.sum(kept * design.weight * design.added[:, treatment])
     said += ["The interval is unbounded."] * bool(np.isinf(found.upper - found.lower))
     return row | {
         "said": " ".join(dict.fromkeys(message for message in said if _PRIVACY not in message)),

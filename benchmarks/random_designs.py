@@ -296,7 +296,8 @@ def simulate(seed):
         shared += world.strata.names
     weight = world.weight(0, sales_k)
     if drawn.weights != "none":
-        sales["w"], ads["w"] = world.unit() * weight, world.unit() * world.weight(1, ads.k)
+        weight = world.unit() * weight
+        sales["w"], ads["w"] = weight, world.unit() * world.weight(1, ads.k)
         roles["weight"] = "w"
     if drawn.clusters != "none":
         roles["cluster"] = "store"
