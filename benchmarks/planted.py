@@ -86,8 +86,10 @@ def synthetic_differences(outcome, on):
 
 def scaled_synthetic_differences(outcome, on):
     """The same on each region over its earlier mean, which is the stronger rival."""
-    size = outcome[:, ~on.any(axis=0)].mean(axis=1)
-    return synthetic_differences(outcome / size[:, None], on) * size[on.any(axis=1)].mean()
+    size, treated = outcome[:, ~on.any(axis=0)].mean(axis=1), on.any(axis=1)
+    scaled = outcome / size[:, None]
+    scaled[treated] = np.average(scaled[treated], axis=0, weights=size[treated])  # as in a total
+    return synthetic_differences(scaled, on) * size[treated].mean()
 
 
 def lift_of(outcome, on):

@@ -90,7 +90,7 @@ def by_pair(rows):
 def main():
     parser = report.options(__doc__)
     parser.add_argument("--panels", type=int, default=2000)
-    parser.add_argument("--first", type=int, default=100_000, help="the first panel's seed")
+    parser.add_argument("--first", type=int, default=200_000, help="the first panel's seed")
     given = parser.parse_args()
     seeds = range(given.first, given.first + given.panels)
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])

@@ -134,7 +134,8 @@ def _check_new_year(frame: nw.DataFrame, region: Any, period: Any, name: str) ->
         return
     regions = frame.get_column(region)
     own = weeks.filter(regions == regions[0]).unique(maintain_order=True).to_numpy()
-    if len(own) >= weeks.max() and np.sum(np.diff(own) != 1) == 1:
+    jumps = np.diff(own.astype(int))[np.diff(own) != 1]
+    if len(own) >= weeks.max() and len(jumps) == 1 and jumps[0] < 0:
         raise unclear_order(own.tolist(), name, "weeks that start again at 1, as in a new year")
 
 

@@ -265,3 +265,8 @@ def test_a_region_that_is_mistyped_once_is_told(key):
     regions = ("r" + PANEL.geo.astype(str)).mask(PANEL.index == 3, "r0.")
     with warns(r"\['r0\.'\] have only one period"):
         ju.lift(key, panel_of(PANEL.assign(geo=regions)))
+
+
+def test_a_gap_in_a_year_of_weeks_is_no_new_year():
+    panel = geos(shape=(8, 53), tested=2, launch=44).drop(index=20)
+    assert panel_of(panel).encoding.strata[0].levels == tuple(range(53))
