@@ -15,7 +15,8 @@ from jaxuplift.panels.kriging import Kriging
 from jaxuplift.panels.shocks import size_scores
 
 # Of a slope of the log variance, on log σ_r and on size. With few controls, the slopes stay near 0.
-_PRIOR_SPREAD = 0.5
+# A wider one covered no better on real panels, and cost power where a tested region is an outlier.
+_PRIOR_SPREAD = 0.2
 _SCORING_STEPS, _LONGEST_STEP = 25, 1.0
 _LEAST_SEEN = 1e-6  # of a control's variance: with less, a regression goes right through it
 _FEWEST_SCATTERED = 3  # degrees of freedom among the tested regions: fewer only add noise
