@@ -6,7 +6,7 @@ import numpy as np
 from scipy import linalg
 
 from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
 from jaxuplift.arrays.values import Values
 from jaxuplift.data.status import STRONGEST, is_identified
 from jaxuplift.panels.biases import Bias, placebo_test, selection
@@ -60,7 +60,8 @@ class Comparison(NamedTuple):
     placebo: float
     actual: np.ndarray  # (regions, periods): the mean outcome
     misfit: np.ndarray  # (regions, periods): what a wrong level or slope puts into its differences
-    biases: list[Bias]  # and what else may be in it
+    biases: list[Bias]  # and what else may be in them
+    slope_errors: np.ndarray  # (regions, periods, patterns): the noise of adjusting for a price
     whole: Any = None  # the PerUnit of all cells
     stretch: float = 1.0  # of every error, where a running budget's effect is a part of the level
     # If the rows are a sample with the table's means in each cell: the part of the noise within the
@@ -178,7 +179,9 @@ class Comparison(NamedTuple):
         )
         errors = region_errors(self.kriging, parts, is_total=is_total)
         biases = np.reshape([bias.of(contrast) for bias in self.biases], (-1, 3))
-        return errors._replace(sizes=self.stretch * errors.sizes, biases=self.stretch * biases)
+        of_slopes = np.sum(np.tensordot(contrast, self.slope_errors, 2) ** 2)
+        sizes = np.sqrt(errors.sizes**2 + of_slopes * normalised(errors.sizes**2))
+        return errors._replace(sizes=self.stretch * sizes, biases=self.stretch * biases)
 
     def within_cells(
         self, on_rows: np.ndarray, sums: np.ndarray, levers: np.ndarray
@@ -215,7 +218,12 @@ def without_effects(values: np.ndarray, grid: Grid, effects: TwoWay) -> np.ndarr
 
 
 def compared(
-    grid: Grid, rates: PanelRowRates, y: np.ndarray, outcome: np.ndarray, treatment: np.ndarray
+    grid: Grid,
+    rates: PanelRowRates,
+    y: np.ndarray,
+    outcome: np.ndarray,
+    treatment: np.ndarray,
+    slope_errors: np.ndarray,
 ) -> Comparison:
     actual, gross = grid.means(y), np.abs(rates.value).max(axis=0)
     placebo = placebo_test(grid.means(outcome), actual, grid.size, grid.tested)
@@ -244,6 +252,7 @@ def compared(
             placebo=placebo.p_value,
             actual=actual,
             misfit=choice.chosen,
+            slope_errors=slope_errors,
             biases=choice.biases + placebo.carried_forward(kriging, grid.tested),
         )
         slopes = period_lines(kriging.effects, actual - without, kriging.level)[1]

@@ -14,7 +14,7 @@ from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import Columns, fit_columns
+from jaxuplift.learner.scaling import Columns, fit_columns, widened
 from jaxuplift.models.learned import Scaler
 from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared, without_effects
 from jaxuplift.panels.grid import Grid, grid_of
@@ -40,9 +40,12 @@ class Adjusted(NamedTuple):
     scaler: Scaler
     columns: Columns
     fold: np.ndarray
+    slope_errors: np.ndarray
 
     def comparison(self) -> Comparison:
-        return compared(self.grid, self.rates, self.y, self.outcome, self.treatment)
+        return compared(
+            self.grid, self.rates, self.y, self.outcome, self.treatment, self.slope_errors
+        )
 
 
 def plain_effects(grid: Grid, y: np.ndarray) -> TwoWay:
@@ -68,13 +71,31 @@ class Untested(NamedTuple):
     def residuals(self, values: np.ndarray) -> np.ndarray:
         return without_effects(values, self.grid, self.effects)
 
+    def of_cells(self) -> np.ndarray:
+        """Whether each column is the same throughout every cell, as a price is."""
+        return mean(self.grid.within_cells(self.z) ** 2, self.grid.weight) <= _ROUNDING
+
+    def slope_errors(self, values: np.ndarray) -> np.ndarray:
+        """What the errors of those columns' slopes put into the cells, as independent patterns.
+
+        No placebo shows them if the column moves with the test. They are clustered by region.
+        """
+        grid, chosen = self.grid, self.varies & self.of_cells()
+        if not chosen.any():
+            return np.zeros((*grid.size.shape, 0))
+        columns = self.within[:, chosen]
+        scores = self.weight * (self.residuals(values) - self.within @ self.slopes(values))
+        pulls = grid.sums(scores[:, None] * columns).sum(axis=1) @ gram_inverse(
+            columns, self.weight
+        )
+        return grid.means(columns) @ np.linalg.qr(pulls).R.T
+
     def check_controls(self, encoding: Encoding) -> None:
         """What a column does to the outcome cannot be learned if only the tested cells show it."""
         is_tested = (self.grid.weight > 0) & (self.weight == 0)
         is_level = mean(self.within**2, self.weight) <= _ROUNDING
         moves = mean(1.0 * (self.within**2 > _MOVED), self.grid.weight * is_tested)
-        of_cells = mean(self.grid.within_cells(self.z) ** 2, self.grid.weight) <= _ROUNDING
-        stuck = np.flatnonzero(is_level & (moves > np.where(of_cells, 0, _FEW_ROWS)))
+        stuck = np.flatnonzero(is_level & (moves > np.where(self.of_cells(), 0, _FEW_ROWS)))
         if names := [encoding.sources()[i] for i in stuck if i >= len(encoding.names)]:
             raise ValueError(
                 f"The control(s) {checks.show(dict.fromkeys(names))} vary only in the tested "
@@ -104,7 +125,18 @@ def adjusted_for_features(
     rows = rows._replace(weight=rows.weight * is_compared if grid is None else grid.weight)
     rates, y = row_rates(data, fitted, rows, grid, parameters), np.asarray(rows.label)
     described = parameters.overall("described", lambda: population_columns(rows, len(grid.size)))
-    scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
+    # A control of whole cells keeps its own scale, since the test may move it far beyond the rest.
+    is_control = np.arange(rows.x.shape[1]) >= len(data.encoding.names)
+    prices = parameters.overall(
+        "controls of cells",
+        lambda: (
+            is_control & population_columns(rows._replace(population=grid.cell), grid.size.size)
+        ),
+    )
+    scaler, columns = fit_columns(rows.x, rows.weight, described | prices, parameters=parameters)
+    columns = columns._replace(
+        nonlinear=columns.nonlinear | widened(prices & ~described, columns.z.shape[1])
+    )
     fold, z = np.asarray(folds(seed, data, "outcomes", FOLDS)), np.asarray(columns.z, float)
 
     untested = parameters.unkept(lambda: untested_rows(columns, y, grid))
@@ -136,7 +168,10 @@ def adjusted_for_features(
     lines = parameters.by_place("lines by period", lines_by_period)
     outcome = outcome - np.sum(lines[:, :-1] * z[:, of_people], axis=1) - lines[:, -1]
     weight = np.asarray(rows.weight)
-    return Adjusted(grid, weight, rates, y, outcome, treatment - centre, scaler, columns, fold)
+    errors = parameters.unkept(lambda: untested.slope_errors(y))
+    return Adjusted(
+        grid, weight, rates, y, outcome, treatment - centre, scaler, columns, fold, errors
+    )
 
 
 def row_rates(

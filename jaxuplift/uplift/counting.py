@@ -66,8 +66,9 @@ def comparison_of_sums(data: SeparateLabels, stream: Stream | None, fitted: Rate
         people=extended(reached[: len(rows.x)]),
     )
     both = np.column_stack([y, summed.value])
-    both = both - cells.at_rows(_explained(data, rows, grid, cells.means(both)))
-    found = compared(cells, summed, y, both[:, 0], both[:, 1:])
+    explained, slope_errors = _explained(data, rows, grid, cells.means(both))
+    both = both - cells.at_rows(explained)
+    found = compared(cells, summed, y, both[:, 0], both[:, 1:], slope_errors)
     if stream is None:
         return found
     return found._replace(thinning=extended(stream.thinning(grid.weight), 1))
@@ -82,15 +83,18 @@ def _with_exact_means(rows: Inputs, stream: Stream | None) -> np.ndarray:
     return y + (exact.value() - stream.sample_means(y[:, None], rows.weight))[stream.place, 0]
 
 
-def _explained(data: SeparateLabels, rows: Inputs, grid: Grid, sums: np.ndarray) -> np.ndarray:
+def _explained(
+    data: SeparateLabels, rows: Inputs, grid: Grid, sums: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
     """What the columns of whole cells, such as a price, explain of regions by periods by values.
 
     A line in each is fitted to the untested cells, per usual customer. The columns of single
-    customers are left alone, since the campaign may change who comes.
+    customers are left alone, since the campaign may change who comes. Also returns the
+    errors of the first value's lines.
     """
     x, recorded = np.asarray(rows.x, float), grid.size > 0
     if not x.size:
-        return 0 * sums
+        return 0 * sums, sums[:, :, :0]
     x = x - x[grid.weight > 0].mean(axis=0)
     z = ratio(x, x[grid.weight > 0].std(axis=0))
     of_cells = np.abs(grid.within_cells(z)[grid.weight > 0]).max(axis=0) < _ROUNDING
@@ -105,4 +109,5 @@ def _explained(data: SeparateLabels, rows: Inputs, grid: Grid, sums: np.ndarray)
     columns = Columns(of_cells * grid.means(z)[recorded], of_cells)
     untested = untested_rows(columns, per_customer[:, 0], by_cell)
     untested.check_controls(data.encoding)
-    return usual * by_cell.sums(untested.within @ untested.slopes(per_customer))
+    explained = by_cell.sums(untested.within @ untested.slopes(per_customer))
+    return usual * explained, usual * untested.slope_errors(per_customer[:, 0])

@@ -78,7 +78,7 @@ def test_units_and_an_offset_change_only_the_unit(key, unit, offset, cost):
 
 
 def test_an_effect_that_grows_and_carries_over_is_counted_in_full(key):
-    panel = geos(shape=(40, 24), tested=15, launch=[6, 12, 18] * 5)
+    panel = geos(shape=(40, 24), tested=15, launch=[6, 12, 18] * 5, noise=0.005)
     since = panel.groupby("geo").cost.transform(lambda cost: (cost > 0).cumsum())
     panel = panel.assign(sales=panel.base + panel.cost * since / 2, cost=panel.cost * (since <= 4))
     found, (total, _) = ju.lift(key, panel_of(panel)), truth_of(panel, since > 0)

@@ -127,6 +127,26 @@ def test_a_control_that_varies_only_in_the_test_is_refused(key, copies):
         ju.lift(key, data)
 
 
+@pytest.mark.parametrize("rows", [1, 2], ids=["totals", "customers"])
+def test_the_slope_of_a_control_that_moves_with_the_test_has_an_error(key, rows):
+    rng, cost = np.random.default_rng(0), np.outer(np.arange(200) < 50, np.arange(12) >= 8)
+    panel = frame_of(rng.normal(size=cost.shape), 1.0 * cost)
+    panel = panel.assign(price=rng.normal(size=len(panel)) - 30 * panel.cost)
+    sales = pd.concat([panel, panel[::5].assign(sales=0.0)][:rows])
+    data = panel_of(sales, panel[["geo", "week", "cost"]], controls=["price"])
+    error = 30 / (200 * 11 - 50 * 4) ** 0.5 * cost.sum()
+    assert ju.lift(key, data).total.std_error == pytest.approx(error, rel=0.2)
+
+
+def test_a_control_is_adjusted_for_far_beyond_its_usual_range(key):
+    panel = geos()
+    price = np.random.default_rng(0).normal(size=len(panel)) - 15 * (panel.cost > 0)
+    panel = panel.assign(price=price, sales=panel.sales - 20 * price)
+    assert ju.lift(key, panel_of(panel, controls=["price"])).per_unit.value == pytest.approx(
+        3, abs=0.4
+    )
+
+
 def test_an_average_without_some_periods_says_so(key):
     with warns("fewer than 3 control regions"):
         found = ju.average_uplift(key, panel_of(geos(tested=30, launch=[8, 12, 16] * 10)))

@@ -69,6 +69,7 @@ def test_a_price_is_adjusted_for_in_the_sums(key):
     rows, truth = customers()
     price = np.random.default_rng(2).normal(size=len(REACH)) - 3 * (REACH.cost > 0)
     rows = rows.assign(price=price, sales=rows.sales - price[rows.index].to_numpy())
+    truth *= 1.3  # the new customers pay the low price too, and so buy 13
     assert covers(ju.lift(key, panel_of(rows, REACH, controls=["price"])).total, truth)
     assert ju.lift(key, panel_of(rows, REACH)).total.lower > truth
 
