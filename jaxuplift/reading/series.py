@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import fold, iso_moment, label_of
-from jaxuplift.data.status import warn
 
 NUMERAL = re.compile(r"[-+]?[$€£]? ?(\d[\d., ]*|[.,]\d+)([eE][-+]?\d+)? ?[%€]?")
 _NOTATIONS = {
@@ -177,7 +176,7 @@ def read_labels(frame: nw.DataFrame, column: Any, name: str) -> np.ndarray:
 def read_numbers(frame: nw.DataFrame, column: Any, name: str, *, gaps: bool = False) -> np.ndarray:
     """A column of numbers or of yes and no. With `gaps`, an empty cell is NaN and no error."""
     values = as_numbers(read(frame.get_column(column)), name, gaps=gaps)
-    _warn_of_thousands(values, name)
+    _refuse_thousands(values, name)
     return values
 
 
@@ -194,7 +193,7 @@ def as_numbers(contents: Contents, name: str, *, gaps: bool = False) -> np.ndarr
     return values
 
 
-def _warn_of_thousands(values: np.ndarray, name: str) -> None:
+def _refuse_thousands(values: np.ndarray, name: str) -> None:
     """Whole numbers with a dot for thousands are read as 950 and 3.636, and nothing fails.
 
     The sign is that the values with three decimals are the small ones, yet never below 1.
@@ -208,7 +207,8 @@ def _warn_of_thousands(values: np.ndarray, name: str) -> None:
         return
     if sizes[~dotted].mean() > _UNDOTTED * np.median(sizes[dotted]):
         example = sizes[units % 10 > 0][0]
-        warn(
+        raise ValueError(
             f"{name} has small values with three decimals, such as {example:.3f}, beside large "
-            'whole ones. If the dot marks thousands, pass thousands="." to pandas.read_csv.'
+            'whole ones. If the dot marks thousands, pass thousands="." to pandas.read_csv. '
+            "If it is a decimal point, multiply the column by 1000."
         )

@@ -156,23 +156,23 @@ def test_a_count_far_outside_its_noise_is_refused():
 
 
 @pytest.mark.parametrize("code", [-1, -98, -666_666_666, 999.9, 2**31 - 1])
-def test_a_rate_that_is_a_code_gets_a_warning(code):
+def test_a_rate_that_is_a_code_is_refused(code):
     report = REPORT.assign(rate=(REPORT.reached / REPORT.people).mask(REPORT.index == 4, code))
-    with warns(rf"k=1, age='35-54'.*suppressed.*na_values=\[{code}\]"):
+    with pytest.raises(ValueError, match=rf"k=1, age='35-54'.*suppressed.*na_values=\[{code}\]"):
         ju.from_frames(SALES, ju.cells(report, rate="rate"), "y", population="k")
 
 
 @pytest.mark.parametrize(
     "rates", [[-1, 0, 1], [-500, -99, 300], [0, 999, 400], [0, 0, 999], [0.001, 5, 0]]
 )
-def test_rates_that_may_well_be_real_get_none(rates):
+def test_rates_that_may_well_be_real_are_taken(rates):
     report = pd.DataFrame({"k": range(3), "rate": rates})
     found = ju.from_frames(None, ju.cells(report, rate="rate"), population="k", features=[])
     np.testing.assert_allclose(np.sort(found.treatments.label), np.sort(rates), rtol=1e-6)
 
 
-def test_a_size_that_is_a_code_gets_a_warning():
-    with warns("'people' of the report has 99999"):
+def test_a_size_that_is_a_code_is_refused():
+    with pytest.raises(ValueError, match="'people' of the report has 99999"):
         counted(coded("people", 99_999))
 
 
@@ -184,11 +184,10 @@ def test_a_size_that_is_a_code_gets_a_warning():
         (REPORT.reached * 100.37, "unit of 'people'"),
     ],
 )
-def test_counts_that_are_not_whole_work_with_a_warning(counts, unit):
+def test_counts_that_are_not_whole_are_refused(counts, unit):
     report = REPORT.assign(reached=counts, people=REPORT.people * 200)
-    with warns(f"not whole.*{unit}"):
-        found = counted(report).treatments.label
-    np.testing.assert_allclose(np.sort(found), np.sort(counts / report.people), rtol=1e-6)
+    with pytest.raises(ValueError, match=f"not whole.*{unit}"):
+        counted(report)
 
 
 def test_arms_cannot_add_up_to_more_than_the_people():

@@ -95,14 +95,16 @@ def test_people_of_an_unknown_band_count_where_the_bands_are_added_up(report):
     assert_rates(read(report, SALES.drop(columns="age"), bands="age"), REGION_RATES)
 
 
+def test_people_of_an_unknown_band_are_shared_among_the_bands_that_are_features():
+    assert_rates(read(with_unknown()), CELL_RATES)
+
+
 def test_people_who_cannot_be_counted_are_named_with_their_share():
-    with warns(r"3 of the report's 16 rows, with 25.0% of its 'reached'.*Unknown.*bands=\['age'\]"):
-        assert_rates(read(with_unknown()), 0.75 * CELL_RATES)
     with warns(r"25.0% of its 'reached'.*'Total: all'.*remove them if they are totals"):
         assert_rates(read(with_unknown("Total: all"), features=[]), 0.75 * REGION_RATES)
     nowhere = pd.DataFrame({"region": ["Unknown"], "age": "55+", "reached": 5300})
-    with warns(r"50.0% of its 'reached'.*region='Unknown'"):
-        assert_rates(read(pd.concat([CLEAN, nowhere]), bands="age"), REGION_RATES)
+    with pytest.raises(ValueError, match=r"50.0% of its 'reached'.*region='Unknown'"):
+        read(pd.concat([CLEAN, nowhere]), bands="age")
 
 
 def test_a_sum_with_a_suppressed_part_is_not_known():
@@ -170,11 +172,16 @@ def test_what_is_spelled_differently_is_not_unlisted():
         read(DELIVERED.replace({"55+": "55-64"}), unlisted=0)
 
 
-def test_a_sum_that_lacks_a_band_is_told():
+def test_a_sum_that_lacks_a_band_is_refused():
     report = CLEAN[1:]
-    with warns(r"lacks the rows of 5.0% of the outcomes, such as region='east', age='18-34'"):
+    with pytest.raises(
+        ValueError,
+        match=r"lacks the rows of 5.0% of the outcomes, such as region='east', age='18-34'",
+    ):
         read(report, features=[])
-    with warns(r"lack a row for some level of \['age'\], such as region='east'"):
+    with pytest.raises(
+        ValueError, match=r"lack a row for some level of \['age'\], such as region='east'"
+    ):
         read(report, SALES.drop(columns="age"), bands="age", unlisted=0)
     towns = report.assign(age=report.region + report.age).rename(columns={"age": "town"})
     assert len(read(towns, bands="town").treatments.x) == 4
@@ -182,9 +189,8 @@ def test_a_sum_that_lacks_a_band_is_told():
 
 def test_a_column_that_splits_no_cell_does_not_make_rows_unlisted():
     report = BY_REGION.reset_index().assign(day=7)
-    with warns(r"added up over \['day'\]"):
-        found = read(report, SALES.assign(day=SALES.index % 8), unlisted=0, features=[])
-    assert_rates(found, REGION_RATES)
+    with pytest.raises(ValueError, match=r"added up over \['day'\].*drop it from the report"):
+        read(report, SALES.assign(day=SALES.index % 8), unlisted=0, features=[])
 
 
 def test_cells_that_no_outcome_row_can_fall_in_are_told(key):
@@ -215,15 +221,15 @@ def test_metrics_that_are_not_used_do_not_matter():
     assert_rates(read(CLEAN.assign(cost_per_head=5 / CLEAN.reached)), CELL_RATES)
 
 
-def test_a_dot_for_thousands_is_told_in_a_dose_and_in_an_outcome():
+def test_a_dot_for_thousands_is_refused_in_a_dose_and_in_an_outcome():
     def misread(numbers):
         return [float(f"{n:,}".replace(",", ".")) for n in numbers]
 
     impressions = CLEAN.assign(reached=misread(3 * CLEAN.reached + 1))
-    with warns(r"'reached' of the report.*2.701.*thousands=\"\.\""):
+    with pytest.raises(ValueError, match=r"'reached' of the report.*2.701.*thousands=\"\.\""):
         read(impressions, dose=True)
     spend = np.random.default_rng(0).lognormal(6.5, 1, len(SALES))
-    with warns("'y' of the outcomes.*thousands="):
+    with pytest.raises(ValueError, match=r"'y' of the outcomes.*thousands="):
         read(CLEAN, SALES.assign(y=misread(spend.astype(int))))
     kilograms = np.where(spend < 400, 2, 1 + spend / 1000).round(3)
     assert_rates(read(CLEAN, SALES.assign(y=kilograms)), CELL_RATES)
@@ -252,7 +258,7 @@ def test_customers_whom_the_shop_cannot_place_are_not_unlisted(label):
     assert_rates(found, [*REGION_RATES, *REGION_RATES[-4:]])
 
 
-def test_a_regions_size_that_is_repeated_for_each_band_is_told():
+def test_a_regions_size_that_is_repeated_for_each_band_is_refused():
     report = CLEAN.assign(people=BY_REGION.people[CLEAN.region].to_numpy())
-    with warns("same 'people' in all its rows"):
+    with pytest.raises(ValueError, match="same 'people' in all its rows"):
         read(report, bands="age")

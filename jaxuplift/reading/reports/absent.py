@@ -7,12 +7,13 @@ import numpy as np
 
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
-from jaxuplift.data.status import warn
 from jaxuplift.reading.column_types import MAX_LEVELS
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import describe, is_unknown, level_codes, split_by
 from jaxuplift.reading.reports.places import Cut
 from jaxuplift.reading.reports.sums import Totals, without_people
+
+_MATTERS = 0.005  # of the outcome rows: fewer in an absent band move the rates by less than that
 
 
 def with_absent_cells(totals: Totals, report: Cells, cut: Cut) -> Totals:
@@ -38,7 +39,7 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
     outcomes = cut.outcomes
     alike = [c for c in cut.added if outcomes and _is_cut_alike(report, outcomes.frame, c)]
     splitting = [c for c in cut.added if c in report.bands or _splits(report, cut, c)]
-    _warn_of_gaps(totals, report, cut, [c for c in splitting if c not in alike])
+    _refuse_gaps(totals, report, cut, [c for c in splitting if c not in alike])
     if outcomes is None or not alike:
         return totals
 
@@ -49,7 +50,7 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
         is_listed = ~np.isnan(report.people) | without_people(report)
         return ~np.isin(theirs, ours[is_listed]) & (totals.people[outcomes.cell] > 0) & (weight > 0)
 
-    absent = absent_rows(alike)
+    lacking = absent_rows(alike)
     if (rate := report.absent_rate) is not None:
         # A column that splits no cell may mean something else in the report, such as its last day.
         filled = absent_rows([c for c in alike if c in splitting])
@@ -57,13 +58,14 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
         share = ratio(*(np.bincount(outcomes.cell, w, cut.cells) for w in weights))
         treated = (1 - share)[:, None] * totals.treated + (share * rate * totals.people)[:, None]
         totals = Totals(treated, totals.people, (1 - share) ** 2 * totals.noise_variance)
-        absent = absent & ~filled
-    if share := np.average(absent, weights=outcomes.weight):
-        example = describe(outcomes.frame, [*cut.used, *alike], absent.argmax())
-        warn(
-            f"The report is added up over {checks.show(alike)}, but lacks the rows of {share:.1%} "
-            f"of the outcomes, such as {example}. They get the rate of the listed rows. If they "
-            f"had no delivery, pass unlisted=0 and bands={checks.show(alike)} to cells."
+        lacking = lacking & ~filled
+    if (part := np.average(lacking, weights=outcomes.weight)) > _MATTERS:
+        example = describe(outcomes.frame, [*cut.used, *alike], lacking.argmax())
+        raise ValueError(
+            f"The report is added up over {checks.show(alike)}, but lacks the rows of "
+            f"{part:.1%} of the outcomes, such as "
+            f"{example}. If they had no delivery, pass unlisted=0 and bands={checks.show(alike)} "
+            "to cells. If the column means something else there, drop it from the report."
         )
     return totals
 
@@ -80,7 +82,7 @@ def _splits(report: Cells, cut: Cut, column: Any) -> bool:
     return len(np.unique(part[report.shown])) > len(np.unique(cut.cell[report.shown]))
 
 
-def _warn_of_gaps(totals: Totals, report: Cells, cut: Cut, bands: list[Any]) -> None:
+def _refuse_gaps(totals: Totals, report: Cells, cut: Cut, bands: list[Any]) -> None:
     """Bands that the outcomes lack should be the same in every cell, unless they are nested."""
     if not (bands := [band for band in bands if _is_crossed(report, cut, band)]):
         return
@@ -90,11 +92,11 @@ def _warn_of_gaps(totals: Totals, report: Cells, cut: Cut, bands: list[Any]) -> 
     lacks = np.bincount(pairs[:, 0], minlength=cut.cells) < len(np.unique(pairs[:, 1]))
     matters = totals.treated.any(axis=1) | (report.absent_rate != 0)
     if (short := report.shown & (lacks & matters & (totals.people > 0))[cut.cell]).any():
-        warn(
+        raise ValueError(
             f"{report.share_of(short)} are in cells that lack a row for some level of "
             f"{checks.show(bands)}, such as {describe(report.keys, cut.used, short.argmax())}. If "
-            "it had no delivery, its people are missing from the sum and the rate is too high. "
-            "Add the rows, with their people, which may be 0."
+            "it had no delivery, its people are missing from the sum and the rate would be too "
+            "high. Add the rows, with their people, which may be 0."
         )
 
 

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.labels import label_key
 from jaxuplift.data.status import warn
@@ -12,6 +14,8 @@ from jaxuplift.reading.keys import row_keys
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import is_unknown, level_codes, split_by
 from jaxuplift.reading.reports.places import Cut
+
+_TIE = 1e-12  # per head: where no band has a count, their people decide
 
 
 class Totals(NamedTuple):
@@ -23,7 +27,8 @@ class Totals(NamedTuple):
 def summed(report: Cells, cut: Cut) -> Totals:
     counted = report.shown | _unplaced(report, cut)
     _refuse_duplicates(report, cut, counted)
-    _warn_of_counts_without_people(report, cut, counted)
+    shared_out, is_shared = _shared_among_bands(report, cut, counted)
+    _warn_of_counts_without_people(report, counted | is_shared)
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(cut.cell[counted], np.nan_to_num(values[counted]), cut.cells)
@@ -31,7 +36,7 @@ def summed(report: Cells, cut: Cut) -> Totals:
     if report.noise is None:
         treated, noise = report.values * report.people[:, None], np.zeros(len(counted))
     else:
-        treated, noise = report.values, report.noise
+        treated, noise = report.values + shared_out, report.noise
     people = total(report.people) * ~_has_blank_part(report, cut)
     return Totals(np.column_stack([*map(total, treated.T)]), people, total(noise**2))
 
@@ -55,21 +60,46 @@ def without_people(report: Cells) -> np.ndarray:
     return (np.isnan(report.people) | nobody) & np.nan_to_num(report.values).any(axis=1)
 
 
-def _warn_of_counts_without_people(report: Cells, cut: Cut, counted: np.ndarray) -> None:
-    if not (lost := without_people(report) & ~counted).any():
-        return
-    bands = [c for c in cut.used[1:] if is_unknown(report.keys, [c])[lost].any()]
-    remedy = (
-        f"To count them, add up that column with bands={checks.show(bands)}."
-        if bands
-        else f"Give them a 0 in {report.out_of!r}, and they count wherever their band is added up."
-    )
-    warn(
-        f"{report.share_of(lost)} have no people in {report.out_of!r} and are left out, such as "
-        f"{report.first_of(lost)}. Fill it in, or remove them if they are totals. If they are "
-        "people whom the platform could not place, every rate is too low and the uplift too "
-        f"large. {remedy}"
-    )
+def _shared_among_bands(
+    report: Cells, cut: Cut, counted: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """What each row gains from unknown bands that tell cells apart, and the rows that give it.
+
+    People who were reached in an unknown band are among those of the known ones, in proportion to
+    their counts. Left out, they would make every rate too low.
+    """
+    gained, is_shared = np.zeros(report.values.shape), np.zeros(len(counted), bool)
+    if report.noise is None or not (left := without_people(report) & ~counted).any():
+        return gained, is_shared
+    if (lost := left & is_unknown(report.keys, cut.used[:1])).any():
+        raise ValueError(
+            f"{report.share_of(lost)} count people whose population is not known, such as "
+            f"{report.first_of(lost)}. Without them the rates are too low. Add them to the "
+            "populations that they belong to, or remove them if they are outside all of those."
+        )
+    columns, values = [*cut.used, *cut.added], np.nan_to_num(report.values)
+    unknown = np.column_stack([is_unknown(report.keys, [column]) for column in columns])
+    weights = np.where(values > 0, values, _TIE * np.nan_to_num(report.people)[:, None])
+    weights = weights * report.shown[:, None]
+    for pattern in np.unique(unknown[left & unknown.any(axis=1)], axis=0):
+        known = [column for column, is_lost in zip(columns, pattern, strict=True) if not is_lost]
+        (group,) = split_by([0 * cut.cell], [report.keys], known)
+        givers = left & np.all(unknown == pattern, axis=1) & np.isin(group, group[report.shown])
+        given, totals = (
+            group_sums(v, group, len(group)) for v in (givers[:, None] * values, weights)
+        )
+        gained += weights * ratio(given, totals)[group]
+        is_shared |= givers
+    return gained, is_shared
+
+
+def _warn_of_counts_without_people(report: Cells, counted: np.ndarray) -> None:
+    if (lost := without_people(report) & ~counted).any():
+        warn(
+            f"{report.share_of(lost)} have no people in {report.out_of!r} and are left out, such "
+            f"as {report.first_of(lost)}. Fill it in, or remove them if they are totals. If they "
+            "are people whom the platform could not place, name their band Unknown."
+        )
 
 
 def _has_blank_part(report: Cells, cut: Cut) -> np.ndarray:

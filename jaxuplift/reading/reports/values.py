@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import label_key
-from jaxuplift.data.status import warn
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import describe
 from jaxuplift.reading.reports.places import Cut
@@ -24,7 +23,7 @@ _FAR, _VERY_FAR = 10, 1000
 
 
 def check_values(report: Cells, encoding: Encoding) -> None:
-    """Refuse the rows that are impossible, and warn of those that are only unlikely."""
+    """Refuse the rows that are impossible, or that have another reading which is far likelier."""
     if report.noise is not None:
         rows = Totals(report.given, report.people, report.noise**2)
         _refuse_impossible(rows, encoding.kind, report.first_of, report.out_of)
@@ -33,10 +32,10 @@ def check_values(report: Cells, encoding: Encoding) -> None:
     ):
         raise ValueError(f"count= lists {encoding.untreated!r}, which is no arm. Leave it out.")
     for name, values in zip(report.treatments, report.given.T, strict=True):
-        _warn_of_codes(report, name, values, signed=report.noise is None)
+        _refuse_codes(report, name, values, signed=report.noise is None)
         if report.noise is not None and encoding.kind != "doses":
-            _warn_of_fractions(report, name, np.where(report.noise == 0, values, np.nan))
-    _warn_of_codes(report, report.out_of, report.people, signed=False)
+            _refuse_fractions(report, name, np.where(report.noise == 0, values, np.nan))
+    _refuse_codes(report, report.out_of, report.people, signed=False)
 
 
 def check_sums(totals: Totals, report: Cells, cut: Cut, kind: str) -> None:
@@ -51,10 +50,11 @@ def check_sums(totals: Totals, report: Cells, cut: Cut, kind: str) -> None:
     rows = np.bincount(cell)[cell]
     repeated = np.allclose(people * rows, np.bincount(cell, people)[cell], 1e-9)
     if report.bands and repeated and len(np.unique(people[rows > 1])) > 1:
-        warn(
+        raise ValueError(
             f"Each cell has the same {report.out_of!r} in all its rows of {list(report.bands)}. If "
             "that is the size of the whole cell, its people count again in every row, and the "
-            "uplift is too large. Give each band its own people."
+            "uplift is too large. Give each band its own people. If they really are of one size, "
+            "add them up with groupby."
         )
 
 
@@ -101,7 +101,7 @@ def is_whole(values: np.ndarray) -> np.ndarray:
     return ~(np.abs(values - np.round(values)) > np.finfo(np.float32).eps * np.abs(values))
 
 
-def _warn_of_codes(report: Cells, name: Any, values: np.ndarray, signed: bool) -> None:
+def _refuse_codes(report: Cells, name: Any, values: np.ndarray, signed: bool) -> None:
     """`signed` if a negative value has not been checked yet."""
     levels = np.unique(values[report.shown & (values != 0) & (signed | (values > 0))])
     levels = levels[~np.isnan(levels)]
@@ -118,14 +118,15 @@ def _warn_of_codes(report: Cells, name: Any, values: np.ndarray, signed: bool) -
         codes = [largest]
     if (rows := np.isin(values, codes)).any():
         listed = ", ".join(f"{code:.15g}" for code in codes)
-        warn(
+        raise ValueError(
             f"Column {name!r} of the report has {listed}, far from its other values, in "
             f"{rows.sum():,} cell(s), such as {report.first_of(rows)}. If that is a code for "
-            f"suppressed, read it as a blank, with na_values=[{listed}] in pandas."
+            f"suppressed, read it as a blank, with na_values=[{listed}] in pandas. If it is real, "
+            "leave that cell out."
         )
 
 
-def _warn_of_fractions(report: Cells, name: Any, counts: np.ndarray) -> None:
+def _refuse_fractions(report: Cells, name: Any, counts: np.ndarray) -> None:
     if not (rows := ~is_whole(counts)).any():
         return
     if np.nanmax(counts) <= 1:
@@ -137,7 +138,7 @@ def _warn_of_fractions(report: Cells, name: Any, counts: np.ndarray) -> None:
         )
     else:
         cause = f"Check that they have the unit of {report.out_of!r}."
-    warn(
+    raise ValueError(
         f"Column {name!r} of the report has counts that are not whole, such as "
         f"{counts[rows.argmax()]:.6g} in the cell {report.first_of(rows)}. {cause} If they are "
         "weighted or modelled, round them. If they are noised, declare noise=."
