@@ -124,11 +124,23 @@ class Results(dict):
         )
 
 
-jax.tree_util.register_pytree_node(
-    Results,
-    lambda results: ([*results.values()], (tuple(results), results.heading, results.p_value)),
-    lambda static, values: Results(zip(static[0], values, strict=True), *static[1:]),
-)
+def _flattened(results: Results) -> tuple[list[Any], tuple[Any, ...]]:
+    """The correlation is structure, so it must be hashable."""
+    known = results._correlation
+    correlation = None if known is None else (known.shape, np.asarray(known, float).tobytes())
+    structure = tuple(results), results.heading, results.p_value, tuple(results._correlated)
+    return [*results.values()], (*structure, correlation)
+
+
+def _unflattened(structure: tuple[Any, ...], values: Any) -> Results:
+    names, heading, p_value, correlated, known = structure
+    correlation = None if known is None else np.frombuffer(known[1]).reshape(known[0])
+    results = Results(zip(names, values, strict=True), heading, p_value, correlation)
+    results._correlated = [*correlated]
+    return results
+
+
+jax.tree_util.register_pytree_node(Results, _flattened, _unflattened)
 
 
 def _difference(a: Estimate, b: Estimate, correlation: float) -> Estimate:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import Label, distinct, positions
+from jaxuplift.data.labels import Label, distinct, positions, unused
 from jaxuplift.data.tables import SeparateLabels
 
 MAX_GROUPS = 1_000
@@ -49,7 +49,8 @@ def _by_column(data: SeparateLabels, x: np.ndarray, name: str) -> tuple[list[Lab
     columns, levels = encoding.columns_of(name), encoding.levels()
     if columns[0] in levels and encoding.sources()[columns[0]] == name:
         flags = x[:, columns]
-        labels: list[Label] = [*(levels[i] for i in columns), "unknown"]
+        labels: list[Label] = [levels[i] for i in columns]
+        labels.append(unused("unknown", labels))
         return labels, np.where(flags.any(axis=1), flags.argmax(axis=1), len(columns))
     values, codes = np.unique(x[:, columns[0]], return_inverse=True)
     labels = [encoding.label_at(columns[0], value) for value in values]

@@ -11,11 +11,12 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.values import Values, as_columns, iterate_while, xp
+from jaxuplift.arrays.values import Values, as_columns, is_eager, iterate_while, xp
 
 # Balanced factors need about five steps, and a chain of n levels that only neighbours join needs n.
 _MOST_STEPS = 2000
 _TOLERANCE = 0.6  # the power of the precision: 7e-5 in float32, and 4e-10 in float64
+_NEAR_ENOUGH = 1e3  # times the square of that: a search that rounding stalls there has not failed
 
 
 class _Search(NamedTuple):
@@ -67,7 +68,8 @@ class Factors(NamedTuple):
 
         The search stops at a tiny part of the `whole` sum of squares. Where there is nothing to
         fit, it would otherwise chase rounding into the effects' null space. Sums that need not
-        agree with one another take a `ridge`, as a part of each level's weight.
+        agree with one another take a `ridge`, as a part of each level's weight. A search that fails
+        raises an error, or under `jit` gives NaN.
         """
         totals = xp.concatenate(self.totals)[:, None]
         first = ratio(sums, totals)
@@ -91,7 +93,14 @@ class Factors(NamedTuple):
             return xp.any(state.size > enough) & (state.steps < _MOST_STEPS)
 
         start = _Search(0 * first, sums, first, size, xp.zeros((), np.int32))
-        return iterate_while(step, start, goes_on).solution
+        last = iterate_while(step, start, goes_on)
+        has_failed = xp.any(last.size > _NEAR_ENOUGH * enough)
+        if is_eager() and has_failed:
+            raise ValueError(
+                f"The strata's effects were not found in {_MOST_STEPS:,} steps: their levels are "
+                "joined by too few rows. Use fewer strata, or coarser ones."
+            )
+        return xp.where(has_failed, np.nan, last.solution)
 
     def parts(self, values: Values) -> list[Values]:
         """Each factor's part of the fit to rows by columns, less their mean."""

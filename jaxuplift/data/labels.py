@@ -55,8 +55,12 @@ def label_of(value: Any) -> Label:
     if isinstance(value, bool | np.bool_ | int | np.integer):
         return int(value)
     if isinstance(value, float | np.floating) and np.isfinite(value):
-        # Through float32's shortest form, 0.1 is one label whichever precision held it.
-        return int(value) if value == int(value) else float(str(np.float32(value)))
+        if value == int(value):
+            return int(value)
+        # By its shortest form, 0.1 is one label whichever precision held it. Twelve digits leave
+        # out the last bits of a sum, such as 0.1 + 0.2.
+        is_single = float(np.float32(value)) == value
+        return float(str(np.float32(value)) if is_single else f"{value:.12g}")
     text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
     return "" if not isinstance(value, str) and text in ("None", "nan", "<NA>", "NaT") else text
 
@@ -99,13 +103,32 @@ def unique(labels: Iterable[Label]) -> list[Label]:
     return list(first.values())
 
 
+def unused(label: str, taken: Iterable[Label]) -> str:
+    """A label that the library makes up, in as many brackets as set it apart from the real ones."""
+    keys = {*map(label_key, taken)}
+    while label_key(label) in keys:
+        label = f"({label})"
+    return label
+
+
 def positions(labels: Iterable[Any], known: Iterable[Label]) -> np.ndarray:
     """Where each label stands among the known ones, or -1. An exact spelling goes first."""
     exact = {label: i for i, label in enumerate(known)}
     labels = [label_of(label) for label in labels]
     loose = {} if set(labels) <= set(exact) else {label_key(k): i for k, i in exact.items()}
     found = [exact[v] if v in exact else loose.get(label_key(v), -1) for v in labels]
+    if -1 in found and any(isinstance(label, float) for label in exact):
+        theirs = _in_float32(exact)
+        near = {v: exact[theirs[own]] for own, v in _in_float32(labels).items() if own in theirs}
+        found = [near.get(v, -1) if i < 0 else i for v, i in zip(labels, found, strict=True)]
     return np.array(found, np.int32)
+
+
+def _in_float32(labels: Iterable[Label]) -> dict[np.float32, Label]:
+    """The decimals as a table in float32 would hold them, unless two would merge."""
+    decimals = {label for label in labels if isinstance(label, float)}
+    rounded: dict[np.float32, Label] = {np.float32(label): label for label in decimals}
+    return rounded if len(rounded) == len(decimals) else {}
 
 
 def beyond(labels: Sequence[Label], known: Iterable[Label]) -> list[Label]:

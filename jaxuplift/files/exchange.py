@@ -22,7 +22,6 @@ from jaxuplift.paper.reweighting import effective_sizes
 from jaxuplift.rates.at_rows import rates_at
 from jaxuplift.rates.fitting import MIN_GROUP, Rates
 from jaxuplift.reading.columns import Column, FrameEncoding
-from jaxuplift.uplift.leaks import treatment_mean_doubts
 from jaxuplift.uplift.rows import FEWEST_ROWS
 from jaxuplift.uplift.sources import rates_of
 
@@ -46,8 +45,6 @@ def fit_rates(key: Array, data: Data) -> Rates:
         raise ValueError("fit_rates needs the treatment table, which the data lack.")
     if data.annex("treatments").known is not None:
         raise ValueError("A file cannot hold known policies. Leave them out, or use cells(rate=).")
-    for doubt in treatment_mean_doubts(data):
-        warn(doubt)
     data = dataclasses.replace(data, outcomes=None, annexes=(Annex(), data.annex("treatments")))
     data = _without_small_cells(data) if data.has_cells else data
     if isinstance(data.encoding, FrameEncoding):

@@ -10,8 +10,10 @@ import numpy as np
 from scipy.sparse import linalg
 
 from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.data.status import NumericalError
 
 _ROUNDING = 1e-11  # relative, in float64. As a ridge, it lets the effects be collinear
+_NEAR_ENOUGH = 1e6  # times that: a search that stalls there is still beyond float32's digits
 
 
 class PeriodRegressions(NamedTuple):
@@ -50,9 +52,13 @@ class TwoWay(PeriodRegressions):
         operator = linalg.LinearOperator(shape, lambda v: profiled(v / root) / root, dtype=float)
         left = np.sum(sums - weight * self.within_periods(sums), axis=1) / root
         enough = _ROUNDING * np.linalg.norm(np.abs(sums).sum(axis=1) / root)
-        effects = (
-            (linalg.cg(operator, left, rtol=0, atol=enough)[0] / root)[:, None] if enough else 0
-        )
+        solution, has_failed = linalg.cg(operator, left, rtol=0, atol=enough) if enough else (0, 0)
+        if has_failed and np.linalg.norm(operator @ solution - left) > _NEAR_ENOUGH * enough:
+            raise NumericalError(
+                "The regions' effects were not found: too few regions share their periods. Leave "
+                "out the regions with the shortest records."
+            )
+        effects = (solution / root)[:, None]
         return effects + self.within_periods(sums - weight * effects)
 
     def residuals(self, values: np.ndarray) -> np.ndarray:

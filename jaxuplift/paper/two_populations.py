@@ -15,7 +15,7 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.sampling import folds, seed_of
-from jaxuplift.data.status import Status, warn
+from jaxuplift.data.status import Status
 from jaxuplift.data.tables import SeparateLabels, Table, check_complete
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.regression import Effort, regress
@@ -25,7 +25,7 @@ from jaxuplift.models.model import Model, check_model, predict_rows
 from jaxuplift.paper.loss import LossRows
 from jaxuplift.rates.fitting import MIN_GROUP
 from jaxuplift.uplift.baseline import fit_baseline
-from jaxuplift.uplift.leaks import leak_doubts
+from jaxuplift.uplift.leaks import refuse_leak
 from jaxuplift.uplift.rows import FEWEST_ROWS
 from jaxuplift.uplift.sources import refuse_gradient
 
@@ -51,8 +51,7 @@ def _with_residuals(
         given = fit_baseline(columns, table.label, rows.weight, fold)
     elif table.share is None and not is_transformed((key, data)):
         supplied = f"{name.removesuffix('s')}_mean", np.asarray(given, float), table.label - given
-        for doubt in leak_doubts(*supplied, (first - share)[:, None], (columns, rows.weight, fold)):
-            warn(doubt)
+        refuse_leak(*supplied, (first - share)[:, None], (columns, rows.weight, fold))
     return table._replace(mean=given, share=share), scaler, columns, fold
 
 

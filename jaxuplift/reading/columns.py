@@ -13,7 +13,7 @@ import numpy as np
 from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
-from jaxuplift.data.labels import Label, fold
+from jaxuplift.data.labels import Label, fold, unused
 from jaxuplift.data.status import warn
 from jaxuplift.reading.series import Contents, as_frame, read
 
@@ -169,7 +169,7 @@ class FrameEncoding(Encoding):
 
     def levels(self) -> dict[int, str]:
         labels = [
-            (*c.levels, "other")[i] if c.kind == "category" else None
+            (*c.levels, unused("other", c.levels))[i] if c.kind == "category" else None
             for c in self.columns
             for i in range(len(c.names()))
         ]

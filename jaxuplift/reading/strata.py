@@ -74,11 +74,27 @@ def strata_codes(
     ]
     if not strata[0].role:
         kept = [table[k >= 0] for k, table in zip(populations, tables, strict=True)]
-        roles = _roles([k[k >= 0] for k in populations], kept, of_cells)
+        present = [k[k >= 0] for k in populations]
+        _check_homes(present, kept, strata)
+        roles = _roles(present, kept, of_cells)
         strata = [dataclasses.replace(s, role=r) for s, r in zip(strata, roles, strict=True)]
     effective = [stratum.role != "redundant" for stratum in strata]
     tables = [np.maximum(table[:, effective], 0) for table in tables]
     return dataclasses.replace(encoding, strata=tuple(strata)), populations, tables
+
+
+def _check_homes(
+    populations: list[np.ndarray], tables: list[np.ndarray], strata: Sequence[Stratum]
+) -> None:
+    """If each table keeps every population within one level, it must be the same level."""
+    for j, stratum in enumerate(strata):
+        levels = [table[:, j] for table in tables]
+        in_each = all(are_nested([k], [own]) for k, own in zip(populations, levels, strict=True))
+        if in_each and not are_nested(populations, levels):
+            raise ValueError(
+                f"Each population lies in one level of {stratum.name!r}, but the two tables put "
+                "some in different ones. Label the levels alike in both."
+            )
 
 
 def _roles(populations: list[np.ndarray], tables: list[np.ndarray], of_cells: bool) -> list[str]:

@@ -18,10 +18,10 @@ from jaxuplift.lever.centring import LEAST_OVERLAP
 from jaxuplift.panels.doubts import panel_doubts, refuse_hidden_periods
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
-from jaxuplift.uplift.leaks import leak_doubts, treatment_mean_doubts
+from jaxuplift.uplift.leaks import refuse_leak
 from jaxuplift.uplift.levels import thin_levels
 from jaxuplift.uplift.rows import ResidualizedRows
-from jaxuplift.uplift.strata import codes_of_strata, small_strata, strata_without_a_lever
+from jaxuplift.uplift.strata import refuse_codes, small_strata, strata_without_a_lever
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
 _EXAMINED_ROWS = 2**15
@@ -62,9 +62,8 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     if rows.has_small_strata() and is_identified(rows.strength).any():
         yield small_strata(data.encoding)
     yield from _one_sided_columns(rows, outcomes, data)
-    yield from _leaking_mean(rows, data)
-    yield from treatment_mean_doubts(data)
-    yield from codes_of_strata(rows, outcomes, data.encoding)
+    _refuse_leaking_mean(rows, data)
+    refuse_codes(rows, outcomes, data.encoding)
     yield from thin_levels(rows, outcomes, data.encoding)
 
 
@@ -233,11 +232,11 @@ def _one_sided_columns(
         )
 
 
-def _leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
+def _refuse_leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> None:
     table = data.outcome_table()
     # `residualize` has fitted the mean itself, or else has tested it.
     if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
         return
     supplied = rows.fixed.residuals(np.asarray(table.mean, float))
     within = rows.columns.only(rows.columns.nonlinear), rows.weight, rows.fold
-    yield from leak_doubts("outcome_mean", supplied, rows.label, rows.lever.value, within)
+    refuse_leak("outcome_mean", supplied, rows.label, rows.lever.value, within)

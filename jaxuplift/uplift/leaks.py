@@ -1,7 +1,5 @@
 """A mean that the user supplies must follow from x alone, and not from the population."""
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from jaxuplift.arrays.linalg import ratio
@@ -21,44 +19,48 @@ _CLEAR = 3.5  # standard errors, which chance exceeds once in 2,000
 _HARMFUL = 0.5  # of the estimate's standard error: a smaller bias leaves 92% coverage
 
 
-def leak_doubts(
+def _leaks(
+    supplied: Values, residual: Values, lever: Values, rows: tuple[Columns, Values, Values]
+) -> bool:
+    """Whether the part of a mean that x does not explain follows any column of the lever."""
+    beyond, weights = _beyond_x(supplied, rows), rows[1][:, None] * lever
+    bias = np.abs(beyond @ weights)
+    clear, harmful = (ratio(bias, np.sqrt(part**2 @ weights**2)) for part in (beyond, residual))
+    return bool(np.any((clear > _CLEAR) & (harmful > _HARMFUL)))
+
+
+def leak_message(argument: str, consequence: str) -> str:
+    return (
+        f"{argument} differs between the populations at the same x, {consequence}. Predict from x "
+        "alone, and shuffle the folds: on rows sorted by population, unshuffled folds give the "
+        f"population away. Or leave out {argument}."
+    )
+
+
+def refuse_leak(
     argument: str,
     supplied: Values,
     residual: Values,
     lever: Values,
     rows: tuple[Columns, Values, Values],
-) -> Iterator[str]:
-    """Whether the part of a mean that x does not explain follows any column of the lever."""
-    beyond, weights = _beyond_x(supplied, rows), rows[1][:, None] * lever
-    bias = np.abs(beyond @ weights)
-    clear, harmful = (ratio(bias, np.sqrt(part**2 @ weights**2)) for part in (beyond, residual))
-    if np.any((clear > _CLEAR) & (harmful > _HARMFUL)):
-        yield (
-            f"{argument} differs between the populations at the same x, which biases the estimate. "
-            "Predict from x alone, and shuffle the folds: on rows sorted by population, unshuffled "
-            f"folds give the population away. Or leave out {argument}."
-        )
+) -> None:
+    """Against the fitted lever, which also shows policies that differ only at some x."""
+    if _leaks(supplied, residual, lever, rows):
+        raise ValueError(leak_message(argument, "which would bias the estimate"))
 
 
-def treatment_mean_doubts(data: SeparateLabels) -> Iterator[str]:
-    """`leak_doubts` for any mean that the rates were fitted about."""
-    table = data.treatments
-    if table is None or table.mean is None or table.residualized:
-        return
-    rows, count = inputs(data, "treatments"), len(data.encoding.populations)
+def knows_the_population(data: SeparateLabels, name: str, mean: Values) -> bool:
+    """Whether a mean for this table follows the populations' mean labels, beyond x."""
+    rows, count = inputs(data, name), len(data.encoding.populations)
     columns = fit_columns(rows.x, rows.weight, described := population_columns(rows, count))[1]
     fixed = fixed_effects(columns.z, described, rows, data.encoding)
-    given = (
-        columns.only(columns.nonlinear),
-        rows.weight,
-        folds(LEVER_SEED, data, "treatments", FOLDS),
-    )
-    parts = as_columns(np.asarray(table.mean, float)), mix_of(rows, count).overall[rows.population]
-    for label, supplied, rate in zip(
-        rows.label.T, *(fixed.residuals(p).T for p in parts), strict=True
-    ):
-        residual, lever = fixed.residuals(label) - supplied, _beyond_x(rate, given)[:, None]
-        yield from leak_doubts("treatment_mean", supplied, residual, lever, given)
+    given = columns.only(columns.nonlinear), rows.weight, folds(LEVER_SEED, data, name, FOLDS)
+    by_rates = inputs(data, name if data.treatments is None else "treatments")
+    overall = mix_of(by_rates._replace(label=as_columns(by_rates.label)), count).overall
+    rates = fixed.residuals(overall[rows.population])
+    lever = np.column_stack([_beyond_x(rate, given) for rate in rates.T])
+    labels, means = (fixed.residuals(as_columns(np.asarray(v, float))) for v in (rows.label, mean))
+    return any(_leaks(m, y - m, lever, given) for y, m in zip(labels.T, means.T, strict=True))
 
 
 def _beyond_x(values: Values, rows: tuple[Columns, Values, Values]) -> Values:

@@ -9,12 +9,13 @@ from jax import Array
 
 from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import mean, normalised
-from jaxuplift.arrays.tracing import host_only
+from jaxuplift.arrays.tracing import host_only, is_transformed
 from jaxuplift.arrays.values import as_columns, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs, placed, population_columns
 from jaxuplift.data.labels import positions
 from jaxuplift.data.sampling import folds
+from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import for_each_table, per_treatment
 from jaxuplift.data.tables import Annex, RowRates, SeparateLabels, Table, check_data
 from jaxuplift.learner.foreign import cross_predict, is_classifier, is_estimator
@@ -23,6 +24,7 @@ from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.lever.fixed_effects import fixed_effects
 from jaxuplift.panels.grid import grid_of
 from jaxuplift.uplift.adjusting import untested_rows
+from jaxuplift.uplift.leaks import knows_the_population, leak_message
 from jaxuplift.uplift.rows import LEVER_SEED, effects_on
 
 _MEAN_RANGE = (-0.25, 1.25)  # a linear model of a flag may stray this far; one of ±1 goes further
@@ -46,7 +48,7 @@ def with_nuisances(
 
     An estimator is copied and fitted here, on four folds that mix the populations. It gets the
     encoded features and controls, but none that describes whole populations. Predictions of your
-    own must likewise come from x alone: any that know the population get a warning.
+    own must likewise come from x alone: any that know the population are set aside, with a warning.
 
     >>> policies = dict(enumerate(SCENARIOS["linear"].policies))
     >>> model = ju.fit(key, ju.with_nuisances(data, policies=policies))
@@ -68,7 +70,16 @@ def with_nuisances(
 
     def attach(name: str, table: Table) -> Table:
         if means[name] is not None:
-            table = table._replace(mean=_checked_mean(means[name], data, name))
+            given = _checked_mean(means[name], data, name)
+            can_leak = not (is_estimator(means[name]) or data.encoding.is_panel)
+            if (
+                can_leak
+                and not is_transformed((data, given))
+                and knows_the_population(data, name, given)
+            ):
+                warn(leak_message(f"{name.removesuffix('s')}_mean", "so it is not used"))
+            else:
+                table = table._replace(mean=given)
         return table._replace(gap=known[name][1]) if known else table
 
     def annexed(name: str, annex: Annex) -> Annex:

@@ -1,7 +1,5 @@
 """What there is to say of strata: those with no lever, and columns that should have been some."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from scipy import special
 
@@ -39,7 +37,7 @@ def small_strata(encoding: Encoding) -> str:
     )
 
 
-def codes_of_strata(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding) -> Iterator[str]:
+def refuse_codes(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding) -> None:
     """Whole numbers that group the populations enter as a slope. Do the groups explain the rest?
 
     The test is a one-way analysis of variance of the populations' mean residuals.
@@ -64,8 +62,8 @@ def codes_of_strata(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding
         freedom = len(levels) - 2, len(column) - len(levels)
         statistic = ratio(between * freedom[1], (misfit @ misfit - between) * freedom[0])
         if special.fdtrc(*freedom, statistic) < _CHANCE:
-            yield (
+            raise ValueError(
                 f"Column {encoding.sources()[j]!r} enters as a slope, but its {len(levels):,} "
-                "values group the populations and explain their disagreement. If they are codes, "
-                "pass it as strata=."
+                "values group the populations and explain their disagreement. A line does not "
+                "adjust for that, so pass it as strata=."
             )

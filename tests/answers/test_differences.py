@@ -2,12 +2,13 @@
 
 import pickle
 
+import jax
 import numpy as np
 import pytest
 
 import jaxuplift as ju
 from jaxuplift import reference
-from tests.helpers import shoppers, with_exact_rates
+from tests.helpers import build, campaign, shoppers, warns, with_exact_rates
 
 
 def trial(rates, rows=6000):
@@ -77,3 +78,18 @@ def test_it_is_unbounded_with_either_and_refused_without_a_covariance(key, arms)
         pair.difference("a", "c")
     with pytest.raises(ValueError, match="covariance of these results is not known"):
         ju.sensitivity(key, arms[1]).difference("call", "card")
+
+
+def test_a_made_up_label_never_takes_a_real_ones_place_and_results_stay_whole_as_a_pytree(key):
+    def with_plans(*names):
+        return [d.assign(plan=np.array(names)[np.arange(len(d)) // 2 % len(names)]) for d in tables]
+
+    tables = campaign()
+    encoding = build(*with_plans("basic", "Unknown")).encoding
+    with warns("new level"):
+        data = build(*with_plans("basic", "Unknown", "pro"), encoding=encoding)
+    groups = ju.average_uplift(key, data, by="plan")
+    assert [*groups] == ["basic", "Unknown", "(unknown)"]
+    assert jax.device_get(groups).difference("basic", "Unknown") == groups.difference(
+        "basic", "Unknown"
+    )

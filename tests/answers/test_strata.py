@@ -159,9 +159,9 @@ def test_strata_too_small_for_a_lever_of_their_own_get_a_weighted_target(key):
 
 def test_codes_that_enter_as_a_slope_are_pointed_to_strata(key):
     tables = courts(shape=(20, 5))
-    with warns("'court' enters as a slope.*strata="):
+    with pytest.raises(ValueError, match=r"'court' enters as a slope.*strata="):
         ju.average_uplift(key, build(*tables, features=[], controls=["court"]))
-    # With nothing for the codes to explain, there is no warning.
+    # With nothing for the codes to explain, they are taken as they are.
     ju.average_uplift(
         key, within_courts(*(t.assign(n=t.k % 7) for t in tables), controls=["n"], features=[])
     )

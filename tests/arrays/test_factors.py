@@ -28,3 +28,11 @@ def test_group_means_give_least_squares_on_the_dummies(codes):
     np.testing.assert_allclose(root * residuals(y * 1e-20 + 1e-15), wanted * 1e-20, atol=1e-27)
     np.testing.assert_allclose(root * residuals(residuals(y)), wanted, atol=1e-7)
     np.testing.assert_allclose(root * jax.jit(residuals)(y), wanted, atol=5e-3)
+
+
+def test_a_search_that_stops_early_says_so(monkeypatch):
+    monkeypatch.setattr("jaxuplift.arrays.factors._MOST_STEPS", 5)
+    row = np.arange(400)
+    chain = factors([row // 4, (row + 2) // 4], [100, 101], np.ones(400))
+    with pytest.raises(ValueError, match="not found in 5 steps"):
+        chain.fitted(1.0 * row)

@@ -136,3 +136,21 @@ def test_a_column_of_many_levels_is_pointed_to_strata():
         build(*with_units(120), features=[], controls=["unit"])
     with pytest.raises(ValueError, match=r"'unit' looks like an identifier.*strata="):
         build(*with_units(1100), features=[], controls=["unit"])
+
+
+def test_levels_that_differ_in_a_late_decimal_stay_apart():
+    sales, ads = (table.assign(court=6037206.01 + table.court / 100) for table in courts())
+    assert len(within_courts(sales, ads).encoding.strata[0].levels) == sales.court.nunique()
+
+
+def test_decimal_levels_match_whichever_precision_holds_them():
+    sales, ads = (table.assign(court=(1 + table.court) / 3) for table in courts())
+    data = within_courts(sales, ads.astype({"court": "float32"}))
+    assert len(data.encoding.strata[0].levels) == sales.court.nunique()
+    assert all(np.all(table.weight) for table in data.tables().values())
+
+
+def test_levels_that_the_tables_number_differently_are_named():
+    sales, ads = courts()
+    with pytest.raises(ValueError, match="one level of 'court', but the two tables"):
+        within_courts(sales, ads.assign(court=(ads.court + 1) % ads.court.nunique()))

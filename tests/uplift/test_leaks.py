@@ -1,5 +1,7 @@
 """A supplied mean that knows the population."""
 
+import warnings
+
 import numpy as np
 import pytest
 
@@ -20,18 +22,26 @@ def out_of_fold(frame, label, columns="abc", shuffled=True):
 
 
 @pytest.mark.parametrize("leak", [{"columns": "abck"}, {"shuffled": False}])
-def test_a_leak_is_named(key, leak):
-    data = ju.with_nuisances(build(SALES, ADS), outcome_mean=out_of_fold(SALES, "y", **leak))
-    with warns("outcome_mean differs between the populations"):
-        found = ju.average_uplift(key, data)
-    assert not found.lower < 2 < found.upper
-    with warns("outcome_mean differs"):
-        ju.residualize(key, data)
-    data = ju.with_nuisances(build(SALES, ADS), treatment_mean=out_of_fold(ADS, "t", **leak))
-    for function in (ju.residualize, ju.fit_rates):
-        with warns("treatment_mean differs|not identified") as caught:
-            function(key, data)
-        assert "treatment_mean differs" in str(caught[0].message)
+@pytest.mark.parametrize("argument", ["outcome_mean", "treatment_mean"])
+def test_a_mean_that_leaks_is_set_aside(key, leak, argument):
+    table, label = (SALES, "y") if argument == "outcome_mean" else (ADS, "t")
+    with warns(f"{argument} differs between the populations.*not used"):
+        data = ju.with_nuisances(build(SALES, ADS), **{argument: out_of_fold(table, label, **leak)})
+    assert ju.average_uplift(key, data) == ju.average_uplift(key, build(SALES, ADS))
+
+
+def test_a_leak_that_only_crossing_policies_show_is_refused(key):
+    def rates(d):
+        return 0.5 + 0.8 * (d.k - 0.5) * np.sign(d.a)
+
+    sales, ads = campaign(uplift=lambda d: 2, rates=rates)
+    sales = sales.assign(rate=rates(sales))
+    with warnings.catch_warnings(action="ignore"):
+        data = ju.with_nuisances(
+            build(sales, ads), outcome_mean=out_of_fold(sales, "y", [*"abc", "rate"])
+        )
+    with pytest.raises(ValueError, match="outcome_mean differs between the populations"):
+        ju.average_uplift(key, data)
 
 
 def test_an_honest_mean_passes_although_the_populations_differ_in_x(key):
