@@ -83,7 +83,7 @@ def check_request(name: str, key: Array, data: Data, target: str | None, level: 
 def measure(scores: Scores, target: str | None, level: float) -> list[Measured]:
     """Each treatment's average over the whole table."""
     found = overall(scores, target, level)
-    if scores.data.clusters and any(np.isinf(estimate.std_error) for estimate, _ in found):
+    if scores.data.clusters and any(estimate.degrees_of_freedom < 1 for estimate, _ in found):
         warn("There are too few clusters for a standard error. Leave out cluster=, or add some.")
     return found
 
@@ -136,8 +136,8 @@ class _Averages:
             plain = scores.strength_of(self._overall, rows)[j]
             crossing = strength >= max(IDENTIFIED, plain + 1)
             target = "squared-gap-weighted" if crossing else "gap-weighted"
-        if target == "all rows":  # unbounded, if some of them are not identified
-            strength *= possible == target
+        if target == "all rows" or (target == "trimmed rows" and possible in TARGETS[2:]):
+            strength *= possible == target  # unbounded, if the data cannot bear that target
         has_any = scores.mass @ (rows * scores.fitted.rows.identified[:, j]) > 0
         return target, strength, target == "trimmed rows" and bool(has_any)
 
@@ -224,7 +224,11 @@ def _by_group(scores: Scores, by: Any, groups: Groups, target: str | None, level
     for _ in treatments:
         own = [Measured(one.estimate, one.error.compact()) for one in islice(found, len(present))]
         estimates = dict(zip(names, (estimate for estimate, _ in own), strict=True))
-        lone = [label for label, estimate in estimates.items() if np.isinf(estimate.std_error)]
+        lone = [
+            label
+            for label, estimate in estimates.items()
+            if estimate.degrees_of_freedom < 1 or np.isnan(estimate.value)
+        ]
         if lone and cells is None:  # cells with no spend simply have no return
             warn(
                 f"The group(s) {checks.show(lone)} have no standard error: each has too few "

@@ -1,5 +1,6 @@
 """A number with its uncertainty, and the target that it is a number for."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -10,15 +11,10 @@ from jaxuplift.data import checks
 from jaxuplift.data.labels import positions
 from jaxuplift.data.printing import aligned, html_table, html_text, number
 
+_FEW_DEGREES = 10  # of freedom: with fewer, an interval is over 13% wider than the normal one
 
-class Estimate(NamedTuple):
-    """`lower` and `upper` are infinite when the data cannot bound it.
 
-    `target` says what it is an average over: "all rows" of the outcome table, "trimmed rows"
-    (those where the uplift is identified), or rows weighted by the gap, "gap-weighted" or
-    "squared-gap-weighted".
-    """
-
+class _Figures(NamedTuple):
     value: float
     std_error: float
     lower: float
@@ -26,10 +22,44 @@ class Estimate(NamedTuple):
     target: str
     level: float
 
+
+class Estimate(_Figures):
+    """A value, its standard error, its interval, its target and the interval's level.
+
+    The standard error, `lower` and `upper` are infinite when the data cannot bound it.
+
+    `target` says what it is an average over: "all rows" of the outcome table, "trimmed rows"
+    (those where the uplift is identified), or rows weighted by the gap, "gap-weighted" or
+    "squared-gap-weighted".
+    """
+
+    degrees_of_freedom: float = np.inf
+    # With one population to spare: the standard error without their own effects, over this one.
+    _if_assigned: float | None = None
+
+    def resting_on(self, degrees_of_freedom: float, if_assigned: float | None = None) -> "Estimate":
+        noted = Estimate(*self)
+        noted.degrees_of_freedom, noted._if_assigned = float(degrees_of_freedom), if_assigned
+        return noted
+
+    def _replace(self, **changes: Any) -> "Estimate":
+        return super()._replace(**changes).resting_on(self.degrees_of_freedom, self._if_assigned)
+
+    def has_few_degrees(self) -> bool:
+        return self.degrees_of_freedom < _FEW_DEGREES and bool(np.isfinite(self.std_error))
+
     def __repr__(self) -> str:
-        interval = f"{100 * self.level:g}% interval {number(self.lower)} to {number(self.upper)}"
-        error = f"standard error {number(self.std_error, 2)}"
-        return f"{number(self.value)} ({error}; {interval}; target: {self.target})"
+        parts = [
+            f"standard error {number(self.std_error, 2)}",
+            f"{100 * self.level:g}% interval {number(self.lower)} to {number(self.upper)}",
+        ]
+        if self.has_few_degrees():
+            parts.append(f"{self.degrees_of_freedom:.2g} degree(s) of freedom")
+        if self.has_few_degrees() and self._if_assigned is not None:
+            half = critical_value(self.level) * self._if_assigned * self.std_error
+            ends = number(self.value - half), number(self.value + half)
+            parts.append(f'{ends[0]} to {ends[1]} with assigned="rows"')
+        return f"{number(self.value)} ({'; '.join(parts)}; target: {self.target})"
 
     def table(self) -> dict[str, list[Any]]:
         """One row, as columns for a pandas or Polars `DataFrame`."""
@@ -39,7 +69,7 @@ class Estimate(NamedTuple):
         return html_table(self.table())
 
     def unbounded(self) -> "Estimate":
-        return self._replace(lower=-np.inf, upper=np.inf)
+        return self._replace(std_error=np.inf, lower=-np.inf, upper=np.inf)
 
 
 class Results(dict):
@@ -99,6 +129,7 @@ class Results(dict):
         """The table of estimates, and the notes below it."""
         columns = self.table()
         notes = [f"The intervals are at {100 * columns.pop('level')[0]:g}%."]
+        notes += notes_on_freedom(self.values())
         if self.p_value is not None:
             p_value = number(self.p_value, 2)
             notes.append(f"The test that all groups have the same uplift gives p = {p_value}.")
@@ -122,6 +153,17 @@ class Results(dict):
             html_text(f"{self.heading} {name}:") + result._repr_html_()
             for name, result in self.items()
         )
+
+
+def notes_on_freedom(estimates: Iterable[Estimate]) -> list[str]:
+    """For a table: why its intervals are wide for their standard errors, if they are."""
+    if not (few := [estimate for estimate in estimates if estimate.has_few_degrees()]):
+        return []
+    fewest = min(estimate.degrees_of_freedom for estimate in few)
+    notes = [f"They rest on as few as {fewest:.2g} degree(s) of freedom."]
+    if any(estimate._if_assigned is not None for estimate in few):
+        notes.append('If people were put into the populations by lot, pass assigned="rows".')
+    return notes
 
 
 def _flattened(results: Results) -> tuple[list[Any], tuple[Any, ...]]:
@@ -193,5 +235,6 @@ def ratio_estimate(
     if curvature > 0:
         half = np.sqrt(slope**2 + curvature * critical * at_value)
         lower, upper = (value + (slope + side * half) / curvature for side in (-1, 1))
-    error = np.sqrt(at_value) / abs(bottom)
-    return Estimate(value, float(error), float(lower), float(upper), target, level)
+    error = np.sqrt(at_value) / abs(bottom) if curvature > 0 else np.inf
+    estimate = Estimate(value, float(error), float(lower), float(upper), target, level)
+    return estimate.resting_on(freedom)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate, Results
+from jaxuplift.answers.estimate import Estimate, Results, notes_on_freedom
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data.labels import Label, iso_moment
 from jaxuplift.data.printing import aligned, html_table, number
@@ -50,6 +50,7 @@ class Lift:
     def _report(self) -> tuple[dict[str, list[Any]], list[str]]:
         columns, total = self._figures().table(), self.total
         notes = [f"The intervals are at {100 * total.level:g}%, over the {total.target}."]
+        notes += notes_on_freedom([total])
         if self.placebo is not None:
             p_value = number(self.placebo, 2)
             notes.append(f"The placebo test on the periods before gives p = {p_value}.")

@@ -30,7 +30,8 @@ def estimate_of(value: float, errors: RegionErrors, target: str, level: float) -
     critical, value = float(critical_value(level, errors.freedom)), float(value)
     below, above = errors.reach(critical)
     std_error = (below + above) / (2 * critical)
-    return Estimate(value, std_error, value - below, value + above, target, level)
+    estimate = Estimate(value, std_error, value - below, value + above, target, level)
+    return estimate.resting_on(errors.freedom)
 
 
 class PanelScores(Scores):

@@ -1,5 +1,6 @@
 """Whom to treat, with what, and what that is worth."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -134,7 +135,8 @@ def _offers(uplift: np.ndarray, cost: np.ndarray, exclusive: bool) -> _Offers:
 
 def _top_offers(uplift: np.ndarray, exclusive: bool) -> _Offers:
     """One offer per row, at a price of 1: its best treatment, with any other flags that help."""
-    chosen = np.arange(uplift.shape[1]) == uplift.argmax(axis=1)[:, None]
+    known = np.where(uplift.any(axis=0), uplift, -np.inf)  # one that is not identified is all 0
+    chosen = np.arange(uplift.shape[1]) == known.argmax(axis=1)[:, None]
     if not exclusive:
         chosen |= uplift > 0
     value = np.sum(chosen * uplift, axis=1, keepdims=True)
@@ -192,7 +194,8 @@ def choose_policy(
     """Treat the rows of x whose uplift exceeds their cost, the best returns first.
 
     A row gets at most one arm, or any set of flags. For a dose, the choice is whether to give one
-    more unit. The policy can be saved, and `.apply` decides for other rows.
+    more unit. The policy can be saved, and `.apply` decides for other rows. A treatment whose
+    uplift is not identified goes to nobody.
 
     Args:
         cost: in the outcome's unit: one number, or one per row. For several treatments, also one
@@ -207,6 +210,7 @@ def choose_policy(
     """
     host_only("choose_policy", model, x, cost, budget)
     check_model(model)
+    model, is_known = _without_unknown_uplifts(model)
     uplift = np.asarray(predict_rows(model, encoded_rows(model, x)), float)
     costs, names = _costs(cost, model, x, len(uplift)), model.encoding.treatments
     if top_share is None and top_rows is None:
@@ -225,13 +229,23 @@ def choose_policy(
         # Each row costs 1, and half a row more keeps rounding from dropping the last.
         room = _top_count(top_share, top_rows, len(uplift)) / (1 + _ROUNDING) + 0.5
         policy = _within(policy, policy.offers(uplift, costs), room, -np.inf)
+    if not is_known.any():
+        policy = policy._replace(hurdle=np.inf, tie=0.0)
     treat = policy.decide(uplift, costs)
-    if len(names) > 1 and model.report is not None:
-        blind = treat.any(axis=0) & ~is_identified(np.asarray(model.report.gap_z))
-        if blind.any():
-            given = [names[j] for j in np.flatnonzero(blind)]
-            warn(f"The policy gives {given}, whose uplift is not identified.")
     return policy._replace(treat=policy.shaped(treat))
+
+
+def _without_unknown_uplifts(model: Model) -> tuple[Model, np.ndarray]:
+    """The model with an uplift of 0 for each treatment that is not identified, and which are."""
+    names = model.encoding.treatments
+    strength = np.inf if model.report is None else np.asarray(model.report.gap_z)
+    is_known = np.broadcast_to(is_identified(strength), len(names))
+    if is_known.all():
+        return model, is_known
+    unknown = [name for name, known in zip(names, is_known, strict=True) if not known]
+    warn(f"The uplift of {unknown} is not identified, so the policy gives that to nobody.")
+    alpha = (np.asarray(model.alpha).reshape(len(names), -1) * is_known[:, None]).ravel()
+    return dataclasses.replace(model, alpha=checks.on_device(alpha)), is_known
 
 
 def _top_count(share: float | None, count: int | None, rows: int) -> int:

@@ -9,6 +9,7 @@ the rows, so a table that is not in memory adds them up batch by batch.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -29,13 +30,14 @@ from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Tree, Values, pick, put
+from jaxuplift.data.inputs import inputs
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.strength import strength
 from jaxuplift.uplift.crossfit import CrossFit
-from jaxuplift.uplift.doubts import FEW
-from jaxuplift.uplift.effects import satterthwaite
+from jaxuplift.uplift.doubts import FEW, size_of_a_rare_event
+from jaxuplift.uplift.effects import has_one_to_spare, satterthwaite
 from jaxuplift.uplift.pilot import gain
 
 
@@ -77,10 +79,13 @@ class Scores:
 
     def target(self, treatments: Sequence[int], within: Any = 1.0) -> str:
         """That of a mean over these rows, by how many of them are identified."""
+        if self.fitted.rows.has_small_strata():  # they share one V, whatever is asked for
+            return "squared-gap-weighted"
         identified = self.fitted.rows.identified[:, treatments].all(axis=1)
         mass = self.mass * within
         cell = self.data.annex("outcomes").cell
         unlisted = cell is not None and mass @ (np.asarray(cell) < 0) > 0
+        unlisted = unlisted or self.data.has_dropped_rows
         # On a few rows, the model may stand in for the data.
         if (mass @ ~identified <= FEW * mass.sum() and not unlisted) or not mass @ identified:
             return "all rows"
@@ -200,12 +205,43 @@ class Scores:
         errors = first, error(1) if is_ratio else jax.tree.map(np.zeros_like, first)
         clusters, pulls = int(np.count_nonzero(sums.clusters[:, -1])), np.diag([variance, 0])
         covariance, freedom = self.covariance(errors, clusters, along, pulls)
+        if_assigned = self._share_without_effects(errors, along, covariance)
+        covariance = covariance + np.diag([self._unseen_events(weights / copies, copies), 0])
         freedom = min(freedom, _row_freedom(weights, copies)) if sums.rows[0] > 1 else 0
         estimate = ratio_estimate(top, bottom, covariance, term.target, level, freedom)
+        estimate = estimate.resting_on(freedom, if_assigned)
         return Measured(
             estimate if is_identified(term.strength) else estimate.unbounded(),
             jax.tree.map(lambda a, b: (a + along[1] * b) / (bottom or np.inf), *errors),
         )
+
+    def _unseen_events(self, weights: np.ndarray, copies: np.ndarray) -> float:
+        """The variance of one more event on each side, if there are few (Agresti and Caffo, 2000).
+
+        The weights are those of single rows of the table.
+        """
+        if not (size := self._size_of_a_rare_event) or not weights.any():
+            return 0.0
+        return sum(
+            size**2 * float(ratio(copies @ side**4, copies @ side**2))
+            for side in (weights.clip(0), weights.clip(max=0))
+        )
+
+    @functools.cached_property
+    def _size_of_a_rare_event(self) -> float:
+        return size_of_a_rare_event(inputs(self.data, "outcomes"))
+
+    def _share_without_effects(
+        self, errors: Sequence[Error], along: np.ndarray, covariance: np.ndarray
+    ) -> float | None:
+        """Of the standard error, if one population to spare is all that tells of their effects."""
+        effects, variance = self.fitted.effects, along @ covariance @ along
+        if effects.freedom != 1:
+            return None
+        exposure = along @ products(errors, "populations") @ along
+        if not has_one_to_spare(effects, exposure, variance):
+            return None
+        return float(np.sqrt(max(1 - ratio(effects.spread * exposure, variance), 0)))
 
     def covariance(
         self, errors: Sequence[Error], clusters: int, along: np.ndarray, rows: np.ndarray
@@ -234,7 +270,8 @@ class Scores:
         has_effects = nested or fitted.effects.spread > 0
         if has_effects and variance > along @ clustered @ along:
             return total, min(freedom, left)
-        return clustered, left
+        is_one = has_one_to_spare(fitted.effects, along @ exposure @ along, variance)
+        return clustered, min(left, 1) if is_one else left
 
     def joint_tails(self, errors: Sequence[Any]) -> float:
         """The variance of the estimates' squared errors, over that of normal ones."""

@@ -49,6 +49,8 @@ def whole_lift(scores: Scores, treatment: int, level: float) -> Lift:
 
     total, per_unit = (found.estimate for found in scores.measured(terms, level))
     total, per_unit = times(total, sums.rows), times(per_unit, ratio(sums.rows, sums.rate))
+    if scores.fitted.rows.has_small_strata():  # a weighted average times the rows is no total
+        total = total.unbounded()
     lifted = Lift(total, per_unit, relative_of(total, sums.actual))
     if (panel := scores.fitted.rows.panel) is None:
         return lifted

@@ -104,7 +104,9 @@ class SeparateLabels:
     nested: bool = dataclasses.field(default=False, metadata={"static": True})
     # With strata, what has a rate of its own: a population and its nested and crossed levels.
     units: Values | None = None
-    # What the user has said of a panel's outcome rows: see `from_frames`.
+    has_dropped_rows: bool = dataclasses.field(default=False, metadata={"static": True})  # outcomes
+    # What only the user knows: see `from_frames`.
+    assigned: str = dataclasses.field(default="populations", metadata={"static": True})
     rows: str = dataclasses.field(default="counted", metadata={"static": True})
     absent: int | str | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -151,6 +153,14 @@ class SeparateLabels:
         plain = encoding.shared_names is None and not encoding.control_names
         plain = plain and self.rates is None and not self.has_cells and not encoding.strata
         return plain and (len(encoding.populations), len(encoding.treatments)) == (2, 1)
+
+
+def with_assignment(data: SeparateLabels, assigned: Any) -> SeparateLabels:
+    if not isinstance(assigned, str) or assigned not in ("populations", "rows"):
+        raise ValueError(f'assigned= takes "populations" or "rows", not {assigned!r:.80}.')
+    if assigned == "rows" and data.encoding.is_panel:
+        raise ValueError('A panel compares whole regions, so it cannot have assigned="rows".')
+    return dataclasses.replace(data, assigned=assigned)
 
 
 def check_data(data: Any) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, column_names
 from jaxuplift.data.labels import Label
-from jaxuplift.data.tables import TABLES, SeparateLabels
+from jaxuplift.data.tables import TABLES, SeparateLabels, with_assignment
 from jaxuplift.data.treatments import declared
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.building import RawTable, build, check_encoding
@@ -26,6 +26,7 @@ def separate_labels(
     dose: bool = False,
     clusters: Sequence[Any] | None = None,
     strata: Sequence[Any] | None = None,
+    assigned: str = "populations",
     encoding: Encoding | None = None,
 ) -> SeparateLabels:
     """Check two tables of arrays and make them one pytree.
@@ -42,6 +43,8 @@ def separate_labels(
             folds then go by cluster, and a cluster may span the tables.
         strata: for each table given, a label per row, such as the court, or rows by several such
             columns. Populations are compared only within them.
+        assigned: "rows" if each person was put into a population by lot. The populations then have
+            no effects of their own, so the intervals need not allow for any.
         encoding: the first data's `.encoding`, for a holdout, a batch or the other party. Such a
             table may hold only one population.
 
@@ -77,7 +80,8 @@ def separate_labels(
     elif encoding.strata:
         raise ValueError("The encoding or the rates have strata, so pass strata= here too.")
     raw = {n: t._replace(x=Given(encoding.matrix(*t.x), t.x.name)) for n, t in raw.items()}
-    return matched(build(raw, encoding, rates), raw.get("outcomes"), whole)
+    data = matched(build(raw, encoding, rates), raw.get("outcomes"), whole)
+    return with_assignment(data, assigned)
 
 
 def _with_strata(

@@ -67,6 +67,7 @@ def build(
     clusters = dict(zip(given, codes, strict=True))
 
     tables, annexes = {}, dict.fromkeys(TABLES, Annex())
+    has_dropped_rows = False
     for (name, table), population in zip(raw.items(), populations, strict=True):
         x = checks.narrow(*table.x)
         if name == "outcomes":
@@ -84,6 +85,7 @@ def build(
         elif of_cells and name == "outcomes":
             population, cell = np.maximum(population, 0), np.minimum(population, 0)
         elif population.min() < 0:
+            has_dropped_rows |= name == "outcomes"
             weight, population = weight * (population >= 0), np.maximum(population, 0)
         population = checks.on_device(population, np.int32)
         cluster, cell = (
@@ -96,7 +98,9 @@ def build(
     nested = bool(given) and are_nested(populations[: len(codes)], codes)
     both = annexes["outcomes"], annexes["treatments"]
     found = tables.get("outcomes"), tables.get("treatments")
-    data = SeparateLabels(*found, encoding, count, both, rates, nested=nested)
+    data = SeparateLabels(
+        *found, encoding, count, both, rates, nested=nested, has_dropped_rows=has_dropped_rows
+    )
     if first:
         check_complete(data)
     if first and strata:

@@ -13,7 +13,7 @@ from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, name_key
 from jaxuplift.data.large import LargeData
 from jaxuplift.data.status import warn
-from jaxuplift.data.tables import TABLES, SeparateLabels
+from jaxuplift.data.tables import TABLES, SeparateLabels, with_assignment
 from jaxuplift.data.treatments import declared
 from jaxuplift.engines.choice import lazy_table
 from jaxuplift.rates.fitting import MIN_GROUP, Rates
@@ -73,6 +73,7 @@ def from_frames(
     strata: str | Sequence[str] | None = None,
     period: str | None = None,
     tested: str | None = None,
+    assigned: str = "populations",
     rows: str = "counted",
     absent: int | str | None = None,
 ) -> Any:
@@ -102,6 +103,8 @@ def from_frames(
             the treatment side lacks is safe if the populations do not differ in it.
         strata: columns in both tables, such as the court, within whose levels alone populations
             are compared. Several add up, as fixed effects do. One may also be in `features`.
+        assigned: "rows" if each person was put into a population by lot. The populations then have
+            no effects of their own, so the intervals need not allow for any.
         period: a column of dates or numbers in both tables, which makes them a panel. Each
             population is then a region, and is compared with its own past.
         tested: in a panel, a yes/no column of either table that marks the cells of the test. By
@@ -161,7 +164,7 @@ def from_frames(
                 *sides, outcome, treatment, population, features, weight, encoding,
                 treated=treated, untreated=untreated, dose=dose, cluster=cluster,
                 extra_features=extra_features, controls=controls, strata=strata,
-                period=period, tested=tested, rows=rows, absent=absent,
+                period=period, tested=tested, rows=rows, absent=absent, assigned=assigned,
             )  # fmt: skip
 
         request = Request(labels, roles, weight, cluster, marks, is_panel)
@@ -204,6 +207,7 @@ def from_frames(
         data = with_cells(raw, rest, report, layout, joint)
     else:
         data = matched(build(raw, layout, rates), raw.get("outcomes"), encoding is None)
+    data = with_assignment(data, assigned)
     if rates and rates.support:
         return _without_unknown_levels(data, frames["outcomes"], layout)
     if not layout.is_panel:

@@ -8,7 +8,6 @@ from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import apply, ratio
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.values import Values, local, xp
-from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.adjusting import adjusted_for_features
@@ -37,10 +36,11 @@ class CrossFit(NamedTuple):
 
 
 def outcome_range(data: SeparateLabels) -> Values:
-    """The distance between the outcome's two values, or infinity if it has more."""
+    """The distance between the outcome's two values, or infinity if it has more, or one."""
     y, weight = local((data.outcome_table().label, data.outcome_table().weight))
     y = xp.where(weight > 0, y, y[xp.argmax(weight)])
-    return xp.where(xp.all((y == y.min()) | (y == y.max())), xp.ptp(y), np.inf)
+    has_two = xp.all((y == y.min()) | (y == y.max())) & (y.min() < y.max())
+    return xp.where(has_two, xp.ptp(y), np.inf)
 
 
 def rows_of(
@@ -62,7 +62,8 @@ def fit_uplift(rows: ResidualizedRows, data: SeparateLabels) -> tuple[Residualiz
     return rows, pilot
 
 
-def own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Effects:
+def own_effects(rows: ResidualizedRows, pilot: Pilot, data: SeparateLabels) -> Effects:
+    encoding = data.encoding
     if rows.panel is not None:  # the regions' own effects are fixed ones there
         return no_effects(len(encoding.populations))
     stage, errors, count = rows.corrected(), rows.rates.errors, len(rows.fixed.basis)
@@ -77,4 +78,5 @@ def own_effects(rows: ResidualizedRows, pilot: Pilot, encoding: Encoding) -> Eff
     )
     if encoding.strata:
         means = means_within_strata(means, rows.fixed, part, encoding)
-    return fit_effects(pilot.residual, pilot.noise, rows.weight, stage.population, means)
+    effects = fit_effects(pilot.residual, pilot.noise, rows.weight, stage.population, means)
+    return effects.ruled_out() if data.assigned == "rows" else effects

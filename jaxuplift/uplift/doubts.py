@@ -190,13 +190,25 @@ def _dominant_population(outcomes: Inputs, data: SeparateLabels) -> Iterator[str
         )
 
 
-def _few_events(outcomes: Inputs) -> Iterator[str]:
+def size_of_a_rare_event(outcomes: Inputs) -> float:
+    """How far the outcome departs from its usual value, if it seldom does, and otherwise 0.
+
+    With no event at all, it is taken to be a flag.
+    """
     y = outcomes.label[outcomes.weight > 0]
-    events = np.count_nonzero(y != np.median(y))
-    if events < min(_FEW_EVENTS, len(y) / 10):
+    usual = np.median(y)
+    if (events := np.count_nonzero(y != usual)) >= min(_FEW_EVENTS, len(y) / 10):
+        return 0.0
+    return float(np.linalg.norm(y - usual) / events**0.5 if events else abs(usual) or 1)
+
+
+def _few_events(outcomes: Inputs) -> Iterator[str]:
+    if size_of_a_rare_event(outcomes):
+        y = outcomes.label[outcomes.weight > 0]
         yield (
-            f"The outcome has only {events} event(s): it is {np.median(y):g} in all the other "
-            "rows. An interval then says nothing. Add rows, or use a commoner outcome."
+            f"The outcome has only {np.count_nonzero(y != np.median(y))} event(s): it is "
+            f"{np.median(y):g} in all the other rows. An average allows for events that were not "
+            "seen, but a model and a panel cannot. Add rows, or use a commoner outcome."
         )
 
 

@@ -13,6 +13,9 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.rates.within import group_shares
 
+# Of an estimate's variance. Effects as large as a population's noise add less to a slope in x.
+_MOVED = 0.1
+
 
 class Effects(NamedTuple):
     """Each population's mean residual ỹ - π̂ᵀf should be 0 within its error."""
@@ -23,6 +26,12 @@ class Effects(NamedTuple):
     freedom: Values  # 0 if there are no more populations than it takes to identify the uplift
     misfit: Values  # (populations,): the mean residual, less what the fitted lines explain
     variance: Values  # (populations,): of that mean by chance, or 0 for an absent population
+    are_possible: Values = np.array(True)  # or else people were put into the populations by lot
+
+    def ruled_out(self) -> "Effects":
+        """The test of their agreement stays."""
+        none = 0 * self.spread
+        return self._replace(spread=none, spread_error=none, are_possible=np.array(False))
 
 
 def no_effects(populations: int) -> Effects:
@@ -111,11 +120,19 @@ def fit_effects(
     return Effects(spread, error, statistic, freedom, misfit, variance)
 
 
+def has_one_to_spare(effects: Effects, exposure: Values, total: Values) -> Values:
+    """Whether one contrast is all that is known of effects that would move this estimate."""
+    of_a_mean = effects.spread + mean(effects.variance, 1.0 * (effects.variance > 0))
+    return effects.are_possible & (effects.freedom == 1) & (exposure * of_a_mean > _MOVED * total)
+
+
 def satterthwaite(effects: Effects, exposure: Values, total: Values) -> Values:
     """The degrees of freedom of a variance `total` that holds `exposure` times τ².
 
     τ² is a difference of mean squares, so it is uncertain even when it adds little. Among K equal
-    populations and J slopes, this gives K - J - 1.
+    populations and J slopes, this gives K - J - 1. One population to spare often hides τ² by
+    chance, so it gives 1 whatever it shows (Hartung and Knapp, 2001).
     """
     error = exposure * effects.spread_error
-    return xp.where(error > 0, xp.maximum(2 * ratio(total, error) ** 2, 1), np.inf)
+    freedom = xp.where(error > 0, xp.maximum(2 * ratio(total, error) ** 2, 1), np.inf)
+    return xp.where(has_one_to_spare(effects, exposure, total), 1.0, freedom)

@@ -81,7 +81,7 @@ def fit_nuisances(key: Array, data: Data, tick: Tick = lambda: None) -> CrossFit
         return local(data.fitted)
     rows, pilot = fit_uplift(rows, sample_of(data))
     tick()
-    return CrossFit(rows, pilot, own_effects(rows, pilot, data.encoding))
+    return CrossFit(rows, pilot, own_effects(rows, pilot, sample_of(data)))
 
 
 def panel_comparison(key: Array, data: Data) -> Comparison:

@@ -32,8 +32,8 @@ def small_strata(encoding: Encoding) -> str:
     names = checks.show(stratum.name for stratum in encoding.effective_strata())
     return (
         f"Most levels of the strata {names} have too few treatment rows to show a lever of their "
-        "own. So every answer weights them by their squared gaps, whatever its target, and those "
-        "with no lever cannot be told. Coarser strata would avoid that."
+        "own. So every answer weights them by their squared gaps, and any other target or total is "
+        "unbounded. Coarser strata would avoid that."
     )
 
 

@@ -1,12 +1,18 @@
 """Answers from many populations, doses and several treatments."""
 
+import re
+
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
 import jaxuplift as ju
 from tests.helpers import (
+    build,
+    campaign,
+    covers,
     jit_once,
     labels,
     real_file,
@@ -164,3 +170,73 @@ def test_hillstroms_three_arms_in_three_waves(key):
     policy = ju.choose_policy(ju.fit(key, data), trial, cost={men: 0.03, women: 0.01})
     assert policy.treat.sum(axis=1).max() == 1
     assert policy.treat.mean(axis=0).min() > 0.05
+
+
+def three_regions(seed, spread, **options):
+    rng, region = np.random.default_rng(seed), np.arange(600) % 3
+    y = (
+        rng.normal(0, spread, 3)[region]
+        + rng.binomial(1, 0.1 + 0.4 * region)
+        + rng.normal(size=600)
+    )
+    reach = ju.cells(pd.DataFrame({"k": range(3), "reach": [0.1, 0.5, 0.9]}), rate="reach")
+    sales = pd.DataFrame({"k": region, "y": y})
+    return sales, ju.from_frames(sales, reach, "y", population="k", **options)
+
+
+@pytest.mark.parametrize("spread", [0, 0.5])
+def test_one_population_to_spare_has_one_degree_of_freedom_unless_rows_were_assigned(key, spread):
+    sales, data = three_regions(0, spread)
+    found, by_lot = (
+        ju.average_uplift(key, d) for d in (data, three_regions(0, spread, assigned="rows")[1])
+    )
+    assert found.upper - found.value == pytest.approx(12.706 * found.std_error, rel=1e-3)
+    line = stats.linregress(0.1 + 0.4 * sales.k, sales.y)
+    assert by_lot.value == pytest.approx(line.slope, abs=0.01)
+    assert by_lot.upper - by_lot.value == pytest.approx(1.96 * line.stderr, rel=0.05)
+    ends = re.search(r'1 degree.*; (\S+) to (\S+) with assigned="rows"', repr(found)).groups()
+    assert [*map(float, ends)] == pytest.approx(by_lot[2:4], abs=0.005)
+    assert "degree" not in repr(by_lot)
+    assert 'pass assigned="rows"' in repr(ju.lift(key, data))
+
+
+@pytest.mark.release
+def test_three_regions_with_effects_of_their_own_are_covered(key):
+    def covered(**options):
+        draws = (three_regions(seed, 0.15, **options)[1] for seed in range(200))
+        return np.mean([covers(ju.average_uplift(key, data), 1) for data in draws])
+
+    assert covered() > 0.92
+    assert covered(assigned="rows") < 0.8
+
+
+def test_an_average_without_a_population_says_so(key):
+    sales, ads = campaign(count=30, rates=lambda d: 0.03 * d.k)
+    with warns("on one side only"):
+        data = build(sales, ads[ads.k != 29], features=[])
+    assert ju.average_uplift(key, data).target == "trimmed rows"
+
+
+@pytest.mark.parametrize("events", [0, 2])
+def test_few_events_give_agresti_and_caffos_error(key, events):
+    sales = pd.DataFrame(
+        {"k": np.arange(1000) // 500, "y": 1.0 * (np.arange(1000) >= 1000 - events)}
+    )
+    reach = ju.cells(pd.DataFrame({"k": [0, 1], "reach": [0.0, 1.0]}), rate="reach")
+    with warns(f"only {events} event"):
+        found = ju.average_uplift(key, ju.from_frames(sales, reach, "y", population="k"))
+    assert found.std_error == pytest.approx((events + 2) ** 0.5 / 500, rel=0.02)
+    assert found.upper > (events + 2.5) / 500
+
+
+def test_what_is_not_identified_has_no_standard_error_and_treats_nobody(key):
+    sales, ads = campaign(rates=lambda d: 0.5 + 0 * d.k, uplift=lambda d: 5)
+    with warns("not identified"):
+        data = ju.cross_fit(key, build(sales, ads))
+        model, average = ju.fit(key, data), ju.average_uplift(key, data)
+    assert average.std_error == np.inf
+    for options in ({}, {"top_share": 0.5}):
+        with warns("gives that to nobody"):
+            policy = ju.choose_policy(model, sales, **options)
+        assert not policy.treat.any()
+        assert not policy.apply(sales).any()

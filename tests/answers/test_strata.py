@@ -153,8 +153,12 @@ def test_strata_too_small_for_a_lever_of_their_own_get_a_weighted_target(key):
     with warns("too few treatment rows to show a lever"):
         answers = [ju.average_uplift(key, data, target=target) for target in (None, *TARGETS)]
     assert answers[0].target == "squared-gap-weighted"
-    for found in answers:
+    for found in answers[:1] + answers[3:]:
         assert abs(found.value - 3) < 3 * found.std_error < 0.7
+    with warns("too few treatment rows to show a lever"):
+        lift = ju.lift(key, data)
+    assert answers[1].upper == answers[2].upper == lift.total.upper == np.inf
+    assert lift.per_unit.target == "squared-gap-weighted"
 
 
 def test_codes_that_enter_as_a_slope_are_pointed_to_strata(key):

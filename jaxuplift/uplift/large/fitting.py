@@ -92,7 +92,7 @@ def fit_all_rows(
     )
     pilot = Pilot(shrunk, now.uplift, first.noise, residual)
     noise = first.noise * np.sqrt(np.where(thinning > 0, thinning, 1))
-    found = own_effects(rows, pilot._replace(noise=noise), data.encoding)
+    found = own_effects(rows, pilot._replace(noise=noise), data)
     return CrossFit(rows, pilot, found, AllRows(carrier, sizes[0], np.array(variation)))
 
 
