@@ -19,6 +19,7 @@ __all__ = [
     "predict",
     "saddle_step",
     "solve",
+    "split_sample",
     "two_stage",
 ]
 
@@ -203,6 +204,47 @@ def two_stage(
     variance = np.sum(pulls**2, axis=1)
     variance += spread**2 * np.sum((on_outcomes @ populations[k]) ** 2, axis=1)
     return (uplift, np.sqrt(variance)) if t.ndim == 2 else (uplift[0], np.sqrt(variance[0]))
+
+
+def split_sample(
+    outcomes: Sequence[np.ndarray],
+    treatments: Sequence[np.ndarray],
+    strata: Sequence[np.ndarray],
+    rng: np.random.Generator,
+    splits: int = 40,
+) -> float:
+    """Split-sample instrumental variables (Angrist and Krueger, 1995): a constant uplift.
+
+    The instrument z is a population's rate in a random half of the treatment rows, less its
+    stratum's, and shrunk as if by two more rows. The estimate is Σ ω·cov(z, y) / Σ ω·cov(z, t),
+    over the strata and the splits, with t from the other half. No row's noise is on both sides,
+    so it needs no correction however small the populations and the strata are.
+
+    Args:
+        strata: for each table, every row's stratum as 0, 1, ...
+
+    It takes one treatment, and ignores x and any weights.
+    """
+    (_, y, k), (_, t, k_t), (s, s_t) = outcomes[:3], treatments[:3], strata
+    populations, levels = max(k.max(), k_t.max()) + 1, max(s.max(), s_t.max()) + 1
+
+    def centred(values: np.ndarray, level: np.ndarray) -> np.ndarray:
+        return values - (np.bincount(level, values) / np.maximum(np.bincount(level), 1))[level]
+
+    def covariances(z: np.ndarray, values: np.ndarray, level: np.ndarray) -> np.ndarray:
+        products = np.bincount(level, centred(z, level) * values, levels)
+        return products / np.maximum(np.bincount(level, minlength=levels) - 1, 1)
+
+    top = bottom = 0.0
+    for _ in range(splits):
+        first = rng.random(len(t)) < 0.5
+        sums = np.bincount(k_t[first], centred(t[first], s_t[first]), populations)
+        z = sums / (np.bincount(k_t[first], minlength=populations) + 2)
+        rows = (np.bincount(own, minlength=levels) for own in (s, s_t[~first]))
+        omega = np.maximum(np.minimum(*rows) - 1, 0)
+        top += omega @ covariances(z[k], y, s)
+        bottom += omega @ covariances(z[k_t[~first]], t[~first], s_t[~first])
+    return float(top / bottom)
 
 
 def _flags(labels: np.ndarray) -> np.ndarray:

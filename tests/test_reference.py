@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from jaxuplift import reference
 from jaxuplift.reference import two_stage
 from tests.helpers import standard_errors_from
 
@@ -113,3 +114,22 @@ def test_with_strata_it_is_pyfixests_estimate_and_robust_error():
     wanted = pyfixest.feols("y ~ a + b | c + d | t ~ k", rows, vcov="hetero", **options)
     found = ours((x, y, k, w), (x, t, k, w))
     np.testing.assert_allclose(found, [wanted.coef()["t"], wanted.se()["t"]], rtol=1e-6)
+
+
+def test_a_split_sample_has_no_bias_where_two_stage_least_squares_has():
+    def estimates(seed):
+        rng = np.random.default_rng(seed)
+        court_level = rng.uniform(0.3, 0.7, 100)
+        rate = np.repeat(court_level, 3) + rng.uniform(-0.25, 0.25, 300)
+        judge, other = np.tile(np.arange(300), 8), rng.permutation(1500) % 300
+        y = 2 * rate[judge] + 5 * court_level[judge // 3] + rng.normal(0, 0.3, len(judge))
+        t = 1.0 * (rng.random(len(other)) < rate[other])
+        tables = (np.zeros((len(y), 0)), y, judge), (np.zeros((len(t), 0)), t, other)
+        strata = judge // 3, other // 3
+        plain = reference.two_stage(*tables, strata=strata)[0] if seed < 2 else np.nan
+        return 1 / reference.split_sample(*tables, strata, rng), plain
+
+    inverses, plain = np.array([*map(estimates, range(40))]).T
+    assert inverses.mean() == pytest.approx(0.5, abs=3 * inverses.std() / 40**0.5)
+    assert inverses.std() < 0.2
+    assert np.nanmax(plain) < 1

@@ -120,8 +120,7 @@ def _without_rare_values(data: SeparateLabels) -> SeparateLabels:
     def levelled(matrix: Values) -> Values:
         x = np.asarray(matrix)[counted]
         usual = np.quantile(x, 0.5, axis=0, method="lower")
-        is_flag = np.all((x == 0) | (x == 1), axis=0)
-        rare = ~is_flag & (np.sum(x != usual, axis=0) < min(MIN_GROUP, len(x) / 2))
+        rare = np.sum(x != usual, axis=0) < min(MIN_GROUP, len(x) / 2)
         return checks.on_device(np.where(rare, usual, matrix)) if rare.any() else matrix
 
     controls = None if annex.controls is None else levelled(annex.controls)
@@ -163,13 +162,18 @@ def _coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
 def _without_rare_levels(
     column: Column, flags: np.ndarray, people: np.ndarray
 ) -> tuple[Column, np.ndarray]:
-    common = np.flatnonzero((people @ flags)[: len(column.levels)] >= MIN_GROUP)
+    """Rare levels are pooled. If the pool is rare too, its rows count as the commonest level."""
+    sizes = (people @ flags)[: len(column.levels)]
+    common = np.flatnonzero(sizes >= MIN_GROUP)
     other = flags[:, common].sum(axis=1, keepdims=True) == 0
     flagged = bool(other.any())
     coarse = dataclasses.replace(
         column, levels=tuple(column.levels[i] for i in common), flagged=flagged
     )
-    return coarse, np.hstack([flags[:, common], other[:, : int(flagged)]])
+    flags = np.hstack([flags[:, common], other[:, : int(flagged)]])
+    if len(common) and people @ other[:, 0] < MIN_GROUP:
+        flags[other[:, 0]] = np.arange(flags.shape[1]) == sizes[common].argmax()
+    return coarse, flags
 
 
 def _with_common_fill(

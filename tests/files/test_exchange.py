@@ -78,7 +78,7 @@ def test_a_heavy_row_does_not_decide_a_knot(key):
     ads = ADS[:800].assign(w=np.where(ADS.index[:800] % 100 == 1, 20.0, 1.0))
     knots = np.asarray(ju.fit_rates(key, build(None, ads, weight="w")).model.scaler.knots)
     assert not np.isin(ads.b.to_numpy(np.float32), knots).any()
-    with warns("can expose a person"):
+    with warns("not identified"), warns("can expose a person"):
         ju.fit_rates(key, build(None, ads.assign(w=ads.w.mask(ads.index == 1, 200)), weight="w"))
 
 
@@ -162,3 +162,24 @@ def test_rates_of_many_populations_work_under_jit(key, regions):
     assert rmse(jit_once(ju.fit)(key, data), draw) == pytest.approx(
         rmse(ju.fit(key, data), draw), rel=0.1
     )
+
+
+@pytest.mark.parametrize("kind", ["flag", "level", "empty cell"])
+def test_a_file_does_not_tell_whether_the_one_person_who_stands_out_was_treated(key, kind):
+    ads = ADS[["k", "b", "t"]][:1000].reset_index(drop=True)
+
+    def rate_of(person):
+        is_them = ads.index == person
+        usual = np.where(ads.index % 3, "basic", "plus")
+        column = {
+            "flag": is_them,
+            "level": np.where(is_them, "vip", usual),
+            "empty cell": np.where(is_them, np.nan, 1.0),
+        }
+        table = ads.assign(mark=column[kind])
+        rates = ju.fit_rates(key, build(None, table))
+        sales = table.drop(columns="t").assign(y=ads.b)
+        return ju.cross_fit(key, build(sales, rates)).fitted.rows.first_stage.unshrunk[person, 0]
+
+    ads.loc[[3, 6], ["k", "b", "t"]] = [[0, 0.0, 0], [0, 0.0, 1]]
+    assert rate_of(3) == pytest.approx(rate_of(6), abs=0.01)
