@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import textwrap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from jaxuplift.answers.estimate import Estimate, Results, notes_on_freedom
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data.labels import Label, iso_moment
-from jaxuplift.data.printing import aligned, html_table, number
+from jaxuplift.data.printing import LINE_WIDTH, aligned, html_table, number
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.panels.grid import Grid
 
@@ -61,7 +62,7 @@ class Lift:
 
     def __repr__(self) -> str:
         columns, notes = self._report()
-        return "\n".join([aligned(columns), *notes])
+        return "\n".join([aligned(columns), *(textwrap.fill(n, LINE_WIDTH) for n in notes)])
 
     def _repr_html_(self) -> str:
         columns, notes = self._report()
