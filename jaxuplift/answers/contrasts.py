@@ -9,7 +9,9 @@ from scipy import special
 from jaxuplift.answers.estimate import by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.terms import Measured
-from jaxuplift.arrays.linalg import ratio
+from jaxuplift.arrays.linalg import mean, ratio
+
+_MOST_OWN_TAILS = 3.0  # about those of Laplace's noise: heavier ones are a real outlier
 
 
 class Joint(NamedTuple):
@@ -27,6 +29,12 @@ class Joint(NamedTuple):
         )
         return whole
 
+    def _own_tails(self) -> float:
+        """Those of the estimates about their mean. A few placebos often miss a heavy tail."""
+        precision = ratio(1.0, np.diag(self.covariance))
+        squares = precision * (self.values - mean(self.values, precision)) ** 2
+        return float(np.var(ratio(squares, squares.mean()), ddof=1)) / 2
+
     def p_value(self, are_apart: bool) -> float | None:
         """That of Wald's test. If they `are_apart`, only the covariance's scale is estimated."""
         if (tested := len(self.values) - 1) < 1:
@@ -37,7 +45,9 @@ class Joint(NamedTuple):
         if np.isinf(freedom):
             return float(special.chdtrc(tested, statistic))
         if are_apart:  # heavy tails cost degrees of freedom (Box and Andersen, 1955)
-            return float(special.fdtrc(tested / self.tails, freedom, statistic / tested))
+            tails = max(self.tails, min(self._own_tails(), _MOST_OWN_TAILS))
+            freedom = freedom * self.tails / tails
+            return float(special.fdtrc(tested / tails, freedom, statistic / tested))
         # Hotelling's correction, for a covariance that rests on few clusters or populations.
         if (left := freedom - tested + 1) < 1:
             return None

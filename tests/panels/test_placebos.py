@@ -124,9 +124,10 @@ def test_a_bias_and_its_error_widen_only_their_own_side():
 def test_the_test_of_equal_effects_keeps_its_level_under_heavy_tails():
     draws = np.random.default_rng(0).laplace(0, 0.5**0.5, (1000, 30))
 
-    def rejections(tails):
-        joints = (Joint(np.ones(30, bool), own, np.eye(30), 1e6, tails) for own in draws)
+    def rejections(tails, freedom=1e6):
+        joints = (Joint(np.ones(30, bool), own, np.eye(30), freedom, tails) for own in draws)
         return np.mean([joint.p_value(are_apart=True) < 0.05 for joint in joints])
 
     assert rejections(2.5) == pytest.approx(0.05, abs=0.02)
-    assert rejections(1) > 0.1
+    assert rejections(1) < 0.08  # the placebos have missed the tails
+    assert rejections(1, np.inf) > 0.1  # which is the plain chi-squared test
