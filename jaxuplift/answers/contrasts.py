@@ -10,6 +10,7 @@ from jaxuplift.answers.estimate import by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.terms import Measured
 from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.panels.placebos import tails_of
 
 _MOST_OWN_TAILS = 3.0  # about those of Laplace's noise: heavier ones are a real outlier
 
@@ -32,8 +33,7 @@ class Joint(NamedTuple):
     def _own_tails(self) -> float:
         """Those of the estimates about their mean. A few placebos often miss a heavy tail."""
         precision = ratio(1.0, np.diag(self.covariance))
-        squares = precision * (self.values - mean(self.values, precision)) ** 2
-        return float(np.var(ratio(squares, squares.mean()), ddof=1)) / 2
+        return tails_of(precision * (self.values - mean(self.values, precision)) ** 2)
 
     def p_value(self, are_apart: bool) -> float | None:
         """That of Wald's test. If they `are_apart`, only the covariance's scale is estimated."""

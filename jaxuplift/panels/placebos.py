@@ -53,12 +53,15 @@ class RegionErrors(NamedTuple):
         return float(below), float(above)
 
     def tails(self) -> float:
-        """The variance of the placebos' squares, over that of normal ones. It is at least 1."""
-        return _tails(self.placebos[self.placebos != 0] ** 2)
+        """Those of the placebos."""
+        return tails_of(self.placebos[self.placebos != 0] ** 2)
 
 
-def _tails(squares: np.ndarray) -> float:
-    return max(float(np.var(squares / squares.mean(), ddof=1)) / 2, 1) if len(squares) > 1 else 1
+def tails_of(squares: np.ndarray) -> float:
+    """The variance of squared errors, over that of normal ones. It is at least 1."""
+    if len(squares) < 2:
+        return 1
+    return max(float(np.var(ratio(squares, squares.mean()), ddof=1)) / 2, 1)
 
 
 def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = False) -> RegionErrors:
@@ -109,7 +112,7 @@ def _variance_model(
     used = len(slopes) - 1 - np.trace(solver @ prior)
     factor = np.exp(design @ slopes) * len(square) / (len(square) - used)
     gradient = normalised(factor * expected) @ design
-    tails = _tails(square / factor[is_placebo])
+    tails = tails_of(square / factor[is_placebo])
     freedom = min(2 / (tails * gradient @ solver @ gradient), len(square) - 2)
     return factor, max(freedom, 1)
 
