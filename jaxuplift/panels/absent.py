@@ -15,6 +15,7 @@ from jaxuplift.panels.placebos import RegionParts, region_errors
 _LEAST_CHANCE = 1e-8
 _UNSEEN = 0.02  # zeros that a region with no gap is given, so that a run of about three is too long
 _NEAR_ZERO = 3.0  # of a region's standard deviations, within which a 0 may be one of its values
+_OTHER_SIGN = 0.1  # of the cells: fewer with the rarer sign are stray ones, such as refunds
 _LISTED = 0.1  # zeros for each gap, from which on an export is seen to list its zeros
 _MATTERS = 0.5  # standard errors of the total
 
@@ -95,7 +96,7 @@ def _may_be_zero(sums: np.ndarray, recorded: np.ndarray, kriging: Kriging) -> np
     least = np.min(np.abs(sums), axis=1, where=recorded, initial=np.inf)
     is_near = np.abs(sums - residuals) < _NEAR_ZERO * spread[:, None]
     # An outcome that is often of either sign is not one that an export omits when it is 0.
-    has_one_sign = np.abs(np.sign(sums).sum()) > np.count_nonzero(sums) * (1 - 2 * _LISTED)
+    has_one_sign = np.abs(np.sign(sums).sum()) > np.count_nonzero(sums) * (1 - 2 * _OTHER_SIGN)
     return has_one_sign & (is_near | np.isclose(least, step, 1e-3, 0)[:, None])
 
 
