@@ -246,3 +246,15 @@ def test_a_suppressed_population_leaves_a_column_of_whole_populations_as_it_is(k
     wanted = average(sales[sales.k < 9])
     assert found.value == pytest.approx(wanted.value, abs=wanted.std_error / 4)
     assert found.std_error == pytest.approx(wanted.std_error, rel=0.05)
+
+
+@pytest.mark.parametrize("sizes", [(1,), (1, 1, 1, 2)], ids=["only ones", "ones and pairs"])
+def test_cells_of_one_person_have_the_variance_of_cells_like_them(sizes):
+    rng, (judge, day) = np.random.default_rng(0), np.indices((100, 80)).reshape(2, -1)
+    rate, people = rng.uniform(0.05, 0.95, 100)[judge], rng.choice(sizes, 8000)
+    report = pd.DataFrame(
+        {"judge": judge, "day": day, "t": rng.binomial(people, rate), "n": people}
+    )
+    data = ju.from_frames(None, ju.cells(report, "t", "n"), population="judge", strata="day")
+    found = data.annex("treatments").noise[:, 0] * data.treatments.weight
+    assert np.mean(found) == pytest.approx(np.mean(rate * (1 - rate)), rel=0.07)

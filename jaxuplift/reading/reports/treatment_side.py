@@ -103,7 +103,8 @@ def _built(
         strata=tuple(labels[1:]),
     )
     data = build(raw | {"treatments": table}, encoding, counted=True)
-    noise = checks.on_device(rate_variance(report, totals, encoding.kind == "doses"))
+    population = np.asarray(data.tables()["treatments"].population)
+    noise = checks.on_device(rate_variance(report, totals, population, encoding.kind == "doses"))
     marks = None if tested is None else checks.on_device(tested, bool)
     data = data.map_annexes(
         lambda n, a: a._replace(noise=noise, tested=marks) if n == "treatments" else a

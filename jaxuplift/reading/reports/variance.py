@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from jaxuplift.arrays.groups import group_sums, row_codes
+from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.status import warn
+from jaxuplift.rates.saved import segment_means
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.sums import Totals
 from jaxuplift.reading.reports.values import is_whole
@@ -16,12 +19,12 @@ _FEWEST_EVENTS = 0.1
 _MATTERS = 0.02  # of the rates' variance: by that part, the wrong reading would move the uplift
 
 
-def rate_variance(report: Cells, totals: Totals, doses: bool) -> np.ndarray:
+def rate_variance(report: Cells, totals: Totals, population: np.ndarray, doses: bool) -> np.ndarray:
     people = totals.people[:, None]
     if report.noise is None:
         return np.zeros_like(totals.treated)
     rate, added = totals.treated / people, totals.noise_variance[:, None] / people**2
-    sampling = _sampling_variance(rate, people, added, doses)
+    sampling = _sampling_variance(rate, people, added, population, doses)
     return added + (sampling * _counts_events(report, rate, sampling) if doses else sampling)
 
 
@@ -43,12 +46,35 @@ def _counts_events(report: Cells, rate: np.ndarray, poisson: np.ndarray) -> np.n
 
 
 def _sampling_variance(
-    rate: np.ndarray, people: np.ndarray, added: np.ndarray, doses: bool
+    rate: np.ndarray, people: np.ndarray, added: np.ndarray, population: np.ndarray, doses: bool
 ) -> np.ndarray:
-    """π(1 - π)/n, or a Poisson count's π/n for a dose."""
+    """π(1 - π)/n, or a Poisson count's π/n for a dose.
+
+    A cell's own estimate is unbiased but rough. So it leans on that of the cells of its size, which
+    leans on that of all. One person shows no variance of a flag at all, and has no say in either.
+    """
     kept = np.clip(rate, 0, np.inf if doses else 1)
-    own = kept if doses else kept * (1 - kept) * people / np.maximum(people - 1, 1)
     worth = 1 / (1 / people + 4 * added)  # the people whose exact count would be as precise
-    trust = worth / (worth + _PEOPLE_FOR_A_VARIANCE)
-    pooled = np.sum(worth * own, axis=0) / worth.sum() if people.max() > 1 else kept.var(axis=0)
-    return (trust * own + (1 - trust) * pooled) / people
+    own, freedom = kept, worth
+    if not doses:
+        own = kept * (1 - kept) * people / np.maximum(people - 1, 1)
+        freedom = worth * np.maximum(1 - 1 / people, 0)
+    overall = ratio(np.sum(freedom * own, axis=0), freedom.sum())[None]
+    if freedom.sum() < _PEOPLE_FOR_A_VARIANCE:
+        overall = _leaning(overall, freedom.sum(), _within_populations(kept, population))
+    alike = row_codes(np.floor(np.log2(people)))
+    shown = group_sums(freedom, alike, len(alike))[alike]
+    pooled = ratio(group_sums(freedom * own, alike, len(alike))[alike], shown)
+    return _leaning(own, freedom, _leaning(pooled, shown, overall)) / people
+
+
+def _leaning(own: np.ndarray, freedom: np.ndarray, pooled: np.ndarray) -> np.ndarray:
+    trust = freedom / (freedom + _PEOPLE_FOR_A_VARIANCE)
+    return trust * own + (1 - trust) * pooled
+
+
+def _within_populations(rate: np.ndarray, population: np.ndarray) -> np.ndarray:
+    """The variance of the cells' rates within the populations, or else among them."""
+    group = population if len(np.unique(population)) < len(population) else 0 * population
+    left = rate - segment_means(rate, np.ones(len(rate)), row_codes(group[:, None]))
+    return np.sum(left**2, axis=0) / max(len(rate) - len(np.unique(group)), 1)
