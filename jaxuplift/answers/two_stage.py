@@ -84,7 +84,8 @@ def _from_table(rows: ResidualizedRows, given: Data) -> _FirstStage:
     def error(on_outcomes: Values, uplift: Values) -> tuple[Values | float, Pulls | None]:
         exposure = np.zeros((len(sums), len(uplift)))
         exposure[:count] = group_sums(on_outcomes, rows.fixed.population, count)
-        on_t = np.sum(full.effects.at_rows(full.effects.solve(exposure, ridge=_ROUNDING)), axis=0)
+        ridge = _ROUNDING * np.concatenate(full.effects.totals)[:, None]  # the sums need not agree
+        on_t = np.sum(full.effects.at_rows(full.effects.solve(exposure, ridge=ridge)), axis=0)
         on_t = weight[:, None] * (on_t - full.within @ (full.solver @ gram(full.x, weight, on_t)))
         if data.has_cells:
             return (rows.rates.errors.covariance @ uplift @ uplift) @ on_t**2, None

@@ -22,6 +22,7 @@ from jaxuplift.rates.saved import (
     FirstStage,
     Function,
     PanelRates,
+    Probes,
     Profile,
     RateErrors,
     Support,
@@ -29,7 +30,7 @@ from jaxuplift.rates.saved import (
 )
 from jaxuplift.reading.columns import Column, FrameEncoding
 
-VERSION = 3  # of every file that is written
+VERSION = 4  # of every file that is written
 Fields = dict[str, Any]
 
 
@@ -111,7 +112,10 @@ TAGS = {
     ),
     "unshrunk_rates": Tag(RateErrors, "step covariance own_bias instruments", {"bias_form": None}),
     "stratum": Tag(Stratum, "name levels role"),
-    "units": Tag(Units, "keys rows noise deviations", {"tested": None}),
+    "units": Tag(
+        Units, "keys rows noise deviations", {"tested": None, "common": None, "probes": None}
+    ),
+    "probes": Tag(Probes, "shrunk errors"),
     "panel_rates": Tag(PanelRates, "rate profile"),
     "profile": Tag(Profile, "scaler centre level slope"),
     "support": Tag(Support, "location width rows empty"),

@@ -110,6 +110,12 @@ def _check_units(rates: Rates, units: Units) -> int:
     _shapes(units, keys=(size, 1 + len(own)), rows=(size,), noise=(size, len(encoding.treatments)))
     for column, labels in zip(np.asarray(units.keys).T, [encoding.populations, *own], strict=True):
         _indices(units._replace(keys=column), "keys", len(labels))
+    if units.common is not None:
+        _shapes(units, common=(size,))
+        _require(np.all((units.common >= 0) & (units.common <= 1)), "common is not a share")
+    if units.probes is not None:
+        shape = size, np.shape(units.probes.shrunk)[-1]
+        _shapes(units.probes, shrunk=shape, errors=shape)
     if units.deviations is not None:
         _require(isinstance(model, Curves), "cells have deviations")
         _shapes(units, deviations=(size, *cast(Curves, model).shared.shape))

@@ -51,7 +51,7 @@ def _left(found: RatesAtRows, fixed: FixedEffects) -> Values:
     share, leverage = fixed.shares()[fixed.population], fixed.leverages()[fixed.population]
     if not fixed.strata.codes:
         return 1 - share * leverage
-    return xp.maximum(xp.prod(1 - found.shares, axis=1) - share * (leverage - 1), 0)
+    return found.left - share * (leverage - 1)
 
 
 def first_stage_rows(

@@ -1,9 +1,10 @@
 """Which strata have a lever, and how to divide by a V(x, s) that has seen the rates' noise.
 
-A stratum has none if its mean V is no more than a threshold c: what noise alone may give, unless
-that is near the typical V. Above c, its score counts by ω = 1 - (c/V)⁴, so that the instrument
-ω·V⁻¹d is continuous in the rates. Stein's lemma then gives its own-observation bias, for any number
-of populations in the stratum. That needs rates that are near normal, so tiny strata share one V.
+A row has none if its V is no more than a threshold c: what noise alone may give in its strata,
+unless that is near the typical V. Above c, its score counts by ω = 1 - (c/V)⁴, so that the
+instrument ω·V⁻¹d is continuous in the rates at every x. Stein's lemma then gives its
+own-observation bias, for any number of populations in the stratum. That needs rates that are near
+normal, so tiny strata share one V.
 """
 
 from typing import NamedTuple
@@ -21,12 +22,11 @@ from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.rates.at_rows import RatesAtRows
-from jaxuplift.rates.within import group_shares
 
 # The power in ω. A lower one takes more weight from weak strata, and so moves the target. A higher
 # one leaves the correction to the few strata at the threshold, which is noisy.
 _STEEPNESS = 4
-_ALONE = 1e-4  # of its own rate: what rounding leaves to the only population of a stratum
+_ALONE = 1e-4  # of a stratum: what rounding leaves beside its only population
 
 
 class Taper(NamedTuple):
@@ -54,7 +54,7 @@ class Taper(NamedTuple):
 def _in_levels(
     strata: Factors, j: int, variance: Values, noise: Values, share: Values
 ) -> tuple[Values, Values]:
-    """ω in the levels of one stratum, and whether each has the rows to show an average lever.
+    """c in the levels of one stratum, and whether each has the rows to show an average lever.
 
     The arguments are each row's V, its rates' noise, and its group's share of the level.
     """
@@ -65,9 +65,8 @@ def _in_levels(
     average = mean(variance, strata.weight)
     typical = ratio(mean(variance**2, strata.weight), average)
     threshold = xp.minimum(chance * noise, SMALL_LEVER * typical[None])
-    factor = (variance > threshold) * (1 - xp.minimum(ratio(threshold, variance), 1) ** _STEEPNESS)
     # The concentration parameter, which is the square of a strength, against the usual bar.
-    return factor, contrasts * (average[None] - noise) >= IDENTIFIED**2 * noise
+    return threshold, contrasts * (average[None] - noise) >= IDENTIFIED**2 * noise
 
 
 def tapered(
@@ -78,29 +77,32 @@ def tapered(
     `left` is the part of its own rate that centring leaves to a row's group.
     """
 
-    def in_all_strata() -> tuple[Values, ...]:
-        shape = lever.value.shape
-        factor, elasticity, large = xp.ones(shape), xp.zeros(shape), xp.ones(shape, bool)
+    has_rival = found.shares.max(axis=1) < 1 - _ALONE
+
+    def in_all_strata() -> tuple[Values, Values]:
+        least = SMALL_LEVER**2 * mean(lever.information, strata.weight)
+        threshold, large = least[None] + 0 * lever.value, xp.ones(lever.value.shape, bool)
         for j, share in enumerate(found.shares.T):
             own, is_large = _in_levels(strata, j, lever.information, found.noise, share)
-            elasticity = elasticity + ratio(_STEEPNESS * share[:, None] * (1 - own), own)
-            factor, large = factor * own, large & is_large
-        return factor, elasticity, large
+            threshold, large = xp.maximum(threshold, own), large & is_large
+        return threshold, large
 
     def over_all_rows() -> tuple[Values, Values]:
         variance = gram(lever.value, normalised(strata.weight), lever.value)
         precision = inverse(with_ridge(variance[None], diagonals(variance)))
-        return xp.all(mean(1.0 * large, strata.weight) > 0.5), precision
+        return xp.all(mean(1.0 * large, strata.weight * has_rival) > 0.5), precision
 
-    factor, elasticity, large = parameters.by_place("taper", in_all_strata)
+    threshold, large = parameters.by_place("threshold of V", in_all_strata)
     measured, pooled = parameters.overall("pooled precision", over_all_rows)
+    is_above = lever.information > threshold
+    factor = is_above * (1 - ratio(threshold, is_above * lever.information) ** _STEEPNESS)
     share = ratio(found.shares.sum(axis=1), left)  # V is raked to every stratum
-    slope = ratio(factor * elasticity, left[:, None])
+    slope = is_above * _STEEPNESS * (1 - factor) * share[:, None]
     lever = lever._replace(
         precision=xp.where(measured, lever.precision, pooled),
         information=xp.where(measured, lever.information, 1 / diagonals(pooled)),
     )
-    factor = xp.where(measured, factor, left[:, None] > _ALONE)
+    factor = xp.where(measured, factor, (has_rival & (xp.abs(left) > _ALONE))[:, None])
     return lever, Taper(factor, measured * slope, measured * share, measured)
 
 
@@ -117,8 +119,8 @@ def in_levels_with_a_lever(
             continue
         code = xp.where(x.any(axis=1), x.argmax(axis=1), len(flags))
         levels = factors([code], [len(flags) + 1], rows.weight)
-        share = group_shares(rows.population, levels)[:, 0]
+        share = levels.shares(rows.population)[:, 0]
         clear = levels.means(own**2, 0) > SMALL_LEVER**2 * mean(own**2, rows.weight)[None]
-        factor, _ = _in_levels(levels, 0, own**2, noise, share)
-        found = found & (~groups | (clear & (factor > 0)))
+        threshold, _ = _in_levels(levels, 0, own**2, noise, share)
+        found = found & (~groups | (clear & (levels.means(own**2, 0) > threshold)))
     return found

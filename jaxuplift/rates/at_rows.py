@@ -22,7 +22,7 @@ from jaxuplift.rates.saved import (
     unit_terms,
 )
 from jaxuplift.rates.support import find_holes, is_supported
-from jaxuplift.rates.within import by_segment, group_shares, within_strata
+from jaxuplift.rates.within import OwnNoise, by_segment, own_noise, within_strata
 
 
 class RatesAtRows(NamedTuple):
@@ -32,7 +32,8 @@ class RatesAtRows(NamedTuple):
     group: Values
     step: Values  # (rows, treatments): from the shrunk rates to the unshrunk ones
     own_bias: Values  # (rows, treatments, treatments): the covariance of their errors
-    shares: Values  # (rows, strata): the part of the row's level that its group holds
+    shares: Values  # (rows, strata): the part of the row's level that moves with its group's noise
+    left: Values  # (rows,): the part of that noise which the strata leave in the row's lever
     noise: Values  # (rows, treatments): the variance of the shrunk rates, or else B as its bound
 
 
@@ -76,13 +77,13 @@ def rates_at(
         holes = parameters.overall("holes", lambda: find_holes(support, *places, rows.weight))
         covered = covered & is_supported(support, holes, *places)
     step = group_lines(rates.errors.step, (design, group))
-    shares: Values = xp.zeros((len(group), 0))
+    own = OwnNoise(xp.zeros((len(group), 0)), xp.ones(len(group)))
     noise = diagonals(own_bias) if units is None else units.noise[group]
     if units is not None:
-        found, shares = _within(
+        found, own = _within(
             rates, units, rows._replace(weight=rows.weight * covered), group, found, parameters
         )
-    return RatesAtRows(found, covered, design, group, step, own_bias, shares, noise)
+    return RatesAtRows(found, covered, design, group, step, own_bias, own.shares, own.left, noise)
 
 
 def _bias_shape(rates: Rates, found: RowRates, design: Values) -> Values:
@@ -103,23 +104,23 @@ def _within(
     group: Values,
     pooled: RowRates,
     parameters: Parameters,
-) -> tuple[RowRates, Values]:
-    """The rates within the strata, and the groups' shares of those."""
+) -> tuple[RowRates, OwnNoise]:
+    """The rates within the strata, and what those do to each group's noise."""
     model, strata = rates.model, rows.within(rates.encoding)
     finest, overall = strata.finest(), rates.first_stage.shrunk[units.keys[:, 0]]
 
-    def of_cells(cells: CellRates) -> tuple[RowRates, Values]:
+    def of_cells(cells: CellRates) -> tuple[RowRates, OwnNoise]:
         bands = by_segment(cells.segment, units.keys[:, 1:], group, rows.weight)
         terms = cells.rate[:, :, None], xp.ones((len(group), 1))
         found = within_strata(pooled, *terms, overall, group, bands, finest)
-        return found, group_shares(group, bands)
+        return found, own_noise(bands, group, units)
 
     if isinstance(model, CellRates):
         return parameters.by_place("rates of cells", lambda: of_cells(model))
     if isinstance(model, Curves):  # known rates come centred
         terms = unit_terms(model, units, rows.x)
         pooled = within_strata(pooled, *terms, overall, group, strata, finest, parameters)
-    return pooled, parameters.by_place("shares", lambda: group_shares(group, strata))
+    return pooled, parameters.by_place("own noise", lambda: own_noise(strata, group, units))
 
 
 def rates_at_outcomes(

@@ -1,11 +1,12 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
 from jaxuplift.arrays.groups import row_codes
-from jaxuplift.arrays.linalg import mean, or_one
+from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.rates.curves import Fitted, fit_all_deviations, fit_design, mix_of
+from jaxuplift.rates.deviations import Absorbed
 from jaxuplift.rates.saved import CellRates, cell_rates_at, segment_means
 
 # Of the rates' variance: the least by which a cell is taken to depart from its population's line,
@@ -14,7 +15,7 @@ _LEAST_DEPARTURE = 1e-4
 
 
 def fit_cell_rates(
-    columns: Columns, cells: Inputs, noise: Values, count: int, absorbed: Values
+    columns: Columns, cells: Inputs, noise: Values, count: int, absorbed: Absorbed
 ) -> tuple[CellRates, Fitted]:
     """Random coefficients about each segment's mean, and then an effect of each cell's own."""
     segment = row_codes(cells.x * columns.nonlinear[None, : cells.x.shape[1]])
@@ -35,10 +36,13 @@ def fit_cell_rates(
     reliability = departure / (departure + typical)
     shrunk = cells.label - (1 - reliability) * residual
     table = CellRates(cells.x, cells.population, segment, shrunk)
-    leverage = leverage + reliability * (1 - leverage)
+    by_population = (1 - reliability) * leverage
+    leverage = by_population + reliability
     rates = cell_rates_at(table, xp.arange(len(segment)), mix_of(cells, count))
     freedom = xp.maximum(found.freedom, xp.sum(leverage**2, axis=0))
-    return table, Fitted(rates, xp.ones((len(segment), 1)), leverage, freedom)
+    common = ratio(by_population, leverage).mean(axis=1)
+    fit = Fitted(rates, xp.ones((len(segment), 1)), leverage, freedom)
+    return table, fit._replace(reliability=leverage.mean(axis=1), common=common)
 
 
 def _typical_noise(noise: Values, size: Values) -> Values:

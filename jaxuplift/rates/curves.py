@@ -18,7 +18,7 @@ from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler, Terms
-from jaxuplift.rates.deviations import Deviations, fit_deviations
+from jaxuplift.rates.deviations import Absorbed, Deviations, fit_deviations
 from jaxuplift.rates.layout import Layout
 from jaxuplift.rates.saved import Curves, Design, Function, Mix, row_rates
 
@@ -48,6 +48,9 @@ class Fitted(NamedTuple):
     leverage: Values  # (rows, treatments): how far the rates here follow the row's own label
     freedom: Values  # (treatments,): the sum of squares of the hat matrix
     deviations: Deviations | None = None  # with a leading axis for the treatment
+    # By unit or cell: the sum of the leverages that its own coefficients give, and as in `Units`.
+    reliability: Values | None = None
+    common: Values | None = None
 
 
 def fit_design(columns: Columns, rows: Inputs, common: Values, count: int, kept_for: int) -> Design:
@@ -99,14 +102,15 @@ def fit_all_deviations(
     weight: Values,
     count: int,
     known_noise: bool,
-    absorbed: Values | int,
+    absorbed: Absorbed,
 ) -> tuple[Deviations, Values, Values]:
     """Each treatment's random coefficients, and their fit and leverage at each row."""
     # Features of one family share a prior. The constant and each curve stand alone.
     alone, columns = 1 + len(design.size), len(design.columns)
     family = np.repeat(np.arange(alone + 2), [1] * alone + [design.steps.size, columns])
     free = xp.concatenate([xp.ones(len(family) - columns), 1.0 * free[design.columns]])
-    on_levels = absorbed * xp.asarray(np.arange(len(family)) < alone)  # the slopes keep theirs
+    is_level = xp.asarray(np.arange(len(family)) < alone)  # the slopes keep their contrasts
+    on_levels = absorbed._replace(contrasts=absorbed.contrasts * is_level)
 
     def one(column: tuple[Values, Values]) -> Deviations:
         return fit_deviations(
@@ -126,11 +130,12 @@ def fit_curves(
     supplied: Values | None,
     fold: Values,
     layout: Layout,
-) -> tuple[Curves, Inputs, Fitted]:
+) -> tuple[Curves, Inputs, Fitted, Layout]:
     """The populations' curves are fitted to what a `supplied` E[t | x] leaves, or else ours does.
 
     Columns that describe whole populations enter only through μ. The rates are net of any
-    strata's effects, and so is the label of the rows that are returned.
+    strata's effects, and so is the label of the rows that are returned. The layout is returned
+    with the prior that gave those effects.
     """
     personal, count = columns.only(columns.nonlinear), layout.populations
 
@@ -139,13 +144,15 @@ def fit_curves(
         return Function(fit.regression.terms, fit.regression.alpha()), fit.held_out
 
     guide = rows.label if supplied is None else supplied
-    function, held_out = each(common_curve, (guide - layout.effects(guide)).T, concurrent=True)
+    net = guide - layout.with_prior(guide).effects(guide)
+    function, held_out = each(common_curve, net.T, concurrent=True)
     # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
     common, whole = held_out.T, function(personal.z)
     if supplied is not None:
         # It is known only at these rows, so a curve through it takes its place in the label. That
         # leaves the residuals as they are, and moves every population's rate alike.
         common, rows = whole, rows._replace(label=rows.label - supplied + whole)
+    layout = layout.with_prior(rows.label - common)
     rows = rows._replace(label=rows.label - layout.effects(rows.label - common))
     design = fit_design(columns, rows, whole, count, layout.groups())
     phi, weight = design(columns.z, whole), rows.weight[:, None] + 0 * common
@@ -164,7 +171,7 @@ def fit_curves(
     left_out = rows.label - (rows.label - common - departure) / one_less(leverage)
     curves, own = _with_own_fits(curves, personal, rows, fold, left_out)
     rates, psi = row_rates(curves, phi, common, own, rows.population, mix_of(rows, count))
-    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found)
+    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found), layout
 
 
 def _with_own_fits(

@@ -25,6 +25,13 @@ _LEAST = 1e-7  # of the label's variance: the floor of λ and of the noise
 _ROUNDING = 1e-5  # of the diagonal: keeps a matrix definite in float32
 
 
+class Absorbed(NamedTuple):
+    """What the strata's effects, which have been taken out of the label, have used up."""
+
+    contrasts: Values  # among the populations, for each feature or for all
+    rows: Values  # degrees of freedom of the noise
+
+
 class Deviations(NamedTuple):
     prior: Values  # (features,): λ
     noise: Values  # the variance of a row of weight 1
@@ -43,12 +50,11 @@ def fit_deviations(
     population: Values,
     count: int,
     known_noise: bool,
-    absorbed: Values,
+    absorbed: Absorbed,
 ) -> Deviations:
     """Empirical Bayes for `count` populations. Only the `free` features differ among them.
 
     A row's noise has a variance of 1 / weight if that is known, and otherwise a multiple of it.
-    For each feature, `absorbed` effects of strata have been taken out of the label.
     """
     sums = group_grams(xp.column_stack([design, label]), weight, population, count)
     matrix, vector, total = sums[:, :-1, :-1], sums[:, :-1, -1], sums[:, -1, -1].sum()
@@ -59,7 +65,7 @@ def fit_deviations(
     relatives = (family[:, None] == family[None]) * active[None]
     pooled = _POOLING * ratio(relatives, relatives.sum(axis=1, keepdims=True) * present)
     # μ takes up one population's worth of each feature.
-    contrasts = ratio(xp.maximum(present - 1.0 - absorbed, 0), 1.0 * present)
+    contrasts = ratio(xp.maximum(present - 1.0 - absorbed.contrasts, 0), 1.0 * present)
 
     def solve(prior: Values, noise: Values) -> Deviations:
         ridge = (noise / prior)[None] + _ROUNDING * diagonals(matrix)
@@ -81,7 +87,7 @@ def fit_deviations(
             return solve(prior, state.noise)
         fitted = state.shared[None] + state.own
         misfit = total - xp.sum(fitted * (2 * vector - apply(matrix, fitted)))
-        noise = xp.maximum(misfit, 0) / xp.maximum(weight.sum() - used.sum(), 1)
+        noise = xp.maximum(misfit, 0) / xp.maximum(weight.sum() - absorbed.rows - used.sum(), 1)
         return solve(prior, noise + least)
 
     noise = xp.ones(()) if known_noise else variance

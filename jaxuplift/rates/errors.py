@@ -16,6 +16,7 @@ from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.rates.curves import Fitted, one_less
 from jaxuplift.rates.deviations import Deviations
+from jaxuplift.rates.layout import Inflation
 from jaxuplift.rates.saved import RateErrors
 
 # Rows for each feature but the constant. A large population hardly feels it. In a small one it
@@ -75,7 +76,7 @@ def residual_sums(
 
 
 def row_errors(
-    rows: Inputs, fitted: Fitted, count: int, clusters: int, inflation: Values
+    rows: Inputs, fitted: Fitted, count: int, clusters: int, inflation: Inflation
 ) -> tuple[RateErrors, Values, Influence | None, Values]:
     """The errors, the clusters' design effect, the rows' influence, and the shrunk rates' noise.
 
@@ -101,7 +102,7 @@ def errors_of(
     sums: ResidualSums,
     deviations: Deviations | None,
     instruments: Values,
-    inflation: Values,
+    inflation: Inflation,
     across: Values | float,
     within: Values | float,
 ) -> tuple[RateErrors, Values]:
@@ -114,12 +115,13 @@ def errors_of(
         covariance = T M Tᵀ + (I - TG) Λ (I - TG)ᵀ,    B = mean over rows of ψᵀ S M R ψ.
     """
     (count, treatments, features), grams = sums.products.shape, sums.grams
-    solver, pooled, meat = sums.solver(), sums.pooled(), inflation * sums.meat
+    solver, pooled = sums.solver(), sums.pooled()
+    meat = inflation.noise[:, None, None] * sums.meat
     shrinker, prior = _shrinkage(deviations, count, treatments, features)
     unreached = np.eye(features)[None] - dot(solver, grams)
     total = _block_diagonal(solver[None] + dot(unreached[None], shrinker))
     bias = dot(unreached[None], np.eye(features)[None, None] - dot(shrinker, grams[None]))
-    covariance = dot(dot(total, meat), total.swapaxes(1, 2))
+    covariance = inflation.rate[:, None, None] * dot(dot(total, meat), total.swapaxes(1, 2))
     prior_part = _block_diagonal(dot(bias * prior[:, None, None], bias.swapaxes(2, 3)))
     shrunk = dot(_block_diagonal(shrinker), meat).reshape(count, *2 * (treatments, features))
     own_bias = xp.sum(shrunk * dot(pooled[None], solver)[:, None, :, None], axis=(2, 4))

@@ -22,7 +22,7 @@ from jaxuplift.models.learned import Scaler
 from jaxuplift.rates.cells import fit_cell_rates
 from jaxuplift.rates.curves import Fitted, fit_curves, fit_design, mix_of
 from jaxuplift.rates.errors import Influence, cell_covariances, cell_errors, row_errors
-from jaxuplift.rates.layout import layout_of
+from jaxuplift.rates.layout import NO_INFLATION, layout_of
 from jaxuplift.rates.saved import (
     CellRates,
     Curves,
@@ -34,7 +34,7 @@ from jaxuplift.rates.saved import (
     Units,
 )
 from jaxuplift.rates.support import fit_support
-from jaxuplift.rates.units import fit_units
+from jaxuplift.rates.units import fit_units, units_of
 
 MIN_GROUP = 20  # rows: the rates hold no value that fewer stand behind
 PRINTED_POPULATIONS = 20
@@ -107,12 +107,14 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     if known is None:
         supplied = None if table.mean is None or table.residualized else as_columns(table.mean)
         fold = folds(seed, data, "treatments", FOLDS)
-        model, net, fitted = fit_curves(scaler, columns, rows, local(supplied), fold, layout)
+        model, net, fitted, layout = fit_curves(
+            scaler, columns, rows, local(supplied), fold, layout
+        )
     else:
         model = KnownRates(scaler, fit_design(columns, rows, known.centre, count, layout.groups()))
         design = model.design(columns.z, known.centre)
         fitted = Fitted(known, design, leverage=0 * known.own, freedom=0 * known.own[0])
-    inflation = layout.inflation(fitted.rates.apart()) if known is None else xp.ones(())
+    inflation = layout.inflation() if known is None else NO_INFLATION
     deviations = None
     if data.units is not None:
         keys = local(data.units)
@@ -123,7 +125,8 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     )
     units = None
     if data.units is not None:
-        units = Units(keys, group_sums(rows.weight, layout.unit, layout.units), noise, deviations)
+        counts = group_sums(rows.weight, layout.unit, layout.units)
+        units = units_of(Units(keys, counts, noise, deviations), fitted, layout)
     scatter = (rows.label - mix_of(rows, count).overall[rows.population]) ** 2
     sizes = group_sums(local(table.weight) > 0, rows.population, count)
     summary = _summary(rows, fitted, clustering * scatter, sizes)
@@ -135,7 +138,7 @@ def _from_cells(cells: Inputs, data: SeparateLabels) -> Rates:
     people, count = local(data.tables()["treatments"].weight), len(data.encoding.populations)
     variance = as_columns(xp.asarray(data.annex("treatments").noise, float))
     _, columns = fit_columns(cells.x, cells.weight, population_columns(cells, count))
-    layout = layout_of(cells, data.encoding, None)
+    layout = layout_of(cells, data.encoding, None).with_prior(cells.label, of_cells=True)
     net = cells._replace(label=cells.label - layout.effects(cells.label))
     model, fitted = fit_cell_rates(columns, net, variance, count, layout.absorbed())
     covariance = cell_covariances(cells.label, variance, people, data.encoding.kind == "arms")
@@ -145,7 +148,9 @@ def _from_cells(cells: Inputs, data: SeparateLabels) -> Rates:
     units = None
     if cells.strata is not None:
         noise = fitted.leverage**2 * diagonals(covariance)
-        units = Units(xp.column_stack([cells.population, cells.strata]), people, noise, None)
+        keys = xp.column_stack([cells.population, cells.strata])
+        by_cell = layout._replace(unit=xp.arange(len(keys)), units=len(keys))
+        units = units_of(Units(keys, people, noise, None), fitted, by_cell)
     return Rates(model, errors, None, summary, data.encoding, units)
 
 

@@ -67,6 +67,16 @@ class CellRates(NamedTuple):
     rate: Values  # (cells, treatments): the posterior mean
 
 
+class Probes(NamedTuple):
+    """Groups by probes. Centre `shrunk` as the lever is, and sum its products with `errors`.
+
+    That is the factor on a group's own-observation bias that the strata's effects add to it.
+    """
+
+    shrunk: Values
+    errors: Values
+
+
 class Units(NamedTuple):
     """With strata, the groups of `RateErrors`. Only a panel's rates keep the strata's effects."""
 
@@ -75,6 +85,10 @@ class Units(NamedTuple):
     noise: Values  # (groups, treatments): the variance of their shrunk rates
     deviations: Values | None  # (groups, treatments, features): from the population's rates
     tested: Values | None = None  # in a panel, as in the treatment table's annex
+    # (groups,): of what a group's own rows add to its shrunk rates, the part that they add to all
+    # groups of its population. None stands for 0.
+    common: Values | None = None
+    probes: Probes | None = None  # if strata cut across the populations
 
 
 class Profile(NamedTuple):

@@ -5,13 +5,15 @@ lever that is blind to any effect of a stratum, however that varies with x.
 """
 
 import itertools
+from typing import NamedTuple
 
 from jaxuplift.arrays.factors import Factors, factors
-from jaxuplift.arrays.groups import group_forms, group_grams, group_lines, group_sums, row_codes
+from jaxuplift.arrays.groups import group_forms, group_grams, group_lines, row_codes
 from jaxuplift.arrays.linalg import diagonals, or_one, ratio
 from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, needed, put, xp
+from jaxuplift.arrays.values import Values, pick, xp
 from jaxuplift.data.tables import RowRates
+from jaxuplift.rates.saved import Units
 
 
 def within_strata(
@@ -67,15 +69,12 @@ def _centred(
 ) -> tuple[Values, Values]:
     """The coefficients less the strata's effects, and their second moments in each finest level."""
     _, treatments, width = coefficients.shape
-    present = needed(group_sums(xp.ones(len(place)), place, len(place)) > 0)
-    example = put(xp.arange(len(place)), place, len(place))[present]
-    weight = group_sums(strata.weight, place, len(place))[present]
-    places = factors([code[example] for code in strata.codes], [*map(len, strata.totals)], weight)
+    places, example = strata.merged(place)
 
     by_group = xp.column_stack([coefficients.reshape(len(coefficients), -1), overall])
     table = places.residuals(xp.asarray(by_group, float)[group[example]])
     total, unit = strata.totals[finest], or_one(xp.abs(table).max(axis=0))
-    second = group_grams(table / unit[None], weight, places.codes[finest], len(total))
+    second = group_grams(table / unit[None], places.weight, places.codes[finest], len(total))
     second = ratio(second, total[:, None, None]) * xp.outer(unit, unit)[None]
     return (
         table[:, :-treatments].reshape(-1, treatments, width),
@@ -99,11 +98,27 @@ def by_segment(segment: Values, levels: Values, cell: Values, weight: Values) ->
     return factors(codes, [len(segment)] * len(codes), weight)
 
 
-def group_shares(group: Values, strata: Factors) -> Values:
-    """Rows by strata: the part of the row's level that its own group holds."""
+class OwnNoise(NamedTuple):
+    """How the strata treat what a row's group has added to the rates by chance."""
 
-    def share(code: Values, total: Values) -> Values:
-        pair = row_codes(xp.column_stack([group, code]))
-        return ratio(group_sums(strata.weight, pair, len(pair))[pair], total[code])
+    shares: Values  # (rows, strata): how far it moves the mean of the row's level
+    left: Values  # (rows,): how much of it is left in the row's lever
 
-    return xp.stack([*map(share, strata.codes, strata.totals)], axis=1)
+
+def own_noise(strata: Factors, group: Values, units: Units) -> OwnNoise:
+    """One part of that noise moves the group alone, and the other moves its whole population.
+
+    So the noise of a judge's one year moves the court's mean as the judge does in all years.
+    """
+    shares, left = strata.shares(group), strata.left_of(group)
+    if units.common is not None:
+        common, population = units.common[group], units.keys[group, 0]
+        shares = shares + common[:, None] * (strata.shares(population) - shares)
+        left = left + common * (strata.left_of(population) - left)
+    if units.probes is None:
+        return OwnNoise(shares, left)
+    place = row_codes(xp.column_stack([group, *strata.codes]))
+    places, example = strata.merged(place)
+    shrunk, errors = pick(units.probes, group[example])
+    added = xp.sum(places.residuals(xp.asarray(shrunk, float)) * errors, axis=1)
+    return OwnNoise(shares, left + added[place])

@@ -11,7 +11,6 @@ from jaxuplift.arrays.matrices import gram_inverse, line_basis, without
 from jaxuplift.arrays.values import Values, put, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.lever.fixed_effects import FixedEffects
-from jaxuplift.rates.within import group_shares
 
 # Of an estimate's variance. Effects as large as a population's noise add less to a slope in x.
 _MOVED = 0.1
@@ -63,7 +62,7 @@ def means_within_strata(
     if not (across := fixed.strata.only(encoding.has_role("crossed", "additive"))).codes:
         return means
 
-    others = xp.prod(1 - group_shares(population, across), axis=1)
+    others = across.left_of(population)
     of_rows = mean(across.left(), across.weight)
     # The part of τ² that is left is a trace, which takes one random probe (Hutchinson, 1989).
     probe = xp.asarray(np.random.default_rng(0).normal(size=count))[population]
@@ -88,14 +87,16 @@ def fit_effects(
     means = group_sums(part * residual, population, count)
     within = mean(((residual - means[population]) / noise) ** 2, weight)
     kept = 1 - xp.sum(normalised(weight) * part)  # of the variance, once the means are taken out
-    whole = ratio(mean((residual / noise) ** 2, weight), 1 - given.strata.rank() / present.sum())
+    levels = [*map(len, given.strata.totals)]
+    absorbed = factors(given.strata.codes, levels, sizes).rank()
+    whole = ratio(mean((residual / noise) ** 2, weight), 1 - absorbed / present.sum())
     pooled = xp.where(kept > 1e-3, ratio(within, kept), whole)
     variance = (present * given.noise_left) * (
         pooled * group_sums((part * noise) ** 2, population, count) + given.rate_variance
     )
 
     precision = ratio(1.0, variance)
-    strata = factors(given.strata.codes, [*map(len, given.strata.totals)], precision)
+    strata = factors(given.strata.codes, levels, precision)
     means, lever = strata.residuals(means), strata.residuals(given.lever)
     regressors = xp.column_stack([lever, strata.residuals(given.columns)])
     basis = line_basis(regressors, precision)

@@ -36,3 +36,23 @@ def test_a_search_that_stops_early_says_so(monkeypatch):
     chain = factors([row // 4, (row + 2) // 4], [100, 101], np.ones(400))
     with pytest.raises(ValueError, match="not found in 5 steps"):
         chain.fitted(1.0 * row)
+
+
+BLOCK = np.arange(1200) // 6
+THIN = {
+    "unrelated": [RNG.integers(200, size=1200), RNG.integers(5, size=1200)],
+    "in many pieces": [2 * BLOCK + RNG.integers(2, size=1200) for _ in range(2)],
+    "nearly the same": [BLOCK, np.where(np.arange(1200) % 100, BLOCK, BLOCK // 2)],
+}
+
+
+@pytest.mark.parametrize("codes", THIN.values(), ids=THIN)
+def test_leverages_add_up_to_those_of_the_dummies_however_the_factors_are_joined(codes):
+    levels, group = [code.max() + 1 for code in codes], np.arange(1200) // 3
+    found = factors(codes, levels, np.ones(1200))
+    dummies = np.hstack([np.eye(count)[code] for code, count in zip(codes, levels, strict=True)])
+    hat = dummies @ np.linalg.pinv(dummies)
+    of_groups = np.sum(hat * (group[:, None] == group[None]), axis=1)
+    assert found.rank() + 1 == pytest.approx(np.trace(hat), rel=0.03)
+    assert np.sum(1 - found.left()) == pytest.approx(np.trace(hat), rel=0.03)
+    assert np.sum(1 - found.left_of(group)) == pytest.approx(of_groups.sum(), rel=0.03)

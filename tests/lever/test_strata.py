@@ -18,7 +18,7 @@ def instrument(rates, noise):
     d = strata.residuals(rates.reshape(-1, 1))
     variance, left = strata.means(d**2, 0), (1 - 1 / seats) * ones[:, 0]
     lever = Lever(d, 1 / variance[:, :, None], variance, ones)
-    found = RatesAtRows(*[None] * 6, shares=ones / seats, noise=noise * ones)
+    found = RatesAtRows(*[None] * 6, shares=ones / seats, left=left, noise=noise * ones)
     stage = FirstStageRows(d, d, noise * left[:, None, None], ones, rows, rows)
     return tapered(lever, found, strata, left, Parameters())[1].instrument(stage, lever)
 
@@ -27,7 +27,7 @@ def instrument(rates, noise):
 def test_the_own_bias_is_the_noise_times_the_instruments_slope_in_its_own_rate(seats):
     """Stein's lemma. The first stratum has a wide gap, so that noise alone sets the threshold."""
     rates, noise = np.random.default_rng(0).normal(0, 0.1, (12, seats)), 0.001
-    rates[0, 0] = 5
+    rates[0, 0] = 1
     steps = 1e-6 * np.eye(rates.size).reshape(-1, *rates.shape)
     slopes = [
         (instrument(rates + step, noise).lever - instrument(rates - step, noise).lever)[i, 0] / 2e-6

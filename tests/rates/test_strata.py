@@ -30,14 +30,12 @@ def days(seed):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize(("design", "approximation"), [(pairs, 0), (days, 1 / 9)])
-def test_the_own_bias_within_strata_is_the_real_one(key, design, approximation):
-    """For additive strata, B leaves out terms of the order of 1 over a population's rows."""
-
+@pytest.mark.parametrize("design", [pairs, days])
+def test_the_own_bias_within_strata_is_the_real_one(key, design):
     def both(seed):
         stage, true = first_stage(key, *design(seed))
         return np.mean(stage.lever[:, 0] * (stage.unshrunk[:, 0] - true)), stage.own_bias.mean()
 
     real, found = np.transpose([*map(both, range(20))])
     error = np.std(found - real, ddof=1) / 20**0.5
-    assert abs(np.mean(found - real)) < 3 * error + approximation * real.mean()
+    assert abs(np.mean(found - real)) < 3 * error

@@ -14,7 +14,7 @@ from jaxuplift.arrays.groups import group_grams, group_lines, group_products, gr
 from jaxuplift.arrays.linalg import as_diagonals, diagonals, mean, or_one, ratio
 from jaxuplift.arrays.tally import Tally, tally
 from jaxuplift.arrays.values import Values, pick
-from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.scaling import Columns, scaled, widened
@@ -30,7 +30,7 @@ from jaxuplift.rates.errors import (
 from jaxuplift.rates.fitting import Rates, learn_rates
 from jaxuplift.rates.layout import Layout, layout_of
 from jaxuplift.rates.saved import Curves, FirstStage, Mix, Units, curves_at
-from jaxuplift.rates.units import fit_units
+from jaxuplift.rates.units import fit_units, units_of
 
 
 class _Model(NamedTuple):
@@ -59,8 +59,10 @@ def large_rates(
     rows = inputs(data, "treatments")
     sizes, totals, squares = stream.by_group(rows.population, count)
     scale, weight = ratio(totals, squares), np.asarray(data.tables()["treatments"].weight, float)
+    prior_rows = _prior_rows(start.model, counted_by_population(rows, count), data)
     rows = rows._replace(weight=weight * scale[rows.population])
-    layout, mix = layout_of(rows, data.encoding, data.units), mix_of(rows, count)
+    layout = layout_of(rows, data.encoding, data.units)._replace(prior_rows=prior_rows)
+    mix = mix_of(rows, count)
     apart = curves_at(start.model, rows.x, rows.population, mix)[0].apart()
     unit, typical = np.asarray(layout.unit)[stream.example], mean(apart**2, rows.weight)
     typical = np.sqrt(typical * mean((rows.label - mean(rows.label, weight)) ** 2, weight))
@@ -69,16 +71,26 @@ def large_rates(
 
     sums, means, pairs = stream.total(functools.partial(_residuals, model))
     across, within = (1.0, 1.0) if pairs is None else _design_effects(pairs, layout.units)
-    inflation = layout.inflation(apart)
+    inflation = layout.inflation()
     errors, noise = errors_of(sums, fitted.deviations, number, inflation, across, within)
     influence = None if pairs is None else _influence(pairs, sums, errors.step)
 
     rate, shrunk, first, second = ratio(means.swapaxes(0, 1), (scale * totals)[:, None])
     variance = ratio(np.maximum(second - 2 * rate * first + rate**2, 0), (scale * totals)[:, None])
     summary = FirstStage(sizes, rate, np.sqrt(across * variance), shrunk, strength=0 * rate[0])
-    units = start.units and Units(start.units.keys, sums.grams[:, 0, 0], noise, model.deviations)
+    units = start.units
+    if units is not None:
+        units = Units(units.keys, sums.grams[:, 0, 0], noise, model.deviations)
+        units = units_of(units, fitted, layout)
     changes = {"model": model.curves, "errors": errors, "first_stage": summary, "units": units}
     return dataclasses.replace(start, **changes), influence  # type: ignore[arg-type]
+
+
+def _prior_rows(curves: Curves, sample: Inputs, data: SeparateLabels) -> Values:
+    """The layout's, from the sample's rows as they are, and not as those that they stand for."""
+    layout = layout_of(sample._replace(copies=None), data.encoding, data.units)
+    common = curves.common(scaled(curves.scaler, sample.x).z)
+    return layout.with_prior(sample.label - common).prior_rows
 
 
 def _grams(model: _Model, batch: Batch) -> tuple[Values, PlaceMeans]:
