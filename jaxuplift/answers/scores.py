@@ -24,7 +24,7 @@ from jaxuplift.answers.errors import (
     rate_covariance,
     sparse_row,
 )
-from jaxuplift.answers.estimate import ratio_estimate
+from jaxuplift.answers.estimate import critical_value, ratio_estimate
 from jaxuplift.answers.terms import Measured, Score, Term, moment, response
 from jaxuplift.arrays.groups import group_products, group_sums
 from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
@@ -207,6 +207,7 @@ class Scores:
         covariance, freedom = self.covariance(errors, clusters, along, pulls)
         if_assigned = self._share_without_effects(errors, along, covariance)
         covariance = covariance + np.diag([self._unseen_events(weights / copies, copies), 0])
+        covariance = covariance * self._for_bias(level) ** 2
         freedom = min(freedom, _row_freedom(weights, copies)) if sums.rows[0] > 1 else 0
         estimate = ratio_estimate(top, bottom, covariance, term.target, level, freedom)
         estimate = estimate.resting_on(freedom, if_assigned)
@@ -214,6 +215,10 @@ class Scores:
             estimate if is_identified(term.strength) else estimate.unbounded(),
             jax.tree.map(lambda a, b: (a + along[1] * b) / (bottom or np.inf), *errors),
         )
+
+    def _for_bias(self, level: float) -> float:
+        """The factor on a standard error that adds the bound on many columns' bias to each end."""
+        return 1 + float(self.fitted.rows.confounding.bound) / critical_value(level)
 
     def _unseen_events(self, weights: np.ndarray, copies: np.ndarray) -> float:
         """The variance of one more event on each side, if there are few (Agresti and Caffo, 2000).

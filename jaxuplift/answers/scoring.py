@@ -34,7 +34,7 @@ def _leverage(rows: ResidualizedRows) -> np.ndarray:
     on_effects = rows.fixed.leverages()[rows.fixed.population]
     own = np.minimum(rows.fixed.strata.own_weight() * (on_lever + on_effects), _MOST_LEVERAGE)
     # For the strata's effects HC2 is unbiased, where HC3 would double the variance of pairs.
-    return 1 - (1 - own) * np.sqrt(rows.fixed.left())
+    return 1 - (1 - own) * np.sqrt(rows.left())
 
 
 def _strata_within_clusters(rows: ResidualizedRows, data: SeparateLabels) -> int:

@@ -102,7 +102,9 @@ TAGS = {
     "policy": Tag(Policy, "treat model cost hurdle tie", implied={"is_top": False}),
     "top_policy": Tag(Policy, "treat model cost hurdle tie", implied={"is_top": True}),
     "rates": Tag(Rates, "model errors support first_stage encoding", {"units": None}),
-    "curves": Tag(Curves, "scaler design common shared deviations leaders own blend"),
+    "curves": Tag(
+        Curves, "scaler design common shared deviations leaders own blend", {"line": None}
+    ),
     "design": Tag(Design, "size steps sharpness columns"),
     "function": Tag(Function, "terms alpha"),
     "cell_rates": Tag(CellRates, "x population segment rate"),

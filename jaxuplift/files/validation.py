@@ -152,6 +152,8 @@ def _check_curves(curves: Curves, count: int, treatments: int, width: int) -> in
     features = 1 + treatments + design.steps.size + len(design.columns)
     _shapes(curves, shared=(treatments, features), deviations=(count, treatments, features))
     _check_function(curves.common, treatments, scaled)
+    if curves.line is not None:
+        _shapes(curves, line=(1 + scaled, treatments))
     if curves.own is not None:
         listed = np.asarray(curves.leaders)
         leaders = len(listed)

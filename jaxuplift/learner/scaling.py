@@ -63,8 +63,22 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     )
     heavy = xp.clip((kurtosis - _KURTOSIS[0]) / (_KURTOSIS[1] - _KURTOSIS[0]), 0, 1)[None]
     values = xp.clip((1 - heavy) * plain + heavy * normal, -LIMIT, LIMIT)
+    parts = _with_unseen_flags(knots, values, x, weight)
     width, dtype = round_width(x.shape[1]), jnp.result_type(float)
-    return Scaler(*(widened(part, width).astype(dtype) for part in (knots, values)))
+    return Scaler(*(widened(part, width).astype(dtype) for part in parts))
+
+
+def _with_unseen_flags(
+    knots: Values, values: Values, x: Values, weight: Values
+) -> tuple[Values, Values]:
+    """A level that is too rare for the sample must still be adjusted for."""
+    unseen = (knots[0] == 0) & (knots[-1] == 0)
+    if not is_needed(unseen):
+        return knots, values
+    counted = x * (weight > 0)[:, None]
+    unseen = unseen & xp.all((counted == 0) | (counted == 1), axis=0) & xp.any(counted == 1, axis=0)
+    steps = np.linspace(0, 1, len(knots))[:, None]
+    return xp.where(unseen[None], steps, knots), xp.where(unseen[None], LIMIT * steps, values)
 
 
 def fit_columns(

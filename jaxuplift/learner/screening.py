@@ -81,7 +81,8 @@ def line_of_all(problem: Problem) -> tuple[Values, Values]:
     information = problem.weight * problem.multiplier**2
     score = problem.weight * problem.multiplier * problem.label
     centre = mean(z, information.astype(z.dtype))
-    variance = mean((z - centre[None]) ** 2, information.astype(z.dtype))
+    # By the information, a column that varies only where the multiplier is tiny would look large.
+    variance = mean((z - centre[None]) ** 2, problem.weight.astype(z.dtype))
     scale = ratio(1.0 * (z.max(axis=0) > z.min(axis=0)), variance)[:, None]
 
     def step(path: _Path) -> _Path:

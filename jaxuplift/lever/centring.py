@@ -16,9 +16,9 @@ from jaxuplift.arrays.ranking import sums_from_the_top
 from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
-from jaxuplift.learner.regression import Effort, Fit, held_out, regress
+from jaxuplift.learner.regression import Effort, Fit, evaluate, held_out, regress
 from jaxuplift.learner.scaling import Columns
-from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.lever.lines import Line
 
 SMALL_LEVER = 1 / 6  # of the typical one: dividing by less would drown an average in noise
 # Below this, one population in two has under 3% of the place, which the learner cannot tell from
@@ -43,7 +43,7 @@ class Lever(NamedTuple):
 def fit_lever(
     rates: RowRates,
     columns: Columns,
-    fixed: FixedEffects,
+    line: Line,
     weight: Values,
     fold: Values,
     parameters: Parameters,
@@ -52,7 +52,7 @@ def fit_lever(
 
     The learner gets their standard score, so it has only to find what x tells of the population.
     """
-    apart = rates.apart()
+    apart, fixed = rates.apart(), line.fixed
     within = apart - parameters.by_place("effects on the rates", lambda: fixed.fitted(apart))
     kept = parameters.overall(
         "kept", lambda: ratio(mean(within**2, weight), mean(apart**2, weight))
@@ -70,26 +70,37 @@ def fit_lever(
 
         return held_out(parameters, name, lambda: each(one, (values.T, counted.T)), columns.z, fold)
 
-    centre = given_x("centre", columns.only(columns.nonlinear), score, _CENTRING).T
-    overlap: Values
-    if parameters.overall("is a pair", lambda: len(fixed.basis) == 2 and not fixed.strata.codes):
-        # The score has two values, whose product is -1.
-        other = ratio(-1.0, score)
-        overlap = xp.where(score == 0, 1, (score - centre) * (centre - other))
-        centre = xp.clip(centre, xp.minimum(score, other), xp.maximum(score, other))
-    else:
+    personal = columns.only(columns.nonlinear)
+    centre = given_x("centre", personal, score, _CENTRING).T
+    is_pair = parameters.overall(
+        "is a pair", lambda: len(fixed.basis) == 2 and not fixed.strata.codes
+    )
+    has_line = line.confounding.spent > 0
+    overlap: Values = xp.ones(score.shape)
+    # A line on many columns overshoots in its tails, where a pair's formula would see no overlap.
+    if not is_pair or line.confounding.needs_line():
         used = parameters.overall("with flags", lambda: _with_flags(columns))
         with_flags = Columns(columns.z, used).only(used)
         overlap = given_x("overlap", with_flags, (score - centre) ** 2, _OVERLAP).T
+    if is_pair:  # the score has two values, whose product is -1
+        other = ratio(-1.0, score)
+        exact = xp.where(score == 0, 1, (score - centre) * (centre - other))
+        overlap = xp.where(has_line, overlap, exact)
+        centre = xp.clip(centre, xp.minimum(score, other), xp.maximum(score, other))
     shown = overlap.T, (score - centre).T ** 2, counted.T
     alone, raised = parameters.overall("calibration", lambda: each(_calibration, shown))
     is_raised = (overlap < LEAST_OVERLAP) & (overlap > alone[None])
     overlap = xp.where(is_raised, raised[None], xp.maximum(overlap, 0))
 
+    if line.confounding.needs_line():
+        # The line takes out one function of x exactly, and not one for each fold.
+        fits = parameters.of_table["centre"]
+        whole = each(lambda fit: evaluate(fit.terms, fit.alpha(), personal.z), fits).T
+        centre = xp.where(has_line, whole, centre)
     centred = spread * (score - centre)
     value = centred - parameters.by_place("effects on the lever", lambda: fixed.fitted(centred))
-    value = value * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
-    root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP))
+    value = line.residuals("the lever", value) * (weight > 0)[:, None] * (overlap >= LEAST_OVERLAP)
+    root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP) * (1 - line.confounding.spent))
     variance = variance * root[:, :, None] * root[:, None]
     return lever_of(value, variance, overlap, typical > 0, weight, parameters)
 

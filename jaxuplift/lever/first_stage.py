@@ -33,6 +33,18 @@ class FirstStageRows(NamedTuple):
         factor = 1 - (self.lever.shape[1] + 1) / xp.maximum(instruments, self.lever.shape[1] + 1)
         return self._replace(own_bias=xp.reshape(factor, (1, -1, 1)) * self.own_bias)
 
+    def corrected_at_each_x(self, contrasts: Values, coefficients: Values) -> "FirstStageRows":
+        """For a mean of ratios, each among so many `contrasts` of the populations.
+
+        With none to spare, the factor is -1/J, and not 0. That is left to the median only as far as
+        one ratio decides the mean, and not many `coefficients` of the lever.
+        """
+        treatments = self.lever.shape[1]
+        averaged = 1 - treatments / xp.maximum(coefficients, treatments)
+        factor = 1 - (treatments + 1) / xp.maximum(contrasts, treatments)
+        factor = xp.where(contrasts > treatments, factor, factor * averaged)
+        return self._replace(own_bias=xp.reshape(factor, (1, -1, 1)) * self.own_bias)
+
     def along(self, matrix: Values) -> "FirstStageRows":
         """For the instrument M(x)·d."""
         return self._replace(lever=apply(matrix, self.lever), own_bias=dot(matrix, self.own_bias))

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.arrays.groups import group_forms, group_lines, group_products, group_sums
-from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
+from jaxuplift.arrays.linalg import dot, mean, normalised, ratio, unit_columns
 from jaxuplift.arrays.values import Values, each, is_needed, needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates
@@ -19,8 +19,9 @@ from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regres
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler, Terms
 from jaxuplift.rates.deviations import Absorbed, Deviations, fit_deviations
-from jaxuplift.rates.layout import Layout
-from jaxuplift.rates.saved import Curves, Design, Function, Mix, row_rates
+from jaxuplift.rates.layout import NO_INFLATION, Inflation, Layout
+from jaxuplift.rates.lines import line_fit
+from jaxuplift.rates.saved import Curves, Design, Function, Mix, line_at, row_rates
 
 # The common curve cancels in the lever, so a short search is enough for it.
 _COMMON_EFFORT = Effort(kernel_steps=3, max_rules=3, search_rows=CAPACITY)
@@ -31,6 +32,9 @@ _MOST_LEADERS, _LEADER_ROWS = 24, 200
 _HELPS = 2.0  # standard errors by which held-out rows must favour it, or it only swells the file
 # The covariance of the coefficients is kept for each population, so their features are rationed.
 _COVARIANCE_CELLS, _MOST_COLUMNS = 2**19, 64
+_FEW_COLUMNS = (
+    32  # past these, a column's slope differs among the populations only if that is clear
+)
 _STEPPED_RATES = 256  # populations times treatments, up to which the common curve gets steps
 _STEPS = np.linspace(-1.2, 1.2, 4)  # in its standard deviations
 _STEP_SHARPNESS = 4.0
@@ -48,6 +52,7 @@ class Fitted(NamedTuple):
     leverage: Values  # (rows, treatments): how far the rates here follow the row's own label
     freedom: Values  # (treatments,): the sum of squares of the hat matrix
     deviations: Deviations | None = None  # with a leading axis for the treatment
+    inflation: Inflation = NO_INFLATION  # by a line on many columns
     # By unit or cell: the sum of the leverages that its own coefficients give, and as in `Units`.
     reliability: Values | None = None
     common: Values | None = None
@@ -75,22 +80,29 @@ def fit_design(columns: Columns, rows: Inputs, common: Values, count: int, kept_
     return Design(size, centre[None] + steps[:, None] * spread[None], sharpness, chosen)
 
 
-def columns_by_slope(residual: Values, z: Values, rows: Inputs, count: int) -> Values:
-    """The columns' positions, from that on which the populations' residuals depend most.
+def _slope_squares(residual: Values, z: Values, rows: Inputs, count: int) -> tuple[Values, Values]:
+    """How far the populations' residuals depend on each column, and whether chance would not do.
 
-    The luckiest of many would pass for signal, and put their noise into the lever. So among many,
-    those that chance could explain follow in the table's order.
+    Among few columns, all count. The luckiest of many would pass for signal, and put their noise
+    into the lever in a way that the own-observation bias does not allow for.
     """
+    residual = residual - mix_of(rows._replace(label=residual), count).overall[rows.population]
     pulls, width = residual * rows.weight[:, None], rows.x.shape[1]
     sizes = group_sums(rows.weight, rows.population, count)[:, None, None]
     slopes = group_products(pulls, z, rows.population, count)
     squares = xp.sum(ratio(slopes**2, sizes), axis=(0, 1))
-    if width > _MOST_COLUMNS:
-        noise = group_products(pulls**2, z**2, rows.population, count)
-        freedom = count * residual.shape[1]
-        chance = special.chdtri(freedom, 1 / width) / freedom  # one idle column reaches it
-        squares = squares * (squares > chance * xp.sum(ratio(noise, sizes), axis=(0, 1)))
-    return xp.argsort(-squares[:width], stable=True)
+    if width <= _FEW_COLUMNS:
+        return squares, xp.ones(len(squares), bool)
+    noise = group_products(pulls**2, z**2, rows.population, count)
+    freedom = count * residual.shape[1]
+    chance = special.chdtri(freedom, 1 / width) / freedom  # one idle column reaches it
+    return squares, squares > chance * xp.sum(ratio(noise, sizes), axis=(0, 1))
+
+
+def columns_by_slope(residual: Values, z: Values, rows: Inputs, count: int) -> Values:
+    """The columns' positions, from the steepest. Those within chance keep their order."""
+    squares, are_clear = _slope_squares(residual, z, rows, count)
+    return xp.argsort(-(squares * are_clear)[: rows.x.shape[1]], stable=True)
 
 
 def fit_all_deviations(
@@ -145,6 +157,8 @@ def fit_curves(
 
     guide = rows.label if supplied is None else supplied
     net = guide - layout.with_prior(guide).effects(guide)
+    many = line_fit(personal, net, rows, layout)
+    net = net if many is None else many.for_the_curve(net)
     function, held_out = each(common_curve, net.T, concurrent=True)
     # φ must be one function of x in both tables. Of held-out values, it would tell the folds apart.
     common, whole = held_out.T, function(personal.z)
@@ -152,14 +166,24 @@ def fit_curves(
         # It is known only at these rows, so a curve through it takes its place in the label. That
         # leaves the residuals as they are, and moves every population's rate alike.
         common, rows = whole, rows._replace(label=rows.label - supplied + whole)
+    line, inflation, may_differ = None, NO_INFLATION, personal
+    if many is not None:
+        line, inflation = many.line(rows.label - common), many.inflation()
+        common = common + line_at(line, personal.z)
+        # A fit of a population's own would shrink the columns that the line has not.
+        may_differ = personal.only(personal.nonlinear & (many.confounding.spent == 0))
     layout = layout.with_prior(rows.label - common)
     rows = rows._replace(label=rows.label - layout.effects(rows.label - common))
     design = fit_design(columns, rows, whole, count, layout.groups())
     phi, weight = design(columns.z, whole), rows.weight[:, None] + 0 * common
+    free = columns.nonlinear
+    if rows.x.shape[1] > _FEW_COLUMNS:
+        residual = unit_columns(rows.label - common, rows.weight)
+        free = free & _slope_squares(residual, columns.z, rows, count)[1]
     found, departure, leverage = fit_all_deviations(
         design,
         phi,
-        columns.nonlinear,
+        free,
         rows,
         rows.label - common,
         weight,
@@ -167,11 +191,11 @@ def fit_curves(
         False,
         layout.absorbed(),
     )
-    curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1))
+    curves = Curves(scaler, design, function, found.shared, found.own.swapaxes(0, 1), line=line)
     left_out = rows.label - (rows.label - common - departure) / one_less(leverage)
-    curves, own = _with_own_fits(curves, personal, rows, fold, left_out)
+    curves, own = _with_own_fits(curves, may_differ, rows, fold, left_out)
     rates, psi = row_rates(curves, phi, common, own, rows.population, mix_of(rows, count))
-    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found), layout
+    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found, inflation), layout
 
 
 def _with_own_fits(

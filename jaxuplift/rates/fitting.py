@@ -114,7 +114,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
         model = KnownRates(scaler, fit_design(columns, rows, known.centre, count, layout.groups()))
         design = model.design(columns.z, known.centre)
         fitted = Fitted(known, design, leverage=0 * known.own, freedom=0 * known.own[0])
-    inflation = layout.inflation() if known is None else NO_INFLATION
+    inflation = layout.inflation().times(fitted.inflation) if known is None else NO_INFLATION
     deviations = None
     if data.units is not None:
         keys = local(data.units)

@@ -23,6 +23,9 @@ class Inflation(NamedTuple):
     noise: Values  # of a row
     rate: Values  # and besides, the variance of its rate
 
+    def times(self, other: "Inflation") -> "Inflation":
+        return Inflation(self.noise * other.noise, self.rate * other.rate)
+
 
 NO_INFLATION = Inflation(np.ones(1), np.ones(1))
 

@@ -58,6 +58,12 @@ class Curves(NamedTuple):
     leaders: Values | None = None  # the populations that have fits of their own
     own: Function | None = None  # for each leader, each treatment's
     blend: Values | None = None  # (leaders, treatments): the weight of those fits
+    line: Values | None = None  # added to the common curves, but not in φ. See `line_at`
+
+
+def line_at(line: Values | None, z: Values) -> Values | float:
+    """Rows by treatments, from an intercept and then each scaled column's slope."""
+    return 0.0 if line is None else line[:1] + dot(z, line[1:])
 
 
 class CellRates(NamedTuple):
@@ -172,7 +178,8 @@ def curves_at(curves: Curves, x: Values, population: Values, mix: Mix) -> tuple[
     z = scaled(curves.scaler, x).z
     common = curves.common(z)
     own = None if curves.own is None else curves.own(z).reshape(len(z), -1, common.shape[1])
-    return row_rates(curves, curves.design(z, common), common, own, population, mix)
+    phi = curves.design(z, common)
+    return row_rates(curves, phi, common + line_at(curves.line, z), own, population, mix)
 
 
 def row_rates(

@@ -84,7 +84,7 @@ def _level_variance(fitted: CrossFit, lever: Values, data: SeparateLabels) -> _L
     rows, pilot, cluster = fitted.rows, fitted.pilot, local(data.outcome_table().cluster)
     weights = rows.weight * lever / pilot.noise**2
     weights = ratio(weights, dot(weights, lever))
-    scores = weights * pilot.residual / xp.sqrt(rows.fixed.left())
+    scores = weights * pilot.residual / xp.sqrt(rows.left())
     exposure = xp.sum(group_sums(weights, rows.fixed.population, len(rows.fixed.basis)) ** 2)
     variance = dot(scores, scores) + fitted.effects.spread * exposure
     freedom = satterthwaite(fitted.effects, exposure, variance)
@@ -112,7 +112,7 @@ def _sandwich(
     have not shown the shape, and the prior's range is all that is known of it.
     """
     rows, pilot, cluster = fitted.rows, fitted.pilot, local(data.outcome_table().cluster)
-    residual = clipped(pilot.residual / pilot.noise / xp.sqrt(rows.fixed.left()), rows.weight)
+    residual = clipped(pilot.residual / pilot.noise / xp.sqrt(rows.left()), rows.weight)
     size = xp.sqrt(mean(residual**2, rows.weight))
     lever = ratio(regression.unit * lever, size * pilot.noise)
     scores, whole = rows.weight * lever * ratio(residual, size), regression.terms.kernel

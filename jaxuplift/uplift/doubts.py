@@ -19,7 +19,6 @@ from jaxuplift.panels.doubts import panel_doubts, refuse_hidden_periods
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.leaks import refuse_leak
-from jaxuplift.uplift.levels import thin_levels
 from jaxuplift.uplift.rows import ResidualizedRows
 from jaxuplift.uplift.strata import refuse_codes, small_strata, strata_without_a_lever
 
@@ -64,7 +63,6 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
     yield from _one_sided_columns(rows, outcomes, data)
     _refuse_leaking_mean(rows, data)
     refuse_codes(rows, outcomes, data.encoding)
-    yield from thin_levels(rows, outcomes, data.encoding)
 
 
 def doubts_of_the_table(data: SeparateLabels, *, of_sums: bool = False) -> Iterator[str]:

@@ -13,11 +13,13 @@ from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.inputs import Inputs, placed, population_columns, separating_columns
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
+from jaxuplift.learner.confounding import NO_CONFOUNDING, Confounding
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
 from jaxuplift.lever.centring import Lever, fit_lever
 from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows, left_of_own_rate
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
+from jaxuplift.lever.lines import line_of
 from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
 from jaxuplift.models.learned import Scaler
@@ -56,10 +58,16 @@ class ResidualizedRows(NamedTuple):
     taper: Taper | None  # with strata
     has_lever: Values  # (rows, treatments): whether the row's strata have one
     panel: Comparison | None = None
+    confounding: Confounding = NO_CONFOUNDING
 
     def corrected(self) -> FirstStageRows:
         """The first stage, for one ratio of sums over the rows."""
         return self.first_stage.corrected(self.rates.errors.instruments)
+
+    def left(self) -> Values:
+        """The part of each row's noise that the strata and any line leave."""
+        copies = self.fixed.strata.copies
+        return self.fixed.left() * (1 - self.confounding.spent / (1 if copies is None else copies))
 
     def has_small_strata(self) -> bool:
         """Whether most strata have too few treatment rows to divide by their own V."""
@@ -77,7 +85,8 @@ class ResidualizedRows(NamedTuple):
             return ratio(mean(square, self.weight), kept)
 
         scale = parameters.overall("scale of V", in_levels_with_one)[None] * self.has_lever
-        stage = self.first_stage.corrected(self.contrasts(parameters))
+        coefficients = self.rates.errors.instruments
+        stage = self.first_stage.corrected_at_each_x(self.contrasts(parameters), coefficients)
         return stage.along(scale[:, :, None] * self.lever.precision)
 
     def contrasts(self, parameters: Parameters) -> Values:
@@ -99,17 +108,24 @@ def cross_sectional_rows(
     fixed = parameters.unkept(lambda: fixed_effects(columns.z, described, covered, encoding))
     lever_fold, fold = (folds(own, data, "outcomes", FOLDS) for own in (LEVER_SEED, seed))
 
+    personal, by_lot = columns.only(columns.nonlinear), data.assigned == "rows"
+    line = line_of(personal, found.rates.apart(), covered, fixed, by_lot, parameters)
+
     def less_baseline() -> Values:
         supplied = local(data.outcome_table().mean)
         if supplied is not None:  # any strata take up its level too
             return fixed.strata.residuals(rows.label - supplied)
-        return _less_baseline(rows, columns.only(columns.nonlinear), fixed, fold, parameters)
+        net = rows._replace(label=line.residuals("the outcome", rows.label))
+        return _less_baseline(net, personal, fixed, fold, parameters)
 
     lever, left = concurrently(
-        lambda: fit_lever(found.rates, columns, fixed, weight, lever_fold, parameters),
+        lambda: fit_lever(found.rates, columns, line, weight, lever_fold, parameters),
         less_baseline,
     )
     tick()
+    left = line.residuals("the residual", left)
+    own_bias = (1 - line.confounding.spent) * found.own_bias
+    found = found._replace(step=line.residuals("the step", found.step), own_bias=own_bias)
     first_stage = first_stage_rows(lever.value, found, fixed, rows.population, parameters)
     is_separated = parameters.overall(
         "is separated",
@@ -149,6 +165,7 @@ def cross_sectional_rows(
         fixed=fixed,
         taper=taper,
         has_lever=has_lever,
+        confounding=line.confounding,
     )
 
 

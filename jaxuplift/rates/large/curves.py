@@ -29,7 +29,7 @@ from jaxuplift.rates.errors import (
 )
 from jaxuplift.rates.fitting import Rates, learn_rates
 from jaxuplift.rates.layout import Layout, layout_of
-from jaxuplift.rates.saved import Curves, FirstStage, Mix, Units, curves_at
+from jaxuplift.rates.saved import Curves, FirstStage, Mix, Units, curves_at, line_at
 from jaxuplift.rates.units import fit_units, units_of
 
 
@@ -98,9 +98,8 @@ def _grams(model: _Model, batch: Batch) -> tuple[Values, PlaceMeans]:
     rows = model.rows(batch)
     z = scaled(model.curves.scaler, rows.x).z
     common = model.curves.common(z)
-    columns = np.column_stack(
-        [model.curves.design(z, common), (rows.label - common).astype(z.dtype)]
-    )
+    left = rows.label - common - line_at(model.curves.line, z)
+    columns = np.column_stack([model.curves.design(z, common), left.astype(z.dtype)])
     grams = group_grams(columns, rows.weight, model.unit[batch.place], model.units)
     return grams, batch.means(columns)
 
