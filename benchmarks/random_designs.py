@@ -12,6 +12,7 @@ import pandas as pd
 
 import jaxuplift as ju
 from benchmarks.exports import EXPORTS, exported
+from benchmarks.random_confounders import CONFOUNDERS, Confounders
 from benchmarks.random_strata import Strata
 
 POPULATIONS = {
@@ -44,7 +45,9 @@ class Options(NamedTuple):
     one_row: bool  # of outcomes to a population
     shifted: bool  # whether the populations differ in x
     units: bool  # whether every number has a unit from 1e-12 to 1e12
-    strata: str  # whether they hold whole populations, cut across them, or both
+    strata: str  # whether they hold whole populations, cut across them, both, or are thin
+    confounders: str
+    assigned: str
     export: str  # what a platform did to the report, if the side is one
     encoding: bool  # whether the data are built from an earlier encoding
 
@@ -87,6 +90,14 @@ def options(rng):
     may_cross = not one_row and (side in _ROWS or count <= 100)
     strata = ["nested"] * (count >= 12) + ["crossed"] * may_cross
     strata += ["both"] * 3 * (len(strata) == 2)  # which few designs allow
+    strata += ["thin"] * 2 * (not one_row and side in (*_ROWS, "counts"))
+    strata = one_of(*strata) if strata and rng.random() < 0.6 else "none"
+    # A file cannot list rare levels, and a report has no columns.
+    confounders = CONFOUNDERS[: {"rows": 3, "file": 2}.get(side, 1)] if not one_row else ["none"]
+    confounders = one_of(*confounders, *confounders[2:])
+    own_effects, clusters = count >= 5 and rng.random() < 0.5, one_of("none", "none", *clusters)
+    is_by_lot = not own_effects and confounders == "none" and clusters in ("none", _STORES[1])
+    is_clean = side in _ROWS or strata == "thin"
     drawn = Options(
         populations=populations,
         sizes=one_of("even", "uneven"),
@@ -94,15 +105,17 @@ def options(rng):
         kind=kind,
         columns=one_of(*list(COLUMNS)[: 2 if one_row and count < 300 else 3]),
         population_column=one_of("none", *described),
-        own_effects=count >= 5 and rng.random() < 0.5,
+        own_effects=own_effects,
         weights=one_of("none", "by row", "by population"),
-        clusters=one_of("none", "none", *clusters),
+        clusters=clusters,
         outcome=one_of("linear", "smooth", "rough", *["binary"] * (not one_row)),
         one_row=one_row,
         shifted=rng.random() < 0.4,
         units=rng.random() < 0.5,
-        strata=one_of(*strata) if strata and rng.random() < 0.5 else "none",
-        export=one_of(*EXPORTS[: 4 if count > 10 else 3]) if side not in _ROWS else "clean",
+        strata=strata,
+        confounders=confounders,
+        assigned=one_of("populations", "rows") if is_by_lot else "populations",
+        export=one_of(*EXPORTS[: 4 if count > 10 else 3]) if not is_clean else "clean",
         encoding=rng.random() < 0.3,
     )
     return drawn, count
@@ -139,8 +152,9 @@ class _World:
         self.shares /= self.shares.sum()
         self.weights = self._lognormal(0.8 * (drawn.weights == "by population"), (2, count))
         self.described, self.described_as = self._population_column()
-        self.strata = Strata(rng, drawn.strata, count, self.by_cell)
+        self.strata = Strata(rng, drawn.strata, count, self.by_cell, drawn.sizes == "uneven")
         self.rates, self.lever = self._rates()
+        self.confounders = Confounders(rng, drawn.confounders, self.lever[:, 0])
         self.shift = 0.2 * drawn.shifted * rng.normal(size=count)
         self.own = drawn.own_effects * rng.choice([0.1, 0.3]) * rng.normal(size=count)
         self.slopes = rng.normal(size=len(self.columns)) / max(len(self.columns), 1) ** 0.5
@@ -164,7 +178,7 @@ class _World:
             self.rng.choice(["features", "features", "controls"]),
         )
         if self.by_cell:  # a report has at most one band, and none if its cells would be tiny
-            shared = shared and i == 0 and self.count <= 100
+            shared = shared and i == 0 and self.count <= 100 and self.options.strata != "thin"
             shape = "categorical" if shared else shape
         role = "extra_features" if role == "features" and not shared else role
         return _Column(f"x{i}", shape, role, shared, self.unit())
@@ -215,7 +229,8 @@ class _World:
         if self.options.clusters in _STORES:
             strength = strength * (0.85 + 0.15 * np.tanh(2 * self.store_effects[frame.store]))
         frame, factor = self.strata.placed(frame)
-        return frame, scores, strength * factor
+        frame, index = self.confounders.added(frame)
+        return frame.assign(usual=index), scores, strength * factor * (1 + 0.05 * np.tanh(index))
 
     def treated(self, rates):
         if self.options.kind == "dose":
@@ -248,7 +263,7 @@ class _World:
         skewed = np.array([column.shape == "skewed" for column in self.columns], bool)
         raw = np.where(skewed, np.exp(scores), scores)
         rest = (raw if drawn.outcome == "linear" else bend(scores)) @ self.slopes + self.own[k]
-        rest = rest + self.strata.effect(frame, scores)
+        rest = rest + self.strata.effect(frame, scores) + frame.usual.to_numpy()
         if drawn.clusters in _STORES:
             rest = rest + self.store_effects[frame.store]
         described = (drawn.population_column != "none") * self.described[k]
@@ -266,8 +281,10 @@ class _World:
     def treatments(self):
         """The frame of treatment rows, and their rates."""
         rows = max(self.rng.integers(2500, 8000), 5 * self.count)
-        fewest = 1
-        if self.by_cell:  # a file leaves out cells of under 20 people
+        fewest = 40 if self.options.side == "file" else 1  # it leaves out smaller populations
+        if (
+            self.by_cell and self.options.strata != "thin"
+        ):  # a file leaves out cells of under 20 people
             small = 20 if "file" in self.options.side else 8
             rows, fewest = 4 * rows, small if self.count > 100 else 150 * self.strata.years
         frame, _, strength = self.people(k := self.members(rows, fewest))
@@ -279,6 +296,9 @@ def simulate(seed):
     drawn, count = options(rng)
     world = _World(rng, drawn, count)
     (sales, uplift, strength), (ads, rates) = world.outcomes(), world.treatments()
+    kept, seen = world.strata.matched(sales, ads)
+    sales, uplift, strength = sales[kept].reset_index(drop=True), uplift[kept], strength[kept]
+    ads, rates = ads[seen].reset_index(drop=True), rates[seen]
     y_unit, sales_k = world.unit(), sales.k.to_numpy()
     sales["y"] *= y_unit
 
@@ -287,6 +307,8 @@ def simulate(seed):
         for role in ("features", "extra_features", "controls")
     }
     shared = [c.name for c in world.columns if c.shared]
+    roles[("features", "controls")[seed % 2]] += world.confounders.names
+    shared += world.confounders.names
     if drawn.population_column != "none":
         sales["size"], ads["size"] = world.described_as[sales.k], world.described_as[ads.k]
         roles["features" if drawn.population_column == "feature" else "controls"].append("size")
@@ -312,6 +334,7 @@ def simulate(seed):
             theirs |= {role: roles.get(role) for role in ("weight", "cluster")}
         alone = ju.from_frames(None, side, population="k", **theirs, **declared)
         side, declared = ju.fit_rates(jax.random.key(seed), alone), {}
+    roles["assigned"] = drawn.assigned
     data = ju.from_frames(sales, side, "y", population="k", **roles, **declared)
     if drawn.encoding:
         roles["encoding"] = data.encoding
@@ -324,6 +347,7 @@ def simulate(seed):
         * (_DOSE if drawn.kind == "dose" else 1)
     )
     uplift = uplift * y_unit / t_units
+    weight = weight * (np.asarray(data.outcomes.weight) > 0)  # a file may have left some out
     return Design(drawn, data, uplift, weight, world.lever[sales_k], strength, added)
 
 

@@ -1,6 +1,5 @@
 """Do the intervals on a panel cover the truth, on panels that are drawn at random?"""
 
-import itertools
 import warnings
 
 import jax
@@ -12,7 +11,6 @@ import jaxuplift as ju
 from benchmarks import report
 from benchmarks.unkind_panels import Options, options, simulate
 
-ENOUGH = 150  # panels, in a level or a pair of levels whose coverage is judged
 _MOST_FITTED_ROWS = 40_000  # the averages need a fit, which would take most of a run
 _ANSWERS = ["total", "per_unit", "average", "segment"]
 
@@ -72,21 +70,6 @@ def summary(rows):
     }
 
 
-def by_pair(rows):
-    """The total's coverage in each pair of levels that has enough panels, from the lowest."""
-    pairs = [
-        {
-            "pair": ", ".join(map("{}: {}".format, names, levels)),
-            "panels": len(part),
-            "total covered": (part.total <= 1).mean(),
-        }
-        for names in itertools.combinations(Options._fields, 2)
-        for levels, part in rows.dropna(subset="total").groupby([*names])
-        if len(part) >= ENOUGH
-    ]
-    return sorted(pairs, key=lambda pair: pair["total covered"])
-
-
 def main():
     parser = report.options(__doc__)
     parser.add_argument("--panels", type=int, default=2000)
@@ -96,7 +79,9 @@ def main():
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
     tables = report.by_option(rows, Options._fields, summary)
     refused = rows[rows.refusal != ""][["seed", "refusal"]].to_dict("records")
-    report.publish(tables | {"By pair": by_pair(rows), "Refused": refused}, given.json)
+    answered = rows.dropna(subset="total")
+    pairs = report.by_pair(answered, Options._fields, answered.total <= 1)
+    report.publish(tables | {"By pair": pairs, "Refused": refused}, given.json)
 
 
 if __name__ == "__main__":

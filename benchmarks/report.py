@@ -1,6 +1,7 @@
 """What every benchmark shares: its options, the hardware, and a table with a JSON copy."""
 
 import argparse
+import itertools
 import json
 import os
 import platform
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
+
+ENOUGH = 150  # rows, for a coverage with a standard error under 2%
 
 
 def options(description):
@@ -38,6 +41,18 @@ def by_option(rows, options, summary):
         for level, part in rows.groupby(option)
     ]
     return {"All": [summary(rows)], "By option": levels}
+
+
+def by_pair(rows, options, covered):
+    """The share `covered` in each pair of levels that has enough rows, from the lowest."""
+    pairs = [
+        {"pair": ", ".join(map("{}: {}".format, names, levels)), "rows": len(part)}
+        | {"covered": covered[part.index].mean()}
+        for names in itertools.combinations(options, 2)
+        for levels, part in rows.groupby([*names])
+        if len(part) >= ENOUGH
+    ]
+    return sorted(pairs, key=lambda pair: pair["covered"])
 
 
 def publish(tables, path):

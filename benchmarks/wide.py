@@ -74,11 +74,22 @@ def with_columns(width, seed, confounders=0):
     return ju.separate_labels(*problem.draw(seed)[:2])
 
 
+def with_weak_confounders(seed, width=200, rows=2000):
+    """The populations differ a little in every column, and each moves the outcome a little."""
+    rng, k = np.random.default_rng(seed), np.arange(rows) % 2
+    x, other = rng.normal(size=(2, rows, width)) + 0.07 * (k[:, None] - 0.5)
+    t, seen = rng.random((2, rows)) < 0.2 + 0.6 * k
+    y = 0.07 * x.sum(axis=1) + t + rng.normal(size=rows)
+    return ju.separate_labels((x, y, k), (other, seen, k))
+
+
 SPARSE_AVERAGE = 0.5 + 1.2 * stats.norm.sf(0.3)
 DESIGNS = {
     "2,000 columns": (functools.partial(with_columns, 2000), SPARSE_AVERAGE),
     "200 columns": (functools.partial(with_columns, 200), SPARSE_AVERAGE),
     "of which 90 confound": (functools.partial(with_columns, 200, confounders=90), SPARSE_AVERAGE),
+    "200 weak confounders": (with_weak_confounders, 1.0),
+    "400 on 400 rows": (functools.partial(with_weak_confounders, width=400, rows=400), 1.0),
     "300 levels that confound": (functools.partial(with_stores, 300, lean=0.7), 1.0),
     "as strata": (functools.partial(with_stores, 300, lean=0.7, strata="store"), 1.0),
 }
@@ -88,13 +99,13 @@ def coverage(name, draws):
     data, truth = DESIGNS[name]
 
     def one_draw(seed):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always", ju.UpliftWarning)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ju.UpliftWarning)
             found = ju.average_uplift(jax.random.key(seed), data(seed=seed))
         return {
             "covered": found.lower <= truth <= found.upper,
             "bias in standard errors": (found.value - truth) / found.std_error,
-            "warned of bias": any("biased" in str(warning.message) for warning in caught),
+            "standard error": found.std_error,
         }
 
     return {"design": name} | pd.DataFrame(map(one_draw, range(draws))).mean().to_dict()

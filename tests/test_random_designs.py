@@ -15,7 +15,8 @@ def test_the_options_are_crossed():
     for name in Options._fields:
         assert drawn[name].value_counts(normalize=True).min() > 0.05
         rows = drawn[drawn.side.str.contains("counts|rates")] if name == "export" else drawn
-        assert pd.crosstab(rows[name], rows.side).to_numpy().min() > 0 or name == "side"
+        is_tied = name in ("side", "strata", "confounders")  # some sides cannot have each level
+        assert pd.crosstab(rows[name], rows.side).to_numpy().min() > 0 or is_tied
 
 
 @pytest.mark.release
@@ -24,7 +25,7 @@ def test_the_truth_is_covered():
     found = pd.DataFrame([*map(outcome, range(count))])
     fewest = stats.binom.ppf(0.002, count, 0.95)
     assert (found.error <= 1).sum() >= fewest
-    assert (found.said == "").sum() >= fewest
+    assert found.answered.sum() >= fewest
     assert found.error.max() < 2
     # The errors are not inflated: a truth that lay 3 of them away would be seen.
     assert 0.674 - 2.5 / count**0.5 < found.score.abs().median() < 0.674 + 2.5 / count**0.5
