@@ -18,7 +18,9 @@ from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, evaluate, held_out, regress
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.lever.lines import Line
+from jaxuplift.rates.within import raking
 
 SMALL_LEVER = 1 / 6  # of the typical one: dividing by less would drown an average in noise
 # Below this, one population in two has under 3% of the place, which the learner cannot tell from
@@ -59,6 +61,11 @@ def fit_lever(
     )
     kept = xp.sqrt(xp.where(kept > _RIDGE, kept, 0))
     variance = rates.variance * xp.outer(kept, kept)[None]
+    if parameters.overall("is raked", lambda: bool(fixed.strata.codes and fixed.basis.size)):
+        factor = parameters.by_place(
+            "raking to the effects", lambda: _raked(within, variance, fixed)
+        )
+        variance = factor * variance
     spread = xp.sqrt(xp.maximum(diagonals(variance), 0))
     typical = parameters.overall("variance", lambda: mean(spread**2, weight))[None]
     score = ratio(within, xp.maximum(spread, _RIDGE * xp.sqrt(typical)))
@@ -103,6 +110,12 @@ def fit_lever(
     root = xp.sqrt(xp.maximum(overlap, LEAST_OVERLAP) * (1 - line.confounding.spent))
     variance = variance * root[:, :, None] * root[:, None]
     return lever_of(value, variance, overlap, typical > 0, weight, parameters)
+
+
+def _raked(within: Values, variance: Values, fixed: FixedEffects) -> Values:
+    """Columns of whole populations take more of the rates in some strata, and add in others."""
+    factor = raking(within, diagonals(variance), fixed.strata)
+    return xp.where(xp.any(fixed.basis != 0), factor, 1)
 
 
 def lever_of(

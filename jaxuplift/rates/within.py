@@ -49,7 +49,7 @@ def within_strata(
         blocks[:, -treatments:].reshape(len(blocks), -1, width), (features, level)
     )
     factor = parameters.by_place(
-        "raking", lambda: _raking(apart, diagonals(variance), strata, finest)
+        "raking", lambda: raking(apart, diagonals(variance), strata, finest)
     )
     return RowRates(
         pooled.centre + apart,
@@ -82,8 +82,8 @@ def _centred(
     )
 
 
-def _raking(apart: Values, variance: Values, strata: Factors, exact: int) -> Values:
-    """The factor on V that gives it the lever's mean square in each level of the other strata."""
+def raking(apart: Values, variance: Values, strata: Factors, exact: int | None = None) -> Values:
+    """The factor on V that gives it the lever's mean square in each level of the inexact strata."""
     factor = xp.ones(apart.shape)
     for j in range(len(strata.codes)):
         if j != exact:

@@ -28,9 +28,9 @@ class Pilot(NamedTuple):
     residual: Values  # ỹ - π̂ᵀf
 
 
-def gain(seen: Values | float, real: Values) -> Values:
+def gain(seen: Values | float, real: Values, largest: float = LARGEST_GAIN) -> Values:
     """The ratio of the first stage that the lever implies to the real one, within bounds."""
-    return ratio(seen, xp.clip(real, seen / LARGEST_GAIN, seen * LARGEST_GAIN))
+    return ratio(seen, xp.clip(real, seen / largest, seen * largest))
 
 
 def own_stage(rows: ResidualizedRows) -> FirstStageRows:

@@ -143,3 +143,20 @@ def test_halves_of_the_patents_give_the_joined_estimate(key):
     found = [*map(average, range(10))]
     assert max(one.upper - one.lower for one in found) < 1
     assert sum(one.lower < 0.45 < one.upper for one in found) >= 8
+
+
+def test_a_column_of_whole_populations_may_take_the_lever_of_some_strata(key):
+    """Only the first court's judges differ much, and their size explains that."""
+    rng = np.random.default_rng(0)
+    size = np.r_[0.0, 8, rng.normal(size=38)]
+    rate = 0.2 + 0.08 * size.clip(-1, 8) + rng.uniform(-0.08, 0.08, 40)
+
+    def table():
+        k = rng.integers(40, size=40_000)
+        return drawn(rng, rate[k], size[k], k=k, s=k // 2, size=size[k])
+
+    rows = residualized_rows(key, data_of(key, "rows", table(), table(), ["s"], ["size"]))
+    squares = pd.Series(rows.lever.value[:, 0] ** 2).groupby(rows.fixed.strata.codes[0])
+    np.testing.assert_allclose(
+        rows.lever.information[:, 0], squares.transform("mean"), rtol=0.1, atol=1e-5
+    )
