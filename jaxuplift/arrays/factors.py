@@ -148,6 +148,7 @@ class Factors(NamedTuple):
 
     def left_of(self, group: Values) -> Values:
         """At each row, what the fit leaves of a 1 in all rows of its group, and 0 elsewhere."""
+        group = row_codes(group[:, None])
         size = group_sums(self.weight, group, len(group))[group]
         return self._left(self.shares(group), ratio(self.weight, size), group)
 

@@ -24,6 +24,7 @@ class Stratum:
     name: Label
     levels: tuple[Label, ...] = dataclasses.field(default=(), repr=False)
     role: str = ""
+    has_rare_levels: bool = dataclasses.field(default=False, repr=False, compare=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Encoding:
     strata: tuple[Stratum, ...] = ()
     region: Label | None = None  # in a panel, the column of the populations
     tested: Label | None = None  # and any that marks the cells of the test
+    omits_small_groups: bool = False  # whether `fit_rates` has left out populations or levels
 
     @property
     def is_panel(self) -> bool:
@@ -61,6 +63,26 @@ class Encoding:
     def categories(self) -> list[list[int]]:
         """The flags of each categorical column, as positions among the features and controls."""
         return []
+
+    def rare_features(self) -> list[int]:
+        """The positions of those that too few rows have. No model uses them."""
+        return []
+
+    def pooled(self, x: Any) -> Any:
+        """Encoded features, with the rare ones at 0."""
+        if not (rare := self.rare_features()):
+            return x
+        return x * ~np.isin(np.arange(len(self.names)), rare)[None]
+
+    def anonymous(self) -> "Encoding":
+        """As it is saved. A stratum with rare levels lists none, and learns them anew."""
+        strata = (
+            dataclasses.replace(own, levels=(), has_rare_levels=False)
+            if own.has_rare_levels
+            else own
+            for own in self.strata
+        )
+        return dataclasses.replace(self, strata=tuple(strata))
 
     def by_name(self) -> bool:
         """Whether a frame's columns are matched by their names."""

@@ -19,6 +19,7 @@ from jaxuplift.arrays.values import as_columns, local, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.rarity import MIN_GROUP, levelled
 from jaxuplift.data.sampling import folds, seed_of, take
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.data.tables import SeparateLabels, check_complete
@@ -184,7 +185,9 @@ def _units(rows: Batch, are_doses: bool) -> tuple[Array, Array]:
 def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: float) -> Network:
     if given is None:
         table = local(data.outcome_table())
-        scaler = Scaler(*(part[:, : table.x.shape[1]] for part in fit_scaler(table.x, table.mass)))
+        x = levelled(data.encoding.pooled(table.x), table.mass)
+        fitted = fit_scaler(x, table.mass, MIN_GROUP)
+        scaler = Scaler(*(part[:, : table.x.shape[1]] for part in fitted))
         return perceptron(key, checks.tree_on_device(scaler), unit)
     if not callable(given):
         return Network(*given)

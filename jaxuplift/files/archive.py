@@ -18,6 +18,8 @@ import numpy as np
 from jaxuplift.answers.policies import Policy
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
+from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.rarity import MIN_GROUP, is_rare
 from jaxuplift.files.migrations import migrated, migrated_rates
 from jaxuplift.files.tags import TAGS, VERSION, tag_of
 from jaxuplift.files.validation import check_learned, check_rates
@@ -83,8 +85,7 @@ def _replacing(target: Path) -> Iterator[Any]:
 
 def _describe(value: Any, arrays: dict[str, Any]) -> Any:
     if tag := tag_of(value):
-        kept = dataclasses.replace(value, state=None) if isinstance(value, Model) else value
-        return {"type": tag, "fields": _describe(TAGS[tag].write(kept), arrays)["dict"]}
+        return {"type": tag, "fields": _describe(TAGS[tag].write(_kept(value)), arrays)["dict"]}
     if isinstance(value, jax.Array | np.ndarray | np.number):
         arrays[name := f"a{len(arrays)}"] = _portable(np.asarray(value))
         return {"array": name}
@@ -101,6 +102,31 @@ def _describe(value: Any, arrays: dict[str, Any]) -> Any:
         "Save its arrays with numpy.savez, such as model.alpha, or model.basis.params for a "
         "network, and rebuild it in code."
     )
+
+
+def _kept(value: Any) -> Any:
+    """What a file gets of an object of the library."""
+    if isinstance(value, Rates) and value.exposure:
+        raise ValueError(value.exposure)
+    if isinstance(value, Moments):
+        _refuse_small_populations(value)
+    if isinstance(value, Model):
+        return dataclasses.replace(value, state=None)
+    return value.anonymous() if isinstance(value, Encoding) else value
+
+
+def _refuse_small_populations(moments: Moments) -> None:
+    """Sums over a few rows give theirs away. Weights that are not whole tell no number of rows."""
+    for table, sums in moments.sums.items():
+        weight = np.asarray(sums.weight)
+        rows = weight.sum(axis=-2).reshape(-1, moments.groups)[0] if weight.ndim > 1 else weight
+        if not np.any(rows % 1) and (small := np.flatnonzero(is_rare(rows))).size:
+            labels = checks.show(moments.encoding.populations[k] for k in small)
+            raise ValueError(
+                f"These moments cannot be saved, since they could expose a person: in the {table}, "
+                f"the population(s) {labels} have under {MIN_GROUP} rows. Merge more rows first, "
+                "or call residualize, whose moments have no sums by population."
+            )
 
 
 def _portable(array: np.ndarray) -> np.ndarray:

@@ -66,6 +66,7 @@ _ENCODING = {
     "strata": (),
     "region": None,
     "tested": None,
+    "omits_small_groups": False,
 }
 _ROLES = {"controls": (), "control_names": (), "shared_names": None}
 
@@ -83,7 +84,7 @@ TAGS = {
     "frame_encoding": Tag(
         FrameEncoding, "names populations treated named columns", _ENCODING | _ROLES
     ),
-    "column": Tag(Column, "name kind levels fill origin flagged"),
+    "column": Tag(Column, "name kind levels fill origin flagged", {"rare": ()}),
     "gaussian": Tag(bases.GaussianBasis, "centers bandwidth"),
     "fourier": Tag(bases.FourierBasis, "frequencies phases origin bandwidth"),
     "linear": Tag(bases.LinearBasis, ""),

@@ -19,6 +19,7 @@ LIMIT = 4.0  # standard deviations, so that no row has much more leverage than t
 _LEVELS = (1 - np.cos(np.linspace(0, np.pi, 25))) / 2
 _KURTOSIS = (4.0, 7.0)  # between these, a column moves from standard scores to normal scores
 _OUTERMOST = 1e-3  # the normal score of a column's end is that of this tail probability
+_BEYOND = 1.5  # times the last segment: in a normal column, about where the sample's last row lies
 _NARROWEST = 8  # columns: fewer would save little arithmetic, and compile more programs
 
 
@@ -64,6 +65,8 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     heavy = xp.clip((kurtosis - _KURTOSIS[0]) / (_KURTOSIS[1] - _KURTOSIS[0]), 0, 1)[None]
     values = xp.clip((1 - heavy) * plain + heavy * normal, -LIMIT, LIMIT)
     parts = _with_unseen_flags(knots, values, x, weight)
+    if group_size > 1:
+        parts = _extended(*parts)
     width, dtype = round_width(x.shape[1]), jnp.result_type(float)
     return Scaler(*(widened(part, width).astype(dtype) for part in parts))
 
@@ -81,6 +84,18 @@ def _with_unseen_flags(
     return xp.where(unseen[None], steps, knots), xp.where(unseen[None], LIMIT * steps, values)
 
 
+def _extended(knots: Values, values: Values) -> tuple[Values, Values]:
+    """The outer two knots are the mean of one group. One moves out, to tell its rows apart."""
+    order = np.arange(len(knots))
+    is_end = np.isin(order, order[[0, -1]])[:, None]
+    inner, next_in = (np.clip(order, step, len(knots) - 1 - step) for step in (1, 2))
+    knots, values = (
+        xp.where(is_end, part[inner] + _BEYOND * (part[inner] - part[next_in]), part)
+        for part in (knots, values)
+    )
+    return knots, xp.clip(values, -LIMIT, LIMIT)
+
+
 def fit_columns(
     x: Values,
     weight: Values,
@@ -88,15 +103,22 @@ def fit_columns(
     group_size: int = 1,
     parameters: Parameters | None = None,
 ) -> tuple[Scaler, Columns]:
-    """The scaler and the scaled table. `linear` columns enter raw, and not as normal scores."""
+    """The scaler and the scaled table."""
+    scaler = (parameters or Parameters()).overall(
+        "scaler", lambda: linear_scaler(x, weight, linear, group_size)
+    )
+    return scaler, columns_of(scaler, x, linear)
 
-    def fitted() -> Scaler:
-        scaler = fit_scaler(x, weight, group_size)
-        return _only_standardising(scaler, linear, x, weight) if is_needed(linear) else scaler
 
-    scaler = (parameters or Parameters()).overall("scaler", fitted)
+def linear_scaler(x: Values, weight: Values, linear: Values, group_size: int) -> Scaler:
+    """`fit_scaler`, but the `linear` columns enter raw, and not as normal scores."""
+    scaler = fit_scaler(x, weight, group_size)
+    return _only_standardising(scaler, linear, x, weight) if is_needed(linear) else scaler
+
+
+def columns_of(scaler: Scaler, x: Values, linear: Values) -> Columns:
     z, varies = scaled(scaler, x)
-    return scaler, Columns(z, varies & ~widened(linear, z.shape[1]))
+    return Columns(z, varies & ~widened(linear, z.shape[1]))
 
 
 def _only_standardising(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
@@ -105,10 +127,12 @@ def _only_standardising(scaler: Scaler, chosen: Values, x: Values, weight: Value
     place = ratio(x - low[None], span[None])
     centre = mean(place, weight)
     spread = xp.sqrt(mean((place - centre[None]) ** 2, weight))
-    steps = np.linspace(0, 1, len(scaler.knots))[:, None]
+    # The ends lie a whole number of spreads from the mean, so that they are nobody's value.
+    reach = xp.ceil(ratio(xp.maximum(centre, 1 - centre), spread))
+    steps = np.linspace(-1, 1, len(scaler.knots))[:, None] * reach[None]
     linear: tuple[Values, Values] = (
-        low[None] + steps * span[None],
-        ratio(steps - centre[None], spread[None]),
+        low[None] + (centre[None] + steps * spread[None]) * span[None],
+        steps,
     )
     width = scaler.knots.shape[1]
     return Scaler(
@@ -141,11 +165,6 @@ def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values
     spread = xp.where(knots[-1:] > knots[:1], spread, 0)
     square = ratio(z - centre, spread) ** 2
     return ratio(values - centre, spread), xp.mean(square**2, axis=0)
-
-
-def narrowed(scaler: Scaler, columns: int) -> Scaler:
-    """The scaler of the first so many columns."""
-    return Scaler(*(widened(part[:, :columns], round_width(columns)) for part in scaler))
 
 
 def scaled(scaler: Scaler, x: Values) -> Columns:

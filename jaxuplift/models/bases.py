@@ -13,9 +13,12 @@ from jaxuplift.arrays.linalg import dot, mean
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, sample_of
+from jaxuplift.data.rarity import MIN_GROUP, stands_out
 from jaxuplift.data.tables import SeparateLabels, Table
 
 Basis = Any  # a callable pytree from rows by columns to rows by features
+# The rows among which a centre's group is found. Among more, groups are tighter but no more useful.
+_NEIGHBOURS = 4096
 
 
 def _rows(x: Any) -> Array:
@@ -182,7 +185,8 @@ def _default_bandwidth(spread: Array) -> Array:
 
 def _with_every_column(data: SeparateLabels) -> list[Table]:
     """The tables, but for a treatment table that lacks the extra features."""
-    return [t for t in data.tables().values() if t.x.shape[1] == len(data.encoding.names)]
+    tables = (t for t in data.tables().values() if t.x.shape[1] == len(data.encoding.names))
+    return [table._replace(x=data.encoding.pooled(table.x)) for table in tables]
 
 
 def _check_size(size: int) -> None:
@@ -190,10 +194,11 @@ def _check_size(size: int) -> None:
 
 
 def gaussian_basis(key: Array, data: Data, size: int = 100) -> GaussianBasis:
-    """A Gaussian basis on `size` rows of the data (or all, if fewer), drawn by weight.
+    """A Gaussian basis about `size` rows of the data (or all, if fewer), drawn by weight.
 
-    Each column's bandwidth is its standard deviation times `sqrt(2 * columns)`, the typical
-    distance between rows, so no unit or offset matters.
+    A centre is the mean of the 20 rows nearest to one, so that it is nobody's own. Each column's
+    bandwidth is its standard deviation times `sqrt(2 * columns)`, the typical distance between
+    rows, so no unit or offset matters.
 
     >>> ju.gaussian_basis(key, data, size=20)(data.outcomes.x[:3]).shape
     (3, 20)
@@ -206,15 +211,22 @@ def gaussian_basis(key: Array, data: Data, size: int = 100) -> GaussianBasis:
 
 @compiled("size")
 def _gaussian_basis(key: Array, tables: list[Table], size: int) -> GaussianBasis:
-    _, spread = _location_and_spread(tables)
+    x = jnp.concatenate([table.x for table in tables])
     mass = jnp.concatenate([table.mass / table.mass.mean() for table in tables])
     # The largest Gumbel scores are a weighted sample without replacement.
-    scores, rows = jax.lax.top_k(
-        jnp.log(mass) + jax.random.gumbel(key, mass.shape, jnp.float32), size
-    )
-    centers = jnp.concatenate([table.x for table in tables])[
-        jnp.where(scores > -jnp.inf, rows, rows[0])
-    ]
+    draws = jnp.log(mass) + jax.random.gumbel(key, mass.shape, jnp.float32)
+    scores, rows = jax.lax.top_k(draws, min(max(size, _NEIGHBOURS), len(x)))
+    counts = scores > -jnp.inf
+    drawn = x[jnp.where(counts, rows, rows[0])]
+
+    usual = jnp.quantile(drawn, 0.5, axis=0, method="lower")
+    marks = jnp.stack([stands_out(table.x, usual, table.mass) for table in tables]).any(axis=0)
+    spread = jnp.where(marks, jnp.inf, _location_and_spread(tables)[1])
+    offsets = (drawn - usual[None]) * ~marks[None]
+    z = offsets / spread[None]
+    nearness = dot(2 * z[:size], z.T) - jnp.where(counts, jnp.sum(z**2, axis=1), jnp.inf)[None]
+    _, group = jax.lax.top_k(nearness, min(MIN_GROUP, len(drawn)))
+    centers = usual[None] + jax.vmap(mean)(offsets[group], 1.0 * counts[group])
     return GaussianBasis(centers, _default_bandwidth(spread))
 
 

@@ -49,7 +49,7 @@ class History(NamedTuple):
 class Scope(NamedTuple):
     """Where a model from `fit` has the support of data."""
 
-    lowest: Values  # of each column, in the outcome table
+    lowest: Values  # of each column in the outcome table, or a little beyond
     highest: Values
     basis: Basis  # with `alpha`, the chance that the uplift is not identified at x
     alpha: Values
@@ -179,7 +179,8 @@ def checked_rows(model: Model, x: Any) -> Values:
 def predict_rows(model: Model, x: Values) -> Values:
     """The uplift of encoded rows, as rows by treatments."""
     alpha = local(model.alpha).reshape(len(model.encoding.treatments), -1)
-    uplift = combine(model.basis, xp.where(local(model.status) == Status.OK, alpha, np.nan), x)
+    alpha = xp.where(local(model.status) == Status.OK, alpha, np.nan)
+    uplift = combine(model.basis, alpha, model.encoding.pooled(x))
     limit = np.inf if model.limit is None else local(model.limit)
     return xp.clip(uplift, -limit, limit)
 

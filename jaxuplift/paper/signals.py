@@ -43,7 +43,7 @@ def sources(data: SeparateLabels) -> tuple[dict[str, Source], Layout]:
     check_data(data)
     doses = data.encoding.kind == "doses"
     if on_lever(data):
-        outcomes = Source(data.outcome_table(), data.annex("outcomes"))
+        outcomes = _source(data, "outcomes", data.outcome_table())
         return dict.fromkeys(TABLES, outcomes), Layout(1, doses)
     if data.encoding.strata:
         raise ValueError("Raw labels compare populations across strata. Call residualize first.")
@@ -54,8 +54,12 @@ def sources(data: SeparateLabels) -> tuple[dict[str, Source], Layout]:
             "Raw labels need treatment rows with every feature. For fitted rates or "
             "extra_features, call residualize first."
         )
-    found = {name: Source(table, data.annex(name)) for name, table in data.tables().items()}
+    found = {name: _source(data, name, table) for name, table in data.tables().items()}
     return found, Layout(len(data.encoding.populations), doses)
+
+
+def _source(data: SeparateLabels, name: str, table: Table) -> Source:
+    return Source(table._replace(x=data.encoding.pooled(table.x)), data.annex(name))
 
 
 def residualized(data: SeparateLabels) -> tuple[str, ...]:

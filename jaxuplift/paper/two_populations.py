@@ -14,6 +14,7 @@ from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.inputs import inputs
+from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.status import Status
 from jaxuplift.data.tables import SeparateLabels, Table, check_complete
@@ -23,7 +24,6 @@ from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
 from jaxuplift.models.learned import Features, Scaler
 from jaxuplift.models.model import Model, check_model, predict_rows
 from jaxuplift.paper.loss import LossRows
-from jaxuplift.rates.fitting import MIN_GROUP
 from jaxuplift.uplift.baseline import fit_baseline
 from jaxuplift.uplift.leaks import refuse_leak
 from jaxuplift.uplift.rows import FEWEST_ROWS

@@ -1,5 +1,6 @@
 """Fitted rates, carried to the rows of a table."""
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -128,4 +129,7 @@ def rates_at_outcomes(
 ) -> RatesAtRows:
     annex, shared = local(data.annex("outcomes")), data.encoding.shared_columns()
     x = rows.x if shared == [*range(rows.x.shape[1])] else rows.x[:, np.array(shared, int)]
+    # A file lists no levels of a stratum that it does not need, so the data have their own.
+    encoding = dataclasses.replace(rates.encoding, strata=data.encoding.strata)
+    rates = dataclasses.replace(rates, encoding=encoding)
     return rates_at(rates, rows._replace(x=x), annex.cell, annex.known, parameters)

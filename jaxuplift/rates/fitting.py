@@ -13,6 +13,7 @@ from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.data.printing import aligned, html_table, html_text
+from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
@@ -36,7 +37,6 @@ from jaxuplift.rates.saved import (
 from jaxuplift.rates.support import fit_support
 from jaxuplift.rates.units import fit_units, units_of
 
-MIN_GROUP = 20  # rows: the rates hold no value that fewer stand behind
 PRINTED_POPULATIONS = 20
 
 
@@ -58,6 +58,8 @@ class Rates:
     first_stage: FirstStage
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     units: Units | None = None
+    # Why a file of these would expose a person, if it would. `save` then refuses.
+    exposure: str = dataclasses.field(default="", metadata={"static": True})
 
     def owners(self) -> Values:
         """The population of each group of the errors."""

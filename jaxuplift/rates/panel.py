@@ -15,6 +15,7 @@ from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.arrays.values import Values, as_columns, each, local
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import STRONGEST
 from jaxuplift.data.tables import SeparateLabels
@@ -22,7 +23,7 @@ from jaxuplift.learner.problem import CAPACITY, FOLDS
 from jaxuplift.learner.regression import Effort, Regression, regress
 from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.rates.errors import cell_covariances
-from jaxuplift.rates.fitting import MIN_GROUP, Rates
+from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import (
     CellRates,
     FirstStage,

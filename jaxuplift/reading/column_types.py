@@ -1,5 +1,6 @@
 """What a column is, judged from its contents in each table."""
 
+import dataclasses
 import re
 from collections.abc import Mapping
 
@@ -7,12 +8,12 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import fold
+from jaxuplift.data.rarity import MIN_GROUP, is_rare
 from jaxuplift.data.status import warn
 from jaxuplift.reading.columns import Column, is_plain_number
 from jaxuplift.reading.series import NUMERAL, Contents
 
 MAX_LEVELS = 1_000
-_MANY_LEVELS = 100  # in a control: more than there are states or weeks of the year
 _AS_STRATA = "If populations are to be compared within its levels, pass it as strata=."
 _IDENTIFIER = re.compile(r"(?i:(^|[_ .])(id|key|index|uuid)$)|[a-z]I[dD]$|^Unnamed: |^$")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -48,7 +49,10 @@ def learn(
         column = _category(name, list(texts.values()), "category" in kinds, cells, listed_in)
         if not cells:  # matching rows to cells says more
             _warn_of_missed_levels(column, texts)
-        return column
+        counts = [texts[table].level_rows() for table in _of_people(tables, cells)]
+        rows = np.array([[own[fold(level)] for level in column.levels] for own in counts])
+        rare = np.flatnonzero(is_rare(rows).any(axis=0)) if counts else np.zeros(0, int)
+        return dataclasses.replace(column, rare=tuple(rare.tolist()))
     if len(kinds) > 1:
         listed = " but ".join(f"{c.kind} in {table} {c.examples()}" for table, c in tables.items())
         raise ValueError(
@@ -64,11 +68,32 @@ def learn(
             f"Column {name!r} looks like an identifier: {checks.show(present[:7].tolist())}. Drop "
             "it, or if it is a feature, name it in features=."
         )
-    # Ten digits are enough, and spare the fill the last bit of a CSV reader's rounding.
-    median = float(np.median(present))
-    fill = float(f"{median:.10g}") if median % 1 else median
+    is_nearly_empty = any(
+        is_rare(rows := np.sum(~np.isnan(tables[table].values)))
+        and 2 * rows < len(tables[table].values)
+        for table in _of_people(tables, cells)
+    )
+    fill = 0.0 if is_nearly_empty and len(present) < MIN_GROUP else _middle(present)
     origin = fill if abs(fill) > _SWAMPING_OFFSET * present.std() > 0 else 0.0
-    return Column(name, next(iter(kinds), "number"), (), fill, origin, bool(np.isnan(values).any()))
+    kind, flagged = next(iter(kinds), "number"), bool(np.isnan(values).any())
+    return Column(name, kind, (), fill, origin, flagged, (0,) * is_nearly_empty)
+
+
+def _of_people(tables: Mapping[str, Contents], cells: bool) -> list[str]:
+    """The tables whose rows may be people, which a report's are not."""
+    return [table for table in tables if not (cells and table == "treatments")]
+
+
+def _middle(values: np.ndarray) -> float:
+    """The median, if the values about it repeat. Or else it is somebody's, so take their mean."""
+    middle = float(np.median(values))
+    if len(values) >= MIN_GROUP:
+        first = (len(values) - MIN_GROUP) // 2
+        group = np.partition(values, [first, first + MIN_GROUP - 1])[first : first + MIN_GROUP]
+        if 2 * len(np.unique(group)) > MIN_GROUP:
+            middle += np.mean(group - middle)
+    # Ten digits are enough, and spare the fill the last bit of a CSV reader's rounding.
+    return float(f"{middle:.10g}") if middle % 1 else float(middle)
 
 
 def _leave_out(listed_in: str | None) -> str:
@@ -113,9 +138,7 @@ def _category(
             f"{len(levels):,} different values (the limit is {MAX_LEVELS:,}, or half the rows), "
             f"such as {checks.show(levels)}. {_leave_out(listed_in)}, or convert it. {_AS_STRATA}"
         )
-    if listed_in == "controls=" and len(levels) > _MANY_LEVELS:
-        warn(f"The control {name!r} has {len(levels):,} levels, a column each. {_AS_STRATA}")
-    elif mostly(_DATE) or mostly(NUMERAL):
+    if mostly(_DATE) or mostly(NUMERAL):
         kind = "whole numbers" if whole else "dates"
         remedy = "Read it as numbers" if whole else "Parse it, giving its format"
         warn(

@@ -14,6 +14,7 @@ from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, unused
+from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.status import warn
 from jaxuplift.reading.series import Contents, as_frame, read
 
@@ -32,12 +33,23 @@ class Column:
     fill: float = 0.0
     origin: float = 0.0  # subtracted, where the offset would swamp the variation in float32
     flagged: bool = False  # whether a last flag marks empty cells, or levels that are not listed
+    rare: tuple[int, ...] = ()  # among its names, those that too few rows have
+    others_count_as: int | None = None  # while rates are fitted: the flag of levels not listed
 
     def names(self) -> list[str]:
         if self.kind == "category":
             flags = [f"{self.name}={v}" if v else f"{self.name} is empty" for v in self.levels]
             return flags + [f"{self.name} is other"] * self.flagged
         return [self.name] + [f"{self.name} is empty"] * self.flagged
+
+    def anonymous(self) -> "Column":
+        """With made-up names in the places of the rare levels."""
+        if self.kind != "category" or not self.rare:
+            return self
+        common = [level for i, level in enumerate(self.levels) if i not in self.rare]
+        made_up = {i: unused(f"rare level {n + 1}", common) for n, i in enumerate(self.rare)}
+        levels = tuple(made_up.get(i, level) for i, level in enumerate(self.levels))
+        return dataclasses.replace(self, levels=levels)
 
     def encode(self, contents: Contents, table: str, out: np.ndarray, quiet: bool = False) -> None:
         """Write the column's numbers into rows by names of zeros."""
@@ -69,12 +81,16 @@ class Column:
     def positions(self, contents: Contents, table: str, quiet: bool = False) -> np.ndarray:
         position = {fold(level): i for i, level in enumerate(self.levels)}
         unseen = [text for text in contents.texts if fold(text) not in position]
+        if unseen and self.rare:  # a saved column no longer knows its rare levels
+            rows = contents.level_rows()
+            unseen = [text for text in unseen if not is_rare(rows[fold(text)])]
         if unseen and not (self.flagged or quiet):
             warn(
                 f"Column {self.name!r} has the new level(s) {checks.show(unseen)} in {table}. "
                 "They count as none of the known levels."
             )
         other = len(self.levels) if self.flagged else -1
+        other = other if self.others_count_as is None else self.others_count_as
         return np.array([position.get(fold(text), other) for text in contents.texts], int)[
             contents.values
         ]
@@ -154,7 +170,19 @@ class FrameEncoding(Encoding):
         # Fill values that no cell needed do not change what a column means.
         if all(c.kind == "number" and not c.flagged and not c.origin for c in self.columns):
             return self.names
-        return tuple(c if c.flagged else dataclasses.replace(c, fill=0.0) for c in self.columns)
+        columns = (column.anonymous() for column in self.columns)
+        return tuple(c if c.flagged else dataclasses.replace(c, fill=0.0) for c in columns)
+
+    def rare_features(self) -> list[int]:
+        starts = np.cumsum([0, *(len(column.names()) for column in self.columns)]).tolist()
+        return [start + i for start, c in zip(starts, self.columns, strict=False) for i in c.rare]
+
+    def anonymous(self) -> Encoding:
+        plain: Any = super().anonymous()
+        if not any(column.rare for column in self.columns + self.controls):
+            return plain
+        parts = self.columns, self.controls, self.shared(self.columns + self.controls)
+        return plain.with_columns(*([column.anonymous() for column in own] for own in parts))
 
     def sources(self) -> tuple[str, ...]:
         return tuple(c.name for c in self.columns + self.controls for _ in c.names())

@@ -12,11 +12,12 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, name_key
 from jaxuplift.data.large import LargeData
+from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import TABLES, SeparateLabels, with_assignment
 from jaxuplift.data.treatments import declared
 from jaxuplift.engines.choice import lazy_table
-from jaxuplift.rates.fitting import MIN_GROUP, Rates
+from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.building import RawTable, build, check_encoding
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device

@@ -24,6 +24,7 @@ from jaxuplift.data.labels import (
 from jaxuplift.data.status import warn
 
 DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
+_MOST_OMITTED = 2 / 3  # a file leaves out under half of its own table's rows
 
 
 class Given(NamedTuple):
@@ -60,11 +61,13 @@ def label_codes(
     *,
     of_cells: bool,
     of_report: bool,
+    may_lack: bool = False,
 ) -> tuple[tuple[Label, ...], list[Any]]:
     """The labels, and each table's rows as positions among them, or -1 if dropped.
 
     A report `of_cells` may lack populations, whose rows then simply have no treatment data. The
-    last column is `of_report` if that is given itself, and not as fitted rates.
+    last column is `of_report` if that is given itself, and not as fitted rates. The `known`
+    labels `may_lack` those of small groups, which a file has left out.
     """
     arrays = [checks.flat(*column) for column in columns]
     if is_traced(arrays):
@@ -78,6 +81,7 @@ def label_codes(
     extra = unique(label for table in tables for label in beyond(table.labels, labels))
     # Where each side has labels that the other lacks, they are more likely spelled differently.
     suppressed = of_cells and len(np.unique(codes[0][codes[0] >= 0])) == len(labels)
+    suppressed = suppressed or (may_lack and bool(lacking < _MOST_OMITTED))
     if len(labels) < kind.fewest or (
         extra and not suppressed and (len(labels) == 2 or lacking >= DROPPABLE)
     ):

@@ -1,5 +1,6 @@
 """The contents of a data frame's columns, whichever library holds it."""
 
+import collections
 import datetime
 import decimal
 import numbers
@@ -111,11 +112,14 @@ class Contents(NamedTuple):
             return self
         return Contents("date", _days([iso_moment(text) for text in self.texts])[self.values])
 
+    def level_rows(self) -> collections.Counter[str]:
+        found: collections.Counter[str] = collections.Counter()
+        for text, rows in zip(self.texts, np.bincount(self.values).tolist(), strict=False):
+            found[fold(text)] += rows
+        return found
+
     def level_shares(self) -> dict[str, float]:
-        shares: dict[str, float] = {}
-        for text, rows in zip(self.texts, np.bincount(self.values), strict=True):
-            shares[fold(text)] = shares.get(fold(text), 0) + rows / len(self.values)
-        return shares
+        return {level: rows / len(self.values) for level, rows in self.level_rows().items()}
 
 
 def read(series: nw.Series) -> Contents:

@@ -14,6 +14,7 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.data.inputs import placed
 from jaxuplift.data.labels import positions
+from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
 from jaxuplift.reading.keys import positions_among, row_keys
@@ -60,11 +61,20 @@ def strata_codes(
         kind = Kind(f"{stratum.name!r} level", 1, checks.MAX_STRATUM_LEVELS)
         given = [own[j] for own in columns.values()]
         known = () if is_new else stratum.levels
-        levels, rows = label_codes(given, known, kind, of_cells=of_cells, of_report=of_report)
+        levels, rows = label_codes(
+            given,
+            known,
+            kind,
+            of_cells=of_cells,
+            of_report=of_report,
+            may_lack=encoding.omits_small_groups,
+        )
         if stratum.role == "period":
             order = np.argsort(positions(levels, stratum.levels))
             rank = np.append(np.argsort(order), -1)
             levels, rows = tuple(levels[i] for i in order), [rank[own] for own in rows]
+        if not known and stratum.role != "period":
+            stratum = dataclasses.replace(stratum, has_rare_levels=_has_rare(rows, of_report))
         strata.append(dataclasses.replace(stratum, levels=levels))
         codes.append(rows)
     tables = [np.column_stack(own) for own in zip(*codes, strict=True)]
@@ -81,6 +91,12 @@ def strata_codes(
     effective = [stratum.role != "redundant" for stratum in strata]
     tables = [np.maximum(table[:, effective], 0) for table in tables]
     return dataclasses.replace(encoding, strata=tuple(strata)), populations, tables
+
+
+def _has_rare(tables: list[np.ndarray], of_report: bool) -> bool:
+    """Whether too few rows of a table have some level. A report's rows are not people."""
+    of_people = tables[:-1] if of_report else tables
+    return any(is_rare(np.bincount(rows[rows >= 0])).any() for rows in of_people)
 
 
 def _check_homes(

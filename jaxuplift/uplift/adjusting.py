@@ -15,7 +15,6 @@ from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, widened
-from jaxuplift.models.learned import Scaler
 from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared, without_effects
 from jaxuplift.panels.grid import Grid, grid_of
 from jaxuplift.panels.levels import levels
@@ -37,7 +36,6 @@ class Adjusted(NamedTuple):
     y: np.ndarray
     outcome: np.ndarray
     treatment: np.ndarray
-    scaler: Scaler
     columns: Columns
     fold: np.ndarray
     slope_errors: np.ndarray
@@ -133,7 +131,7 @@ def adjusted_for_features(
             is_control & population_columns(rows._replace(population=grid.cell), grid.size.size)
         ),
     )
-    scaler, columns = fit_columns(rows.x, rows.weight, described | prices, parameters=parameters)
+    columns = fit_columns(rows.x, rows.weight, described | prices, parameters=parameters)[1]
     columns = columns._replace(
         nonlinear=columns.nonlinear | widened(prices & ~described, columns.z.shape[1])
     )
@@ -169,9 +167,7 @@ def adjusted_for_features(
     outcome = outcome - np.sum(lines[:, :-1] * z[:, of_people], axis=1) - lines[:, -1]
     weight = np.asarray(rows.weight)
     errors = parameters.unkept(lambda: untested.slope_errors(y))
-    return Adjusted(
-        grid, weight, rates, y, outcome, treatment - centre, scaler, columns, fold, errors
-    )
+    return Adjusted(grid, weight, rates, y, outcome, treatment - centre, columns, fold, errors)
 
 
 def row_rates(

@@ -21,7 +21,7 @@ from jaxuplift.models.model import Model, Report, Scope
 from jaxuplift.uplift.covariance import pointwise_covariance
 from jaxuplift.uplift.crossfit import CrossFit, outcome_range
 from jaxuplift.uplift.doubts import warn_of_doubts
-from jaxuplift.uplift.rows import feature_columns, policy_gap
+from jaxuplift.uplift.rows import policy_gap
 from jaxuplift.uplift.sources import STAGES, fit_nuisances
 
 _LARGEST_POWER = 40  # of two, in the coefficients: float32 then holds their covariance
@@ -32,6 +32,7 @@ _VARIES = 2.5  # standard errors by which held-out rows must favour the fitted s
 # than these mark no place: they are the tail of the lever's own error.
 _SCOPE_EFFORT = Effort(kernel_steps=3, max_rules=6, search_rows=2**13)
 _FEWEST_UNKNOWN = 10
+_LEAST_REACH = 1 / 8  # of half a column's range: a nearer end would tell a little of the last rows
 
 
 def fit(key: Array, data: Data, *, progress: bool = True) -> Model:
@@ -65,7 +66,7 @@ def fit(key: Array, data: Data, *, progress: bool = True) -> Model:
 
 def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
     regressions = fitted.pilot.regressions
-    scaler, columns = feature_columns(fitted.rows, data)
+    scaler, columns = fitted.rows.scaler, fitted.rows.features
     alpha = regressions.coefficients.mean(axis=1)
     covariance, freedom = pointwise_covariance(fitted, columns, data)
     sound = xp.isfinite(alpha).all() & xp.isfinite(fitted.rows.weight).all()
@@ -123,8 +124,7 @@ def _scope(
 ) -> Scope:
     """Carry what the outcome rows show about identification over to any x."""
     x, weight = local((data.outcome_table().x, data.outcome_table().mass))
-    x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
-    ends, unknown = (x.min(axis=0), x.max(axis=0)), 1.0 * ~fitted.rows.identified
+    ends, unknown = _coarse_ends(scaler, x, weight), 1.0 * ~fitted.rows.identified
     unknown = unknown * (xp.sum(unknown * (weight > 0)[:, None], axis=0) >= _FEWEST_UNKNOWN)[None]
     if not is_needed(unknown):
         return Scope(*ends, ConstantBasis(), xp.zeros((unknown.shape[1], 1)), freedom)
@@ -135,6 +135,23 @@ def _scope(
 
     found = each(learned, unknown.T)
     return Scope(*ends, _basis(scaler, found.terms), found.coefficients.mean(axis=1), freedom)
+
+
+def _coarse_ends(scaler: Scaler, x: Values, weight: Values) -> tuple[Values, Values]:
+    """Each column's range, widened to ends that are nobody's value.
+
+    From the middle knot, the distance to the outer knots grows by steps of √2 until it holds all.
+    A column that the model does not use, although it varies, has no ends.
+    """
+    x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
+    knots = scaler.knots[:, : x.shape[1]]
+    middle, unit = knots[len(knots) // 2], (knots[-1] - knots[0]) / 2
+
+    def reach(distance: Values) -> Values:
+        steps = xp.ceil(2 * xp.log2(xp.maximum(ratio(distance, unit), _LEAST_REACH)))
+        return xp.where((unit == 0) & (distance > 0), np.inf, unit * 2 ** (steps / 2))
+
+    return middle - reach(middle - x.min(axis=0)), middle + reach(x.max(axis=0) - middle)
 
 
 def _report(fitted: CrossFit, columns: Columns, alpha: Values, data: SeparateLabels) -> Report:

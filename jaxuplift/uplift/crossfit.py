@@ -24,7 +24,6 @@ from jaxuplift.uplift.rows import (
     ResidualizedRows,
     Tick,
     cross_sectional_rows,
-    feature_columns,
 )
 
 
@@ -53,7 +52,7 @@ def rows_of(
 
 def fit_uplift(rows: ResidualizedRows, data: SeparateLabels) -> tuple[ResidualizedRows, Pilot]:
     """The held-out uplift, and the rows with any fixed effects fitted beside it."""
-    columns, two_valued = feature_columns(rows, data)[1], xp.isfinite(outcome_range(data))
+    columns, two_valued = rows.features, xp.isfinite(outcome_range(data))
     if rows.panel is not None:
         return fit_panel_pilot(rows, columns, two_valued)
     pilot = fit_pilot(rows, columns, two_valued)

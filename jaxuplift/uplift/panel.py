@@ -26,7 +26,7 @@ from jaxuplift.panels.grid import has_rate
 from jaxuplift.panels.two_way import TwoWay
 from jaxuplift.uplift.adjusting import Adjusted, plain_effects
 from jaxuplift.uplift.pilot import Pilot, fit_pilot, gain
-from jaxuplift.uplift.rows import LEVER_SEED, ResidualizedRows, Tick
+from jaxuplift.uplift.rows import LEVER_SEED, ResidualizedRows, Tick, fit_features
 
 _FIRST_STAGE = Effort(kernel_steps=3, max_rules=4, search_rows=CAPACITY)
 
@@ -59,6 +59,7 @@ def panel_rows(
         instrument * (weight > 0)[:, None], treatment, adjusted, lever_fold, parameters
     )
     own_bias, constant = factor[:, :, None] * own_bias, np.ones((len(weight), 1))
+    scaler, features = fit_features(rows, data.encoding, parameters)
     tick()
     return ResidualizedRows(
         rates=rates.fitted,
@@ -74,7 +75,8 @@ def panel_rows(
         label=within("effects on the outcome", adjusted.outcome),
         weight=weight,
         fold=adjusted.fold,
-        scaler=adjusted.scaler,
+        scaler=scaler,
+        features=features,
         columns=adjusted.columns,
         fixed=parameters.unkept(mean_only),
         taper=None,

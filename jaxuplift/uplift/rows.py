@@ -10,12 +10,14 @@ from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.threads import concurrently
 from jaxuplift.arrays.values import Values, local, xp
+from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, placed, population_columns, separating_columns
+from jaxuplift.data.rarity import MIN_GROUP, levelled
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.confounding import NO_CONFOUNDING, Confounding
 from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import Columns, fit_columns, narrowed, round_width, widened
+from jaxuplift.learner.scaling import Columns, columns_of, fit_columns, linear_scaler
 from jaxuplift.lever.centring import Lever, fit_lever
 from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows, left_of_own_rate
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
@@ -52,7 +54,8 @@ class ResidualizedRows(NamedTuple):
     label: Values  # ỹ = y - E[y | x]
     weight: Values  # the rows' counts, or 0 where they are not covered
     fold: Values
-    scaler: Scaler
+    scaler: Scaler  # the model's
+    features: Columns  # what that gives
     columns: Columns  # features and controls; those of whole populations enter only linearly
     fixed: FixedEffects
     taper: Taper | None  # with strata
@@ -104,7 +107,8 @@ def cross_sectional_rows(
     tick()
 
     described = parameters.overall("described", lambda: population_columns(rows, count))
-    scaler, columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)
+    columns = fit_columns(rows.x, rows.weight, described, parameters=parameters)[1]
+    scaler, features = fit_features(rows, encoding, parameters)
     fixed = parameters.unkept(lambda: fixed_effects(columns.z, described, covered, encoding))
     lever_fold, fold = (folds(own, data, "outcomes", FOLDS) for own in (LEVER_SEED, seed))
 
@@ -161,6 +165,7 @@ def cross_sectional_rows(
         weight=weight,
         fold=fold,
         scaler=scaler,
+        features=features,
         columns=columns,
         fixed=fixed,
         taper=taper,
@@ -191,13 +196,17 @@ def effects_on(z: Values, label: Values, fixed: FixedEffects) -> Values:
     return fixed.fitted(label - dot(z, slopes))
 
 
-def feature_columns(rows: ResidualizedRows, data: SeparateLabels) -> tuple[Scaler, Columns]:
-    """The scaler and the columns of the features alone, without the controls."""
-    size = len(data.encoding.names)
-    if not data.encoding.control_names:
-        return rows.scaler, rows.columns
-    parts = (widened(part[..., :size], round_width(size)) for part in rows.columns)
-    return narrowed(rows.scaler, size), Columns(*parts)
+def fit_features(
+    rows: Inputs, encoding: Encoding, parameters: Parameters
+) -> tuple[Scaler, Columns]:
+    """The features alone, as a model sees them. It may be saved, so it has nothing that is rare."""
+    size = len(encoding.names)
+    x, described = encoding.pooled(rows.x[:, :size]), parameters.of_table["described"][:size]
+    scaler = parameters.overall(
+        "scaler of the features",
+        lambda: linear_scaler(levelled(x, rows.weight), rows.weight, described, MIN_GROUP),
+    )
+    return scaler, columns_of(scaler, x, described)
 
 
 def policy_gap(rows: ResidualizedRows) -> Values:

@@ -74,16 +74,18 @@ def test_the_file_holds_nobodys_value_and_no_rare_level(path):
     assert not np.isin(np.float32(fills), values).any()
 
 
-def test_a_heavy_row_does_not_decide_a_knot(key):
+def test_a_heavy_row_does_not_decide_a_knot(key, tmp_path):
     ads = ADS[:800].assign(w=np.where(ADS.index[:800] % 100 == 1, 20.0, 1.0))
     knots = np.asarray(ju.fit_rates(key, build(None, ads, weight="w")).model.scaler.knots)
     assert not np.isin(ads.b.to_numpy(np.float32), knots).any()
-    with warns("not identified"), warns("can expose a person"):
-        ju.fit_rates(key, build(None, ads.assign(w=ads.w.mask(ads.index == 1, 200)), weight="w"))
+    with warns("not identified"):
+        heavy = ads.assign(w=ads.w.mask(ads.index == 1, 200))
+        rates = ju.fit_rates(key, build(None, heavy, weight="w"))
+    with pytest.raises(ValueError, match=r"could expose a person.*cap their weights"):
+        ju.save(tmp_path / "rates.npz", rates)
 
 
 @pytest.mark.parametrize("rest", [np.nan, 0.0])
-@pytest.mark.filterwarnings("ignore:Column 'b' has under 20 values")
 def test_the_file_is_the_same_whatever_a_nearly_empty_column_holds(key, rest, tmp_path):
     for value in (41_000.5, 77.25):
         ads = ADS[:800].assign(b=np.where(ADS.index[:800] == 7, value, rest))
@@ -117,11 +119,6 @@ def test_printed_rates_give_the_first_stage(path):
 def test_a_feature_that_the_outcomes_lack_is_an_error_with_its_remedy(path):
     with pytest.raises(ValueError, match=r"'city'.*features="):
         ju.from_frames(SALES.drop(columns="city"), ju.load(path), outcome="y", population="k")
-
-
-def test_a_population_of_few_rows_is_reported(key):
-    with warns(r"fewer than 20 rows, such as \[2\]"):
-        ju.fit_rates(key, build(None, ADS.assign(k=ADS.k.mask(ADS.index < 9, 2))))
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ from jaxuplift.rates.saved import panel_rates_at
 from tests.helpers import ROOT, finish, labels, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
-SECOND, THIRD = (Path(__file__).parent / f"format_{version}" for version in (2, 3))
+SECOND, THIRD, FOURTH = (Path(__file__).parent / f"format_{version}" for version in (2, 3, 4))
 SAMPLES = sorted(Path(__file__).parent.glob("format_*/*.npz"))
 
 
@@ -172,6 +172,20 @@ def test_rates_with_strata_keep_their_meaning(monkeypatch):
     assert relative(found.own_bias[:, 0, 0], wanted.own_bias.to_numpy()) < 1e-3
 
 
+def test_files_of_format_4_keep_their_meaning(monkeypatch):
+    double_constants(monkeypatch, learner, rate_fits)
+    wanted = pd.read_csv(FOURTH / "rates.csv")
+    data = ju.from_frames(wanted, ju.load(FOURTH / "rates.npz"), "own", population="k")
+    found = rates_at_outcomes(jax.device_get(data.rates), data, inputs(data, "outcomes"))
+    assert relative(found.rates.own[:, 0], wanted.own.to_numpy()) < 1e-3
+    assert relative(found.left, wanted.left.to_numpy()) < 1e-3
+    assert relative(found.shares[:, 0], wanted.share.to_numpy()) < 1e-3
+    jobs = pd.DataFrame({"job": ["archbishop", "clerk", "nurse"]})
+    np.testing.assert_allclose(
+        ju.predict(ju.load(FOURTH / "model.npz"), jobs), [0.7337, 0.9844, 2.048], rtol=1e-3
+    )
+
+
 def test_rates_of_a_panel_keep_their_meaning(monkeypatch):
     double_constants(monkeypatch, learner, rate_fits)
     wanted = pd.read_csv(THIRD / "panel.csv")
@@ -207,7 +221,7 @@ def test_a_released_file_is_saved_again_whole_and_in_the_newest_format(tmp_path,
     wanted = ju.load(path)
     ju.save(tmp_path / "again.npz", wanted)
     header = header_of(tmp_path / "again.npz")
-    assert (header["version"], header["value"]["type"]) == (3, header_of(path)["value"]["type"])
+    assert (header["version"], header["value"]["type"]) == (4, header_of(path)["value"]["type"])
     jax.tree.map(np.testing.assert_array_equal, ju.load(tmp_path / "again.npz"), wanted)
 
 

@@ -110,9 +110,10 @@ def test_a_rare_level_that_one_table_lacks_is_dropped():
     assert np.count_nonzero(data.outcomes.weight) == len(outcomes) - 5
 
 
-def test_a_file_warns_of_few_rows_in_a_stratum(key):
-    with warns("fewer than 20 rows in a stratum"):
-        ju.fit_rates(key, within_courts(None, TREATMENTS, ["court", "year"]))
+def test_a_file_pools_a_population_over_strata_in_which_it_has_few_rows(key):
+    data = within_courts(None, TREATMENTS, ["court", "year"])
+    before, after = (own.encoding.strata[1].role for own in (data, ju.fit_rates(key, data)))
+    assert (before, after) == ("crossed", "additive")
 
 
 def test_the_limits_are_refused(monkeypatch):
@@ -126,14 +127,12 @@ def test_the_limits_are_refused(monkeypatch):
         within_courts(OUTCOMES, TREATMENTS)
 
 
-def test_a_column_of_many_levels_is_pointed_to_strata():
+def test_a_column_of_too_many_levels_is_pointed_to_strata():
     def with_units(count):
         return [
             t.assign(unit=[f"u{i % count}" for i in range(len(t))]) for t in (OUTCOMES, TREATMENTS)
         ]
 
-    with warns("'unit' has 120 levels.*strata="):
-        build(*with_units(120), features=[], controls=["unit"])
     with pytest.raises(ValueError, match=r"'unit' looks like an identifier.*strata="):
         build(*with_units(1100), features=[], controls=["unit"])
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from jaxuplift.arrays.tally import Tally, tally
 from jaxuplift.data import checks
-from jaxuplift.rates.fitting import MIN_GROUP
+from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.reading.column_types import MAX_LEVELS
 from jaxuplift.reading.large.passes import Rows
 from jaxuplift.reading.large.words import (

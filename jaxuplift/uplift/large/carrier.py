@@ -12,7 +12,7 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.regression import Regression, out_of_fold
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.crossfit import rows_of
-from jaxuplift.uplift.rows import ResidualizedRows, feature_columns
+from jaxuplift.uplift.rows import ResidualizedRows
 
 
 class Carried(NamedTuple):
@@ -44,7 +44,7 @@ class Carrier:
 
     def completed(self, data: SeparateLabels, rows: ResidualizedRows, place: np.ndarray) -> Carried:
         """The rows less those effects, with their uplift and its residual."""
-        stage, z = rows.first_stage, feature_columns(rows, data)[1].z
+        stage, z = rows.first_stage, rows.features.z
         lever = stage.lever - self.on_lever[place] * (stage.lever != 0)
         unshrunk = stage.unshrunk - self.on_rates[place]
         uplift = np.asarray(

@@ -31,7 +31,7 @@ from jaxuplift.uplift.large.calibration import ResidualSums, calibrated, place_m
 from jaxuplift.uplift.large.carrier import Carried, Carrier
 from jaxuplift.uplift.panel import panel_rows
 from jaxuplift.uplift.pilot import Pilot, own_stage, shrinkage_of
-from jaxuplift.uplift.rows import ResidualizedRows, Tick, cross_sectional_rows, feature_columns
+from jaxuplift.uplift.rows import ResidualizedRows, Tick, cross_sectional_rows
 
 
 class AllRows(NamedTuple):
@@ -59,7 +59,7 @@ def fit_all_rows(
     carrier = _centred(seed, data, rows, first, parameters, stream)
     before = carrier.completed(data, rows, stream.place)
 
-    structures = _searched(carrier, stream, feature_columns(rows, data)[1])
+    structures = _searched(carrier, stream, rows.features)
     sizes = stream.powers.sum(axis=1)
     steps, sums = stream.total(functools.partial(_sums, carrier, structures, sizes))
     regressions, variation = zip(*map(learner.Structure.solved, structures, steps), strict=True)
@@ -175,7 +175,7 @@ def _centred(
 def _problems(found: Carried, weight: np.ndarray) -> list[tuple[Problem, np.ndarray]]:
     """For each treatment, the regression of the residual on its own lever, and f₀."""
     rows, own = found.rows, own_stage(found.rows)
-    z, weight = feature_columns(rows, found.data)[1].z, weight * (rows.weight > 0)
+    z, weight = rows.features.z, weight * (rows.weight > 0)
     # The residual has seen the lever's own noise, by B·f₀ on average.
     seen = own.lever * ratio(
         np.sum(own.own_bias * found.uplift[:, None], 2), rows.lever.information
@@ -203,7 +203,7 @@ def _weighted_lever(found: Carried, structures: list[learner.Structure]) -> np.n
     """The weights of the residuals in a constant uplift. They matter only with clusters."""
     if not found.data.clusters:
         return np.zeros((len(found.residual), 0))
-    z = feature_columns(found.rows, found.data)[1].z
+    z = found.rows.features.z
     noise = np.exp(np.mean([np.log(structure.noise(z)) for structure in structures], axis=0))
     return np.asarray(own_stage(found.rows).lever / noise[:, None] ** 2)
 

@@ -1,0 +1,102 @@
+"""The treatment table without what would single out a person in a file of its rates."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from jaxuplift.arrays.groups import group_sums
+from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.arrays.values import Values
+from jaxuplift.data import checks
+from jaxuplift.data.inputs import inputs
+from jaxuplift.data.rarity import MIN_GROUP, levelled
+from jaxuplift.data.tables import Annex, SeparateLabels
+from jaxuplift.rates.curves import mix_of
+from jaxuplift.reading.columns import Column, FrameEncoding
+
+# Rare levels that hold less of the rows than this can hardly confound. Where they hold more, the
+# populations must not differ in them by so many standard errors, which chance gives once in 4,000.
+_FEW_POOLED, _DIFFER = 0.1, 3.5
+
+
+def without_rare_values(data: SeparateLabels) -> SeparateLabels:
+    table, annex = data.tables()["treatments"], data.annex("treatments")
+
+    def on_host(matrix: Values) -> Values:
+        return checks.on_device(levelled(np.asarray(matrix), np.asarray(table.weight)))
+
+    controls = None if annex.controls is None else on_host(annex.controls)
+    return dataclasses.replace(
+        data,
+        treatments=table._replace(x=on_host(table.x)),
+        annexes=(Annex(), annex._replace(controls=controls)),
+    )
+
+
+def coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
+    """The treatment table in an encoding of its own columns that names no rare level."""
+    table, annex = data.tables()["treatments"], data.annex("treatments")
+
+    def coarsen(columns: list[Column], matrix: Any) -> tuple[list[Column], Any]:
+        if not columns:
+            return columns, matrix
+        ends = np.cumsum([len(column.names()) for column in columns])[:-1]
+        found = [
+            _without_rare_levels(column, x, data) if column.kind == "category" else (column, x)
+            for column, x in zip(columns, np.split(np.asarray(matrix), ends, axis=1), strict=True)
+        ]
+        return [column for column, _ in found], checks.on_device(np.hstack([x for _, x in found]))
+
+    columns, x = coarsen(encoding.shared(encoding.columns), table.x)
+    controls, held = coarsen(encoding.shared(encoding.controls), annex.controls)
+    return dataclasses.replace(
+        data,
+        treatments=table._replace(x=x),
+        annexes=(Annex(), annex._replace(controls=held)),
+        encoding=encoding.with_columns(columns, controls, columns + controls),
+    )
+
+
+def _without_rare_levels(
+    column: Column, flags: np.ndarray, data: SeparateLabels
+) -> tuple[Column, np.ndarray]:
+    """Rare levels are pooled. If the pool is rare too, its rows count as the commonest level."""
+    counted = np.asarray(data.tables()["treatments"].weight) > 0
+    people = MIN_GROUP * counted if data.has_cells else 1 * counted  # a cell is a group
+    sizes = (people @ flags)[: len(column.levels)]
+    common = np.flatnonzero(sizes >= MIN_GROUP)
+    other = flags[:, common].sum(axis=1) == 0
+    if np.average(other, weights=people) > _FEW_POOLED and not data.encoding.is_panel:
+        _refuse_confounding(column, flags[other].argmax(axis=1), other, data)
+    coarse = Column(column.name, column.kind, tuple(column.levels[i] for i in common))
+    coarse = dataclasses.replace(coarse, flagged=bool(other.any()))
+    flags = np.column_stack([flags[:, common], other][: 1 + coarse.flagged])
+    if len(common) and 0 < people @ other < MIN_GROUP:
+        coarse = dataclasses.replace(coarse, others_count_as=int(sizes[common].argmax()))
+        flags[other] = np.arange(flags.shape[1]) == coarse.others_count_as
+    return coarse, flags
+
+
+def _refuse_confounding(
+    column: Column, level: np.ndarray, is_pooled: np.ndarray, data: SeparateLabels
+) -> None:
+    """Nobody can adjust for pooled levels, so the populations must not differ in them.
+
+    If they do, two rows of one level have alike rates. That is Zheng's (1996) test.
+    """
+    rows = inputs(data, "treatments")
+    rates = mix_of(rows, len(data.encoding.populations)).overall[rows.population]
+    rates, weight = rows.within(data.encoding).residuals(rates)[is_pooled], rows.weight[is_pooled]
+    pulls = weight[:, None] * (rates - mean(rates, weight)[None])
+    first, second, fourth = (
+        group_sums(pulls**power, level, level.max() + 1) for power in (1, 2, 4)
+    )
+    products, variance = np.sum(first**2 - second, axis=0), 2 * np.sum(second**2 - fourth, axis=0)
+    if np.any(ratio(products, np.sqrt(np.maximum(variance, 0))) > _DIFFER):
+        raise ValueError(
+            f"The populations differ in {len(np.unique(level)):,} levels of column {column.name!r} "
+            f"that have under {MIN_GROUP} rows each. A file cannot list those, so nobody could "
+            "adjust for them. Pass the column as strata=, whose levels a file need not list. If it "
+            "does not move the outcome, leave it out."
+        )
