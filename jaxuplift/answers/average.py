@@ -121,7 +121,7 @@ class _Averages:
         if chosen in TARGETS[2:]:
             return self._weighted(name, rows, chosen, strength)
         kept = rows * identified[:, self.treatment] if is_trimmed else rows
-        return Term(self.gamma, kept, chosen, strength)
+        return Term(self.gamma, kept, chosen, strength, among=rows)
 
     def _choice(self, rows: np.ndarray, target: str | None) -> tuple[str, float, bool]:
         """The target, its strength, and whether it leaves out the rows that are not identified."""

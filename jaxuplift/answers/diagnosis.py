@@ -141,7 +141,7 @@ class Diagnosis:
         for name in by_name[0]:
             ours, textbook, f = (part[name] for part in by_name)
             of = f" of {name}" * (name != "")
-            yield f"  average uplift{of}: {_briefly(ours)}, over {ours.target}"
+            yield f"  average uplift{of}: {_briefly(ours)}, over {ours.described_target()}"
             yield f"  {textbook.target}{of}: {_briefly(textbook)}, first-stage F {number(f, 3)}"
 
 

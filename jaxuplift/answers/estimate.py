@@ -30,20 +30,33 @@ class Estimate(_Figures):
 
     `target` says what it is an average over: "all rows" of the outcome table, "trimmed rows"
     (those where the uplift is identified), or rows weighted by the gap, "gap-weighted" or
-    "squared-gap-weighted".
+    "squared-gap-weighted". `share` is the part of the rows that a trimmed target keeps.
     """
 
     degrees_of_freedom: float = np.inf
+    share: float = 1.0
     # With one population to spare: the standard error without their own effects, over this one.
     _if_assigned: float | None = None
 
     def resting_on(self, degrees_of_freedom: float, if_assigned: float | None = None) -> "Estimate":
-        noted = Estimate(*self)
-        noted.degrees_of_freedom, noted._if_assigned = float(degrees_of_freedom), if_assigned
+        return self._noted(
+            self, degrees_of_freedom=float(degrees_of_freedom), _if_assigned=if_assigned
+        )
+
+    def over(self, share: float) -> "Estimate":
+        return self._noted(self, share=float(share))
+
+    def _noted(self, figures: _Figures, **notes: Any) -> "Estimate":
+        """These figures, with the attributes that are no part of the tuple."""
+        noted = Estimate(*figures)
+        vars(noted).update(vars(self), **notes)
         return noted
 
+    def described_target(self) -> str:
+        return self.target + f" ({number(100 * self.share, 3)}% of all)" * (self.share < 1)
+
     def _replace(self, **changes: Any) -> "Estimate":
-        return super()._replace(**changes).resting_on(self.degrees_of_freedom, self._if_assigned)
+        return self._noted(super()._replace(**changes))
 
     def has_few_degrees(self) -> bool:
         return self.degrees_of_freedom < _FEW_DEGREES and bool(np.isfinite(self.std_error))
@@ -59,7 +72,7 @@ class Estimate(_Figures):
             half = critical_value(self.level) * self._if_assigned * self.std_error
             ends = number(self.value - half), number(self.value + half)
             parts.append(f'{ends[0]} to {ends[1]} with assigned="rows"')
-        return f"{number(self.value)} ({'; '.join(parts)}; target: {self.target})"
+        return f"{number(self.value)} ({'; '.join(parts)}; target: {self.described_target()})"
 
     def table(self) -> dict[str, list[Any]]:
         """One row, as columns for a pandas or Polars `DataFrame`."""
@@ -129,6 +142,7 @@ class Results(dict):
         """The table of estimates, and the notes below it."""
         columns = self.table()
         notes = [f"The intervals are at {100 * columns.pop('level')[0]:g}%."]
+        columns["target"] = [estimate.described_target() for estimate in self.values()]
         notes += notes_on_freedom(self.values())
         if self.p_value is not None:
             p_value = number(self.p_value, 2)

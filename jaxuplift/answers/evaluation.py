@@ -140,11 +140,12 @@ class Ranked(NamedTuple):
 
     def quantile(self, start: float, end: float) -> Term:
         """The uplift in the rows between these shares from the top."""
-        within = self.kept * (self.top(end) - self.top(start))
+        between = self.top(end) - self.top(start)
+        within = self.kept * between
         strength = self.estimated(
             f"strength from {start}", lambda: self.scores.strength(self.treatment, within)
         )
-        return Term(self.gamma, within, self.target, strength)
+        return Term(self.gamma, within, self.target, strength, among=between)
 
 
 def ranked(scores: Scores, model: Any, name: str) -> Iterator[Ranked]:

@@ -50,7 +50,9 @@ class Lift:
 
     def _report(self) -> tuple[dict[str, list[Any]], list[str]]:
         columns, total = self._figures().table(), self.total
-        notes = [f"The intervals are at {100 * total.level:g}%, over the {total.target}."]
+        notes = [
+            f"The intervals are at {100 * total.level:g}%, over the {total.described_target()}."
+        ]
         notes += notes_on_freedom([total])
         if self.placebo is not None:
             p_value = number(self.placebo, 2)

@@ -36,9 +36,14 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.strength import strength
 from jaxuplift.uplift.crossfit import CrossFit
-from jaxuplift.uplift.doubts import FEW, size_of_a_rare_event
+from jaxuplift.uplift.doubts import FEW
 from jaxuplift.uplift.effects import has_one_to_spare, satterthwaite
-from jaxuplift.uplift.pilot import gain
+from jaxuplift.uplift.events import size_of_a_rare_event, unseen_variance
+from jaxuplift.uplift.pilot import LARGEST_GAIN, gain
+
+# A score that is scaled too little leans on the pilot, and hides its own noise. So with a real
+# lever, this only keeps a mean of 0 or less from reversing it.
+_LARGEST_SCALE = 100.0
 
 
 class _Sums(NamedTuple):
@@ -60,6 +65,7 @@ class Scores:
     leverage: np.ndarray  # of each row, on the levers and the columns of whole populations
     parameters: Parameters  # whatever an answer estimates from these rows
     strata_within_clusters: int = 0  # nested levels whose effects cost the clusters nothing
+    one_sided: float = 0.0  # the bound on the first stage's relative bias from such columns
     # If these rows are a sample: the sum of a function of the Scores of each batch of the table.
     over_table: Callable[[Callable[["Scores"], Any], Parameters], Any] | None = None
 
@@ -71,9 +77,10 @@ class Scores:
         rows, uplift = self.fitted.rows, self.fitted.pilot.uplift
         stage, counted = rows.divided(self.parameters), rows.weight * rows.identified[:, treatment]
         # V is only an estimate, so the weights are normalised to make V⁻¹R average 1.
+        largest = _LARGEST_SCALE if is_identified(rows.strength[treatment]) else LARGEST_GAIN
         scale = self.parameters.overall(
             f"scale of score {treatment}",
-            lambda: gain(1.0, mean(response(stage, treatment, treatment).value, counted)),
+            lambda: gain(1.0, mean(response(stage, treatment, treatment).value, counted), largest),
         )
         return moment(stage, treatment, rows.label, uplift).times(scale).plus(uplift[:, treatment])
 
@@ -85,7 +92,7 @@ class Scores:
         mass = self.mass * within
         cell = self.data.annex("outcomes").cell
         unlisted = cell is not None and mass @ (np.asarray(cell) < 0) > 0
-        unlisted = unlisted or self.data.has_dropped_rows
+        unlisted = unlisted or self.data.dropped > 0
         # On a few rows, the model may stand in for the data.
         if (mass @ ~identified <= FEW * mass.sum() and not unlisted) or not mass @ identified:
             return "all rows"
@@ -122,7 +129,7 @@ class Scores:
         """The estimate of each term, from at most one pass over the table."""
         if self.over_table is None:
             shared = self.shared_sums()
-            return (self.measure(term, self.sums(term), shared, level) for term in terms(self))
+            return (self._described(term, self.sums(term), shared, level) for term in terms(self))
 
         def sparse_sums(scores: Scores) -> tuple[Any, list[Any]]:
             found = [jax.tree.map(sparse_row, scores.sums(term)) for term in terms(scores)]
@@ -133,9 +140,19 @@ class Scores:
 
         shared, found = self.total(sparse_sums)
         return (
-            self.measure(term, dense(sums, self.sums(term)), shared, level)
+            self._described(term, dense(sums, self.sums(term)), shared, level)
             for term, sums in zip(terms(self), found, strict=True)
         )
+
+    def _described(self, term: Term, sums: Any, shared: Any, level: float) -> Measured:
+        """`measure`, with the share of the rows that a trimmed target keeps."""
+        found = self.measure(term, sums, shared, level)
+        if term.target != "trimmed rows":
+            return found
+        mass = np.asarray(self.data.outcome_table().mass, float)
+        asked = mass.sum() if term.among is None else mass @ term.among
+        share = ratio(self.mass @ term.within, asked) * (1 - self.data.dropped)
+        return found._replace(estimate=found.estimate.over(min(share, 1)))
 
     def cell_sums(self, values: np.ndarray) -> np.ndarray:
         """By region and period, of which a table that is no panel has one."""
@@ -206,34 +223,33 @@ class Scores:
         clusters, pulls = int(np.count_nonzero(sums.clusters[:, -1])), np.diag([variance, 0])
         covariance, freedom = self.covariance(errors, clusters, along, pulls)
         if_assigned = self._share_without_effects(errors, along, covariance)
-        covariance = covariance + np.diag([self._unseen_events(weights / copies, copies), 0])
-        covariance = covariance * self._for_bias(level) ** 2
+        unseen = unseen_variance(self._size_of_a_rare_event, weights / copies, copies)
+        covariance = self._with_biases(covariance + np.diag([unseen, 0]), top, level)
         freedom = min(freedom, _row_freedom(weights, copies)) if sums.rows[0] > 1 else 0
         estimate = ratio_estimate(top, bottom, covariance, term.target, level, freedom)
         estimate = estimate.resting_on(freedom, if_assigned)
         return Measured(
-            estimate if is_identified(term.strength) else estimate.unbounded(),
+            estimate
+            if is_identified(term.strength) and self.one_sided < 1
+            else estimate.unbounded(),
             jax.tree.map(lambda a, b: (a + along[1] * b) / (bottom or np.inf), *errors),
         )
 
-    def _for_bias(self, level: float) -> float:
-        """The factor on a standard error that adds the bound on many columns' bias to each end."""
-        return 1 + float(self.fitted.rows.confounding.bound) / critical_value(level)
+    def _with_biases(self, covariance: np.ndarray, top: float, level: float) -> np.ndarray:
+        """Errors that move each end of an interval by the bounds on two biases.
 
-    def _unseen_events(self, weights: np.ndarray, copies: np.ndarray) -> float:
-        """The variance of one more event on each side, if there are few (Agresti and Caffo, 2000).
-
-        The weights are those of single rows of the table.
+        That of too many columns is in standard errors. That of one-sided columns is a part of the
+        first stage, and so of the estimate.
         """
-        if not (size := self._size_of_a_rare_event) or not weights.any():
-            return 0.0
-        return sum(
-            size**2 * float(ratio(copies @ side**4, copies @ side**2))
-            for side in (weights.clip(0), weights.clip(max=0))
-        )
+        critical = critical_value(level)
+        covariance = covariance * (1 + float(self.fitted.rows.confounding.bound) / critical) ** 2
+        if not 0 < self.one_sided < 1:
+            return covariance
+        bias = abs(top) * self.one_sided / (1 - self.one_sided) / critical
+        return covariance + np.diag([bias * (bias + 2 * covariance[0, 0] ** 0.5), 0])
 
     @functools.cached_property
-    def _size_of_a_rare_event(self) -> float:
+    def _size_of_a_rare_event(self) -> Values:
         return size_of_a_rare_event(inputs(self.data, "outcomes"))
 
     def _share_without_effects(

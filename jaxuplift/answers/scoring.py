@@ -14,12 +14,14 @@ from jaxuplift.arrays.matrices import orthonormal
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.tracing import host_only
 from jaxuplift.arrays.values import Tree
+from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Batch, Data, Stream, sample_of, stream_of
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.effects import no_effects
 from jaxuplift.uplift.large.carrier import Carrier
+from jaxuplift.uplift.one_sided import one_sided_columns
 from jaxuplift.uplift.pilot import Pilot
 from jaxuplift.uplift.rows import ResidualizedRows
 from jaxuplift.uplift.sources import fit_nuisances
@@ -58,7 +60,10 @@ def row_scores(name: str, key: Array, data: Data, *, quiet: bool = False) -> Sco
     if stream is not None:
         over_table = functools.partial(_over_table, stream, fitted.all_rows.carrier)
     scores = _scores(fitted, sample, Parameters())
-    return dataclasses.replace(scores, strata_within_clusters=within, over_table=over_table)
+    bound = one_sided_columns(fitted.rows, inputs(sample, "outcomes"), sample).bound
+    return dataclasses.replace(
+        scores, strata_within_clusters=within, one_sided=bound, over_table=over_table
+    )
 
 
 def _scores(fitted: CrossFit, data: SeparateLabels, parameters: Parameters) -> Scores:

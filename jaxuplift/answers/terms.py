@@ -38,6 +38,7 @@ class Term(NamedTuple):
     target: str
     strength: float  # of the lever in these rows. With too little, the interval is unbounded
     divisor: Score | None = None
+    among: np.ndarray | None = None  # the rows that were asked for, if not all: `within` untrimmed
 
 
 class Measured(NamedTuple):

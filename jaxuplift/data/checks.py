@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.data.status import called_function, warn
+from jaxuplift.data.status import called_function
 from jaxuplift.engines.choice import lazy_table
 
 MAX_COLUMNS = 2_000
@@ -189,7 +189,7 @@ def within(value: Any, low: float, high: float, name: str, *, closed: bool = Fal
 
 
 def narrow(array: Any, name: str) -> Array:
-    """Move to JAX's precision, with a warning if rounding blurs a column's variation."""
+    """Move to JAX's precision, unless rounding would blur a column's variation."""
     result = on_device(array)
     if not is_traced(array) and result.dtype.itemsize < array.dtype.itemsize:
         sample = array[:: len(array) // 2048 + 1]
@@ -197,7 +197,7 @@ def narrow(array: Any, name: str) -> Array:
         blurred = np.flatnonzero((blur > 0.05 * np.std(sample, axis=0)) & (np.ptp(sample, 0) > 0))
         if len(blurred):
             where = f"Column {blurred[0]} of {name}" if array.ndim == 2 else name
-            warn(
+            raise ValueError(
                 f"{where} varies too little about its offset for float32 to hold it. "
                 "Subtract the offset, or turn on JAX's float64."
             )

@@ -104,7 +104,8 @@ class SeparateLabels:
     nested: bool = dataclasses.field(default=False, metadata={"static": True})
     # With strata, what has a rate of its own: a population and its nested and crossed levels.
     units: Values | None = None
-    has_dropped_rows: bool = dataclasses.field(default=False, metadata={"static": True})  # outcomes
+    # The part of the outcomes' weight whose population or level the other side lacks.
+    dropped: float = dataclasses.field(default=0.0, metadata={"static": True})
     # What only the user knows: see `from_frames`.
     assigned: str = dataclasses.field(default="populations", metadata={"static": True})
     rows: str = dataclasses.field(default="counted", metadata={"static": True})

@@ -53,6 +53,7 @@ def build(
         POPULATIONS,
         of_cells=of_cells,
         of_report=counted,
+        may_lack=encoding.omits_small_groups,
     )
     encoding = dataclasses.replace(encoding, populations=labels)
     strata: dict[str, Any] = {}
@@ -67,7 +68,7 @@ def build(
     clusters = dict(zip(given, codes, strict=True))
 
     tables, annexes = {}, dict.fromkeys(TABLES, Annex())
-    has_dropped_rows = False
+    dropped = 0.0
     for (name, table), population in zip(raw.items(), populations, strict=True):
         x = checks.narrow(*table.x)
         if name == "outcomes":
@@ -85,7 +86,10 @@ def build(
         elif of_cells and name == "outcomes":
             population, cell = np.maximum(population, 0), np.minimum(population, 0)
         elif population.min() < 0:
-            has_dropped_rows |= name == "outcomes"
+            if name == "outcomes":
+                dropped = float(
+                    np.average(population < 0, weights=None if is_traced(weight) else weight)
+                )
             weight, population = weight * (population >= 0), np.maximum(population, 0)
         population = checks.on_device(population, np.int32)
         cluster, cell = (
@@ -98,9 +102,7 @@ def build(
     nested = bool(given) and are_nested(populations[: len(codes)], codes)
     both = annexes["outcomes"], annexes["treatments"]
     found = tables.get("outcomes"), tables.get("treatments")
-    data = SeparateLabels(
-        *found, encoding, count, both, rates, nested=nested, has_dropped_rows=has_dropped_rows
-    )
+    data = SeparateLabels(*found, encoding, count, both, rates, nested=nested, dropped=dropped)
     if first:
         check_complete(data)
     if first and strata:

@@ -16,6 +16,7 @@ from jaxuplift.arrays.linalg import add_ridge, apply, dot, mean, ratio
 from jaxuplift.arrays.matrices import inverse
 from jaxuplift.arrays.passes import row_sums
 from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
+from jaxuplift.data.inputs import inputs
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.candidates import CANDIDATES, weight_of
@@ -27,6 +28,7 @@ from jaxuplift.learner.screening import leading_columns
 from jaxuplift.models.learned import Kernel
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.effects import satterthwaite
+from jaxuplift.uplift.events import size_of_a_rare_event, unseen_variance
 
 # Populations or clusters past this number share a sum, so that one program serves all tables. That
 # only costs degrees of freedom, since they are independent.
@@ -86,7 +88,10 @@ def _level_variance(fitted: CrossFit, lever: Values, data: SeparateLabels) -> _L
     weights = ratio(weights, dot(weights, lever))
     scores = weights * pilot.residual / xp.sqrt(rows.left())
     exposure = xp.sum(group_sums(weights, rows.fixed.population, len(rows.fixed.basis)) ** 2)
-    variance = dot(scores, scores) + fitted.effects.spread * exposure
+    outcomes = inputs(data, "outcomes")
+    copies = xp.ones(len(weights)) if outcomes.copies is None else outcomes.copies
+    unseen = unseen_variance(size_of_a_rare_event(outcomes), weights / copies, copies)
+    variance = dot(scores, scores) + unseen + fitted.effects.spread * exposure
     freedom = satterthwaite(fitted.effects, exposure, variance)
     if cluster is None:
         return _Level(variance, freedom, xp.zeros((), bool))

@@ -5,9 +5,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
 from jaxuplift.arrays.linalg import effective_size, mean, ratio
-from jaxuplift.arrays.matrices import line_basis, without
 from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import Inputs, inputs, separating_columns
@@ -18,7 +16,9 @@ from jaxuplift.lever.centring import LEAST_OVERLAP
 from jaxuplift.panels.doubts import panel_doubts, refuse_hidden_periods
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS
+from jaxuplift.uplift.events import size_of_a_rare_event
 from jaxuplift.uplift.leaks import refuse_leak
+from jaxuplift.uplift.one_sided import one_sided_columns
 from jaxuplift.uplift.rows import ResidualizedRows
 from jaxuplift.uplift.strata import refuse_codes, small_strata, strata_without_a_lever
 
@@ -26,15 +26,12 @@ FEW = 0.02  # the part of the rows that may be unidentified, with the model stan
 _EXAMINED_ROWS = 2**15
 _BINS, _ROWS_PER_BIN = 32, 50
 _MARKS, _GIVES_AWAY = 0.03, 0.6  # the part of a variance that a column explains
-_FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
-# Weights void the intervals when they leave only so many effective rows, and this part of the real
+# Weights dominate when they leave only so many effective rows, and this part of the real
 # ones, or when one row decides this part of a mean's variance.
 _FEW_EFFECTIVE, _KEPT_ROWS, _DOMINANT = 30, 0.2, 0.3
 # The outcome's regressions hardly see populations that together hold less of its weight, and the
 # error of centring the lever can then outgrow the lever itself.
 _LEAST_WEIGHT = 1e-3
-# A column predicts the lever if it does so at this correlation, and by so many standard errors.
-_PREDICTS, _PREDICTS_CLEARLY = 0.05, 4.0
 
 
 def warn_of_doubts(rows: ResidualizedRows, data: SeparateLabels) -> None:
@@ -60,7 +57,13 @@ def doubts(rows: ResidualizedRows, data: SeparateLabels) -> Iterator[str]:
         return
     if rows.has_small_strata() and is_identified(rows.strength).any():
         yield small_strata(data.encoding)
-    yield from _one_sided_columns(rows, outcomes, data)
+    if (one_sided := one_sided_columns(rows, outcomes, data)).columns.any():
+        yield (
+            f"The column(s) {_names(data, one_sided.columns)}, which only the outcomes have, "
+            "predict the lever: the populations differ in them. The treatment may have been aimed "
+            "by them too, so an answer's interval spans what that could do. Have the treatment "
+            "side add them, or assign the populations at random."
+        )
     _refuse_leaking_mean(rows, data)
     refuse_codes(rows, outcomes, data.encoding)
 
@@ -69,9 +72,9 @@ def doubts_of_the_table(data: SeparateLabels, *, of_sums: bool = False) -> Itera
     """Those that need no fit. In an answer `of_sums`, every row is an event."""
     outcomes = inputs(data, "outcomes")
     yield from _dominant_weights(data)
-    yield from _dominant_population(outcomes, data)
+    _refuse_dominant_population(outcomes, data)
     if not of_sums:
-        yield from _few_events(outcomes)
+        yield from _few_events(outcomes, data)
 
 
 def _explained(outcomes: Inputs, label: Values) -> np.ndarray:
@@ -169,77 +172,41 @@ def _dominant_weights(data: SeparateLabels) -> Iterator[str]:
             size, largest = effective_size(own), own.max() ** 2 / (own @ own)
             few_left = size < min(_FEW_EFFECTIVE, _KEPT_ROWS * len(own))
             if few_left or (largest > _DOMINANT and len(own) > _FEW_EFFECTIVE):
-                yield (
+                found = (
                     f"A few rows of the {name} hold most of the weight: a sample of {len(own):,} "
-                    f"rows has an effective size of {size:,.0f}, so intervals are too narrow. "
-                    "Cap the weights."
+                    f"rows has an effective size of {size:,.0f}"
                 )
+                if name == "treatments":  # the rates' errors have no degrees of freedom
+                    raise ValueError(
+                        f"{found}, which cannot show its rate's error. Cap the weights."
+                    )
+                yield f"{found}, so intervals are wide. Cap the weights."
                 break
 
 
-def _dominant_population(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+def _refuse_dominant_population(outcomes: Inputs, data: SeparateLabels) -> None:
     largest = np.bincount(outcomes.population, outcomes.weight).argmax()
     others = 1.0 * (outcomes.population != largest)
     if mean(others, outcomes.weight) < _LEAST_WEIGHT < others[outcomes.weight > 0].mean():
-        yield (
+        raise ValueError(
             f"Population {data.encoding.populations[largest]!r} holds over {1 - _LEAST_WEIGHT:.1%} "
-            "of the outcomes' weight, so the others that it is compared with hardly count, and the "
-            "estimate is unreliable. Check the weights' units, or cap them."
+            "of the outcomes' weight, so the others that it is compared with hardly count. "
+            "Check the weights' units, or cap them."
         )
 
 
-def size_of_a_rare_event(outcomes: Inputs) -> float:
-    """How far the outcome departs from its usual value, if it seldom does, and otherwise 0.
-
-    With no event at all, it is taken to be a flag.
-    """
-    y = outcomes.label[outcomes.weight > 0]
-    usual = np.median(y)
-    if (events := np.count_nonzero(y != usual)) >= min(_FEW_EVENTS, len(y) / 10):
-        return 0.0
-    return float(np.linalg.norm(y - usual) / events**0.5 if events else abs(usual) or 1)
-
-
-def _few_events(outcomes: Inputs) -> Iterator[str]:
-    if size_of_a_rare_event(outcomes):
-        y = outcomes.label[outcomes.weight > 0]
-        yield (
-            f"The outcome has only {np.count_nonzero(y != np.median(y))} event(s): it is "
-            f"{np.median(y):g} in all the other rows. An average allows for events that were not "
-            "seen, but a model and a panel cannot. Add rows, or use a commoner outcome."
-        )
-
-
-def _one_sided_columns(
-    rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels
-) -> Iterator[str]:
-    """A column of the outcomes alone is safe if, given the others, it cannot predict the lever."""
-    shared = np.isin(np.arange(outcomes.x.shape[1]), data.encoding.shared_columns())
-    own = ~shared & rows.columns.nonlinear[: len(shared)]
-    if not own.any():
+def _few_events(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+    if not size_of_a_rare_event(outcomes):
         return
-    z, weight = rows.columns.z[:, : len(shared)].astype(float), rows.weight
-    basis = line_basis(z[:, ~own], weight)
-    columns, lever = (without(basis, part, weight) for part in (z[:, own], rows.row_rates.apart()))
-    predicts = np.zeros(own.sum(), bool)
-    for d in lever.T:
-        products = (weight * d)[:, None] * columns
-        correlation = ratio(products.sum(axis=0), np.sqrt((weight @ d**2) * (weight @ columns**2)))
-        # Many populations differ a little by chance, even when their rates are drawn at random.
-        count = len(data.encoding.populations)
-        pulls = products
-        if count > FEW_POPULATIONS:
-            pulls = group_sums(products, outcomes.population, count)
-        error = np.sqrt(len(pulls)) * pulls.std(axis=0)
-        clear = np.abs(pulls.sum(axis=0)) > _PREDICTS_CLEARLY * error
-        predicts |= clear & (np.abs(correlation) > _PREDICTS)
-    own[own] = predicts
-    if own.any():
-        yield (
-            f"The column(s) {_names(data, own)}, which only the outcomes have, predict the lever: "
-            "the populations differ in them. If the treatment was also aimed by them, the answer "
-            "is biased. Have the treatment side add them, or assign the populations at random."
-        )
+    y = outcomes.label[outcomes.weight > 0]
+    found = (
+        f"The outcome has only {np.count_nonzero(y != np.median(y))} event(s): it is "
+        f"{np.median(y):g} in all the other rows."
+    )
+    remedy = "Add rows, or use a commoner outcome."
+    if data.encoding.is_panel:
+        raise ValueError(f"{found} So the control regions cannot show a test's error. {remedy}")
+    yield f"{found} The intervals allow for events that were not seen. {remedy}"
 
 
 def _refuse_leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> None:

@@ -124,9 +124,9 @@ def test_bad_treatments_are_refused(t, message):
         ju.separate_labels(OUTCOMES, changed(TREATMENTS, 1, t))
 
 
-def test_a_column_that_float32_would_blur_is_reported():
+def test_a_column_that_float32_would_blur_is_refused():
     ju.separate_labels(changed(OUTCOMES, 0, OUTCOMES[0] * 86_400 + 1.7e9), TREATMENTS)
-    with pytest.warns(ju.UpliftWarning, match="Column 0 of outcomes x.*offset"):
+    with pytest.raises(ValueError, match=r"Column 0 of outcomes x.*offset"):
         ju.separate_labels(changed(OUTCOMES, 0, OUTCOMES[0] + 1.7e9), TREATMENTS)
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.reference import two_stage
-from tests.helpers import build, campaign, reference_table, warns
+from tests.helpers import build, campaign, reference_table
 
 
 def regions(count):
@@ -27,7 +27,7 @@ def test_one_heavy_region_of_outcomes_gives_the_reference_until_it_is_all_the_we
     found = ju.average_uplift(key, build(sales, ads, features=[], weight="w"))
     assert found.value == pytest.approx(value, abs=0.1 * error)
     assert found.std_error == pytest.approx(error, rel=0.05)
-    with warns("Population 1 holds over 99.9% of the outcomes' weight"):
+    with pytest.raises(ValueError, match=r"Population 1 holds over 99\.9% of the outcomes' weight"):
         ju.average_uplift(key, build(sales.assign(w=sales.w**3), ads, features=[], weight="w"))
 
 

@@ -216,8 +216,8 @@ def test_only_a_count_of_events_has_poisson_variance():
     np.testing.assert_allclose(dose_variance(counts, 1e6), counts / 1e12, rtol=1e-3)
     for unit in (1e-12, 1e-6, 1e-3):
         assert not dose_variance(unit * (counts + 500), 1e6).any()
-    with warns("exact amounts, such as spend in thousands.*rate="):
-        assert not dose_variance([0, 4, 12]).any()
+    with pytest.raises(ValueError, match=r"two readings.*rate=.*noise="):
+        dose_variance([0, 4, 12])
     np.testing.assert_allclose(dose_variance([0, 4, 12], noise=2), 4e-6, rtol=1e-6)
 
 

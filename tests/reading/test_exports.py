@@ -100,8 +100,8 @@ def test_people_of_an_unknown_band_are_shared_among_the_bands_that_are_features(
 
 
 def test_people_who_cannot_be_counted_are_named_with_their_share():
-    with warns(r"25.0% of its 'reached'.*'Total: all'.*remove them if they are totals"):
-        assert_rates(read(with_unknown("Total: all"), features=[]), 0.75 * REGION_RATES)
+    with pytest.raises(ValueError, match=r"25.0% of its 'reached'.*'Total: all'.*remove them"):
+        read(with_unknown("Total: all"), features=[])
     nowhere = pd.DataFrame({"region": ["Unknown"], "age": "55+", "reached": 5300})
     with pytest.raises(ValueError, match=r"50.0% of its 'reached'.*region='Unknown'"):
         read(pd.concat([CLEAN, nowhere]), bands="age")
@@ -163,6 +163,13 @@ def test_a_cell_that_lacks_only_its_people_is_not_unlisted():
     report = CLEAN.assign(people=CLEAN.people.mask(CLEAN.index == 2))
     with warns("have no people"), warns("15.0% of all"):
         assert_rates(read(report, unlisted=0), np.where(SALES.index == 2, np.nan, CELL_RATES))
+
+
+def test_counts_in_a_band_that_has_no_people_anywhere_are_refused():
+    report = pd.DataFrame({"region": [0, 1] * 2, "age": ["18+"] * 2 + ["xx"] * 2, "seen": 30})
+    report = ju.cells(report.assign(n=[90, 60, np.nan, np.nan]), "seen", "n", bands="age")
+    with pytest.raises(ValueError, match=r"No row of that 'age'.*name their band Unknown"):
+        ju.from_frames(None, report, population="region")
 
 
 def test_what_is_spelled_differently_is_not_unlisted():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from tests.helpers import build, campaign, real_file, textbook_error, warns, within
+from tests.helpers import build, campaign, geos, panel_of, real_file, textbook_error, warns, within
 
 
 def segment(d, rng):
@@ -19,6 +19,8 @@ def check_the_segment_is_left_out(key, sales, ads, side, cause):
     with warns(f"{cause}.*marked by.*'c'"):
         average, model = ju.average_uplift(key, data), ju.fit(key, data)
     assert average.target == "trimmed rows"
+    assert average.share == pytest.approx(1 - sales.c.mean(), abs=0.02)
+    assert f"trimmed rows ({100 * average.share:.1f}% of all)" in str(average)
     assert within(average, 1, error)
     unbounded = np.isinf(ju.predict_interval(model, sales)[1])
     assert np.mean(unbounded == sales.c) > 0.98
@@ -57,6 +59,17 @@ def test_a_dominant_weight_is_reported(key):
     sales, ads = campaign()
     with warns("outcomes hold most of the weight"):
         ju.fit(key, build(sales.assign(w=np.where(sales.index == 7, 100, 1)), ads, weight="w"))
+    with pytest.raises(ValueError, match=r"treatments hold most of the weight.*Cap"):
+        ju.fit(key, build(sales, ads.assign(w=np.where(ads.index == 7, 100, 1)), weight="w"))
+
+
+def test_with_no_event_a_model_has_an_interval_and_a_panel_is_refused(key):
+    sales, ads = campaign()
+    with warns("only 0 event"):
+        model = ju.fit(key, build(sales.assign(y=0.0), ads))
+    assert np.all(ju.predict_interval(model, sales)[1] > 2 / (0.6 * 2000))
+    with pytest.raises(ValueError, match=r"only 0 event.*control regions"):
+        ju.lift(key, panel_of(geos().assign(sales=0.0)))
 
 
 @pytest.mark.parametrize("events", [0, 5])
@@ -101,10 +114,13 @@ def test_a_control_cuts_the_error_and_is_not_needed_to_predict(key):
     assert ju.predict(ju.fit(key, data), ads).shape == (4000,)
 
 
-def test_a_column_of_the_outcomes_that_predicts_the_lever_is_reported(key):
-    sales, ads = campaign(rates=lambda d: 0.5 * (d.k == 0) + 0.4 * (d.b > 0), change=shopper(0.5))
+def test_an_interval_spans_what_a_column_of_the_outcomes_alone_may_have_aimed(key):
+    sales, ads = campaign(
+        uplift=lambda d: 3, rates=lambda d: 0.5 * (d.k == 0) + 0.5 * (d.b > 0), change=shopper(0.5)
+    )
     with warns(r"\['b'\], which only the outcomes have, predict the lever"):
-        ju.average_uplift(key, build(sales, ads.drop(columns="b"), controls=["b"]))
+        found = ju.average_uplift(key, build(sales, ads.drop(columns="b"), controls=["b"]))
+    assert found.lower < 3 < found.value - 0.5
 
 
 @pytest.mark.slow

@@ -28,7 +28,7 @@ def summed(report: Cells, cut: Cut) -> Totals:
     counted = report.shown | _unplaced(report, cut)
     _refuse_duplicates(report, cut, counted)
     shared_out, is_shared = _shared_among_bands(report, cut, counted)
-    _warn_of_counts_without_people(report, counted | is_shared)
+    _check_counts_without_people(report, cut, counted | is_shared)
 
     def total(values: np.ndarray) -> np.ndarray:
         return np.bincount(cut.cell[counted], np.nan_to_num(values[counted]), cut.cells)
@@ -93,13 +93,23 @@ def _shared_among_bands(
     return gained, is_shared
 
 
-def _warn_of_counts_without_people(report: Cells, counted: np.ndarray) -> None:
-    if (lost := without_people(report) & ~counted).any():
-        warn(
-            f"{report.share_of(lost)} have no people in {report.out_of!r} and are left out, such "
-            f"as {report.first_of(lost)}. Fill it in, or remove them if they are totals. If they "
-            "are people whom the platform could not place, name their band Unknown."
-        )
+def _check_counts_without_people(report: Cells, cut: Cut, counted: np.ndarray) -> None:
+    """A cell may lack its size. But a band that has none anywhere may be a name for "unknown"."""
+    if not (lost := without_people(report) & ~counted).any():
+        return
+    found = (
+        f"{report.share_of(lost)} have no people in {report.out_of!r}, such as "
+        f"{report.first_of(lost)}."
+    )
+    for column in [*cut.used[1:], *cut.added]:
+        level = level_codes([report.keys], column)[1][0]
+        if report.noise is not None and not np.isin(level[lost], level[report.people > 0]).all():
+            raise ValueError(
+                f"{found} No row of that {column!r} has any. If they are people whom the platform "
+                "could not place, the other rates are too low: name their band Unknown. Otherwise "
+                "fill in their people, or remove them."
+            )
+    warn(f"{found} They are left out. Fill it in, or remove them if they are totals.")
 
 
 def _has_blank_part(report: Cells, cut: Cut) -> np.ndarray:

@@ -5,7 +5,6 @@ import numpy as np
 from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
-from jaxuplift.data.status import warn
 from jaxuplift.rates.saved import segment_means
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.sums import Totals
@@ -36,10 +35,10 @@ def _counts_events(report: Cells, rate: np.ndarray, poisson: np.ndarray) -> np.n
     frequent = np.nansum(given, axis=0) >= _FEWEST_EVENTS * report.people[report.shown].sum()
     matters = poisson.mean(axis=0) > _MATTERS * rate.var(axis=0)
     if (unclear := np.flatnonzero(whole & ~frequent & matters)).size and not noised.any():
-        warn(
+        raise ValueError(
             f"The totals of {checks.show(report.treatments[j] for j in unclear)} are so small for "
-            "their people that they are taken as exact amounts, such as spend in thousands. If "
-            "they are, pass them per head as rate=. If they count rare events in a sample, pass a "
+            "their people that they have two readings. If they are exact amounts, such as spend in "
+            "thousands, pass them per head as rate=. If they count rare events in a sample, pass a "
             "column of their square roots as noise=."
         )
     return whole & frequent

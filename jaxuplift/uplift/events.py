@@ -1,0 +1,32 @@
+"""An outcome with so few events that its residuals do not show its noise."""
+
+from jaxuplift.arrays.linalg import dot, or_one, ratio
+from jaxuplift.arrays.values import Values, xp
+from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.rarity import usual_values
+
+_FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
+
+
+def size_of_a_rare_event(outcomes: Inputs) -> Values:
+    """How far the outcome departs from its usual value, if it seldom does, and otherwise 0.
+
+    With no event at all, it is taken to be a flag.
+    """
+    counted = outcomes.weight > 0
+    usual = usual_values(outcomes.label[:, None], outcomes.weight)[0]
+    departure = counted * (outcomes.label - usual)
+    events, largest = xp.sum(departure != 0), xp.abs(departure).max()
+    size = largest * xp.sqrt(ratio(xp.sum(ratio(departure, largest) ** 2), 1.0 * events))
+    is_rare = events < xp.minimum(_FEW_EVENTS, counted.sum() / 10)
+    return is_rare * xp.where(events > 0, size, or_one(xp.abs(usual)))
+
+
+def unseen_variance(size: Values, weights: Values, copies: Values) -> Values:
+    """That of one more event of this size on each side of a comparison (Agresti and Caffo, 2000).
+
+    The estimate has these weights on single outcomes, and each stands for so many `copies`.
+    """
+    unit = or_one(xp.abs(weights).max(initial=0))  # its fourth power may be beyond float32
+    sides = xp.maximum(weights / unit, 0), xp.minimum(weights / unit, 0)
+    return (size * unit) ** 2 * sum(ratio(dot(copies, w**4), dot(copies, w**2)) for w in sides)
