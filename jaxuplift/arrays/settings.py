@@ -9,6 +9,29 @@ import jax
 
 from jaxuplift.arrays.tracing import is_traced
 
+# JAX keeps these for each thread. They decide what a program computes, or which program it is.
+_BY_THREAD = (
+    "enable_x64",
+    "default_device",
+    "default_matmul_precision",
+    "numpy_dtype_promotion",
+    "numpy_rank_promotion",
+    "debug_nans",
+)
+
+
+def callers_settings() -> dict[str, Any]:
+    return {name: getattr(jax, name).value for name in _BY_THREAD}
+
+
+@contextlib.contextmanager
+def under(settings: dict[str, Any]) -> Iterator[None]:
+    """Those of `callers_settings`, in another thread."""
+    with contextlib.ExitStack() as stack:
+        for name, value in settings.items():
+            stack.enter_context(getattr(jax, name)(value))
+        yield
+
 
 def platform() -> str:
     """That of the device on which a plain call computes."""

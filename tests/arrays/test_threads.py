@@ -11,12 +11,13 @@ import pytest
 import jaxuplift as ju
 from jaxuplift import reference
 from jaxuplift.arrays.threads import concurrent_map, concurrently
+from jaxuplift.engines.tasks import Task
 from tests.helpers import relative, tables
 
 
 @pytest.fixture(autouse=True)
 def four_cores(monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1, 2, 3}, raising=False)
 
 
 def test_tasks_run_at_once_with_the_callers_settings(x64):
@@ -53,5 +54,16 @@ def test_results_do_not_depend_on_the_number_of_threads(key, data, monkeypatch):
         return ju.fit(key, data), ju.moments(long, ju.LinearBasis())
 
     several = results()
-    monkeypatch.setattr(os, "cpu_count", lambda: 1)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0})
     jax.tree.map(np.testing.assert_array_equal, several, results())
+
+
+def test_nested_work_shares_one_pool_and_an_engines_worker_has_none():
+    def threads(_=None):
+        return {*concurrent_map(lambda _: threading.current_thread(), range(6))}
+
+    with jax.default_device("cpu"):
+        used = set().union(*concurrent_map(threads, range(12)), *concurrent_map(threads, range(12)))
+        assert len(used) <= 4
+        assert threading.current_thread() not in used
+        assert Task(threads)() == {threading.current_thread()}
