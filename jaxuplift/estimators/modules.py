@@ -1,10 +1,12 @@
 """The user's own network as `apply(params, x)`, in whichever library it was written.
 
-No such library is imported. A network is known by its leaves, its signature and what it returns.
+No such library is imported before a module of its own arrives. A network is known by its leaves,
+its signature and what it returns.
 """
 
 import dataclasses
 import inspect
+import sys
 from typing import Any
 
 import jax
@@ -12,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.data.status import warn
 from jaxuplift.estimators.networks import Network
 from jaxuplift.estimators.updates import Apply, output
 from jaxuplift.models.bases import as_pytree
@@ -95,6 +96,29 @@ def _call(module: Any, x: Array, **options: Any) -> Array:
     return module(x, **options)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _NNXGraph:
+    """`apply` for a Flax NNX module's state. As a pytree, a module unties its shared layers."""
+
+    graph: Any = dataclasses.field(metadata={"static": True})
+
+    def __call__(self, state: Any, x: Array, **options: Any) -> Array:
+        from flax import nnx
+
+        if options.get("rngs") is not None:  # from a bare key, every dropout would draw one mask
+            options["rngs"] = nnx.Rngs(options["rngs"])
+        return nnx.merge(self.graph, state, copy=True)(x, **options)
+
+
+def _apply_and_params(module: Any) -> tuple[Apply, Any]:
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None or not isinstance(module, nnx.Module):
+        return _call, module
+    graph, state = nnx.split(module)
+    return _NNXGraph(graph), state
+
+
 def as_player(key: Array, given: Any, columns: int, treatments: int, name: str) -> Any:
     """A module or a pair as `(apply, params)`, ready to train. None and a basis stay."""
     x = jnp.zeros((max(columns, treatments) + 2, columns))  # no other axis has as many entries
@@ -112,20 +136,20 @@ def as_player(key: Array, given: Any, columns: int, treatments: int, name: str) 
 
 
 def _module(given: Any, x: Array, treatments: int, name: str) -> Network | None:
-    """It is a basis instead if it has no weights, or gives other than a value per treatment."""
+    """It is a basis instead if it has no weights, or is no library's and gives several features."""
     is_declared, network = _comes_from(given, *_LIBRARIES), None
     if is_declared or any(map(_is_weight, jax.tree.leaves(given))):
-        network = _partitioned(_call, given, _keyword(given.__call__))
+        network = _partitioned(*_apply_and_params(given), _keyword(given.__call__))
         shape = _shape(network, x)
         if shape is None or shape[:1] != (len(x),):
             by_row = _with(network, takes_one_row=True)
             return network if _shape(by_row, x) is None else by_row
         if shape[1:] not in ((), (treatments,)):
             if is_declared:
-                warn(
+                raise ValueError(
                     f"{name} gives {np.prod(shape[1:])} values per row, for {treatments} "
-                    "treatment(s), so it is taken for a basis and its weights are not trained. If "
-                    "you mean that, pass concatenate(module)."
+                    "treatment(s), so it cannot be trained. To use it as a fixed basis, pass "
+                    "concatenate(module)."
                 )
             return None
     return network

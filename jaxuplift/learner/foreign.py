@@ -1,6 +1,7 @@
 """Out-of-fold means from an estimator in scikit-learn's style, which is known by its methods."""
 
 import copy
+import sys
 from typing import Any
 
 import numpy as np
@@ -44,7 +45,13 @@ def cross_predict(
 
 def _fit_predict(estimator: Any, rows: tuple[np.ndarray, ...], new: np.ndarray, name: str) -> Any:
     (x, label, weight), model = rows, _unfitted(estimator)
-    options = {"sample_weight": weight / weight.mean()} if np.ptp(weight) else {}
+    path, last = _last_step(model)
+    if last is _last_step(estimator)[1]:
+        raise ValueError(
+            f"{name} is frozen, so it cannot be fitted without each fold. Pass the estimator "
+            "itself, or if it has seen none of these rows, its predictions."
+        )
+    options = {f"{path}sample_weight": weight / weight.mean()} if np.ptp(weight) else {}
     try:
         model.fit(x, 1 * (label > label.min()) if is_classifier(model) else label, **options)
     except (TypeError, ValueError) as error:
@@ -60,10 +67,21 @@ def _fit_predict(estimator: Any, rows: tuple[np.ndarray, ...], new: np.ndarray, 
     return model.predict(new)
 
 
+def _last_step(estimator: Any) -> tuple[str, Any]:
+    """The estimator that ends any pipeline, and the prefix by which that passes arguments to it."""
+    if not hasattr(estimator, "steps") or not hasattr(estimator, "named_steps"):
+        return "", estimator
+    name, step = estimator.steps[-1]
+    path, last = _last_step(step)
+    is_routed = sys.modules["sklearn"].get_config()["enable_metadata_routing"]
+    return "" if is_routed else f"{name}__{path}", last
+
+
 def _unfitted(estimator: Any) -> Any:
     """A copy, in which any seed that was left open is fixed."""
     if not hasattr(estimator, "__sklearn_clone__"):
         return copy.deepcopy(estimator)
-    model = estimator.__sklearn_clone__()
+    if (model := estimator.__sklearn_clone__()) is estimator:
+        return model
     unset = (name for name, value in model.get_params().items() if value is None)
     return model.set_params(**{name: 0 for name in unset if name.endswith("random_state")})

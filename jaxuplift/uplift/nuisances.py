@@ -119,13 +119,16 @@ def _learned_mean(estimator: Any, data: SeparateLabels, name: str, argument: str
         effects_of = functools.partial(effects_on, columns.only(kept).z, fixed=fixed)
     x = np.asarray(rows.x)[:, np.asarray(kept)[: rows.x.shape[1]]]
     fold = np.asarray(folds(LEVER_SEED, data, name, FOLDS))
-    # Fixed effects would be noise to a regressor, but a classifier needs the label's two values.
-    labels = [
-        y if is_classifier(estimator) else y - effects_of(y) for y in as_columns(rows.label).T
-    ]
-    return np.column_stack(
-        [cross_predict(estimator, x, label, np.asarray(weight), fold, argument) for label in labels]
-    )
+
+    def learned(label: np.ndarray) -> np.ndarray:
+        # Fixed effects would be noise to a regressor, but a classifier needs the two values.
+        net = label if is_classifier(estimator) else label - effects_of(label)
+        # A regressor for counts or amounts takes nothing below them.
+        shift = max(label.min() - net.min(), 0) * (label.min() >= 0)
+        net = np.maximum(net + shift, label.min()) if shift else net
+        return cross_predict(estimator, x, net, np.asarray(weight), fold, argument) - shift
+
+    return np.column_stack([*map(learned, np.asarray(as_columns(rows.label)).T)])
 
 
 def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRates, Array | None]]:

@@ -11,7 +11,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.estimators.modules import as_player, in_training
-from tests.helpers import rmse, warns
+from tests.helpers import rmse
 
 
 def linen(dropout, key, norm=False):
@@ -63,7 +63,7 @@ def test_a_real_module_that_cannot_train_says_so(key, residual):
     for library in (linen, nnx):
         with pytest.raises(ValueError, match=r"^f (mixes the rows|cannot be run)"):
             ju.fit_saddle(key, residual, library(0.0, key, norm=True))
-    with warns("taken for a basis and its weights are not trained"):
+    with pytest.raises(ValueError, match=r"3 values per row.*concatenate"):
         ju.fit_saddle(key, residual, nnx(0.0, key, outputs=3))
 
 
@@ -122,3 +122,23 @@ def test_dropout_is_off_or_averaged_in_a_prediction(key):
 def test_what_cannot_train_is_refused(key, residual, given, message):
     with pytest.raises(ValueError, match=message):
         ju.fit_saddle(key, residual, given)
+
+
+@pytest.mark.slow
+def test_an_nnx_module_gets_real_rngs_and_keeps_its_tied_layers(key):
+    nn = pytest.importorskip("flax.nnx")
+
+    class Tied(nn.Module):
+        def __init__(self):
+            self.first = self.second = nn.Linear(1, 1, use_bias=False, rngs=nn.Rngs(0))
+            self.dropout, self.again = nn.Dropout(0.5), nn.Dropout(0.5)
+
+        def __call__(self, x, rngs):
+            x = self.again(self.dropout(x, rngs=rngs), rngs=rngs)
+            return self.second(self.first(x + 0 * jax.random.normal(rngs.noise(), x.shape)))
+
+    apply, params = as_player(key, Tied(), 1, 1, "f")
+    assert len(jax.tree.leaves(params)) == 1
+    tripled = jax.tree.map(lambda kernel: 0 * kernel + 3, params)
+    found = in_training(apply, key)(tripled, jnp.ones((4000, 1)))
+    assert found.mean() == pytest.approx(9, rel=0.1)  # one mask for both would give 18

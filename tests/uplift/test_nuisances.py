@@ -137,3 +137,32 @@ def test_real_estimators_give_chances_for_each_arm_and_repeat_exactly(key):
     assert len(np.unique(chances)) > 100
     for found, truth in zip(ju.average_uplift(key, first).values(), draw.average, strict=True):
         assert abs(found.value - truth) < 3 * found.std_error
+
+
+@pytest.mark.slow
+def test_a_pipeline_gets_the_weights_and_a_frozen_estimator_is_refused():
+    pytest.importorskip("sklearn")
+    from sklearn import dummy, frozen, pipeline, preprocessing
+
+    sales, ads = campaign()
+    sales["w"] = np.where(sales.y > sales.y.median(), 3, 1)
+    data = build(sales, ads, weight="w")
+    learner = pipeline.make_pipeline(preprocessing.StandardScaler(), dummy.DummyRegressor())
+    found = ju.with_nuisances(data, outcome_mean=learner).outcomes.mean
+    assert np.mean(found) == pytest.approx(np.average(sales.y, weights=sales.w), abs=0.01)
+    seen = frozen.FrozenEstimator(dummy.DummyRegressor().fit(sales[["a"]], sales.y))
+    for learner in (seen, pipeline.make_pipeline(preprocessing.StandardScaler(), seen)):
+        with pytest.raises(ValueError, match="outcome_mean is frozen"):
+            ju.with_nuisances(data, outcome_mean=learner)
+
+
+@pytest.mark.slow
+def test_a_regressor_for_counts_serves_with_strata(key):
+    linear, rng = pytest.importorskip("sklearn.linear_model"), np.random.default_rng(0)
+    sales, ads = (table.assign(store=table.index // 2 % 7) for table in campaign())
+    sales["y"] = rng.poisson(sales.store + np.exp(sales.a / 2) + 0.6 * (sales.k == 0))
+    data = build(sales, ads, strata="store")
+    data = ju.with_nuisances(data, outcome_mean=linear.PoissonRegressor(alpha=0))
+    assert np.corrcoef(data.outcomes.mean, np.exp(sales.a / 2))[0, 1] > 0.9
+    found = ju.average_uplift(key, data)
+    assert found.value == pytest.approx(1, abs=3 * found.std_error)
