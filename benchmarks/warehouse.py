@@ -84,6 +84,22 @@ def answer(folder, rows):
     return 1e6 * times[-1] / (rows // 2)
 
 
+def regions(seed, rows, _):
+    """Ten columns in 30 regions, whose rates a report gives."""
+    rng = np.random.default_rng(seed)
+    d = features(rng, rows)[COLUMNS[:10]].astype(float).assign(k=rng.integers(30, size=rows))
+    return d.assign(y=d.x0 + (rng.random(rows) < d.k / 30) * uplift(d) + rng.standard_normal(rows))
+
+
+def memory(folder, rows):
+    spend = ju.cells(pd.DataFrame({"k": range(30), "rate": np.arange(30) / 30}), rate="rate")
+    sales = first_files(folder / "y", rows)
+    data = ju.from_frames(sales, spend, "y", population="k", extra_features=COLUMNS[:10])
+    read = peak_megabytes()
+    ju.average_uplift(KEY, data)
+    return {"rows": rows, "peak MB once read": read, "after the average": peak_megabytes()}
+
+
 def needle(folder, rows):
     rates = pd.DataFrame({"k": range(len(NEEDLE_RATES)), "rate": NEEDLE_RATES})
     sales, spend = first_files(folder / "y", rows), ju.cells(rates, rate="rate")
@@ -112,6 +128,9 @@ def main():
         costs = {"from_frames and fit": 1e6 * more / (long["rows"] - short["rows"])}
         costs["an answer, per outcome row"] = apart(answer, folder, sizes[0])
         results["Each further row"] = [{"work": work, "µs": cost} for work, cost in costs.items()]
+    with tempfile.TemporaryDirectory() as name:
+        write(Path(name), regions, 20_000_000, "y")
+        results["Memory"] = [apart(memory, Path(name), rows) for rows in (2_000_000, 20_000_000)]
     for seed in range(given.needles):
         with tempfile.TemporaryDirectory() as name:
             write(Path(name), conversions, given.rows, "y", seed)

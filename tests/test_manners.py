@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import pickle
+import types
 from functools import partial
 
 import jax
@@ -119,9 +120,10 @@ def test_rows_may_be_sharded_and_moments_taken_inside_a_shard_map():
 def test_a_progress_bar_shows_only_where_somebody_watches(monkeypatch):
     from jaxuplift.data.progress import progress_bar, sys
 
-    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
+    monkeypatch.delitem(sys.modules, "IPython", raising=False)
     assert progress_bar(True, "fit").disable
-    monkeypatch.setitem(sys.modules, "ipykernel", sys)
+    shell = types.SimpleNamespace(kernel=object())
+    monkeypatch.setitem(sys.modules, "IPython", types.SimpleNamespace(get_ipython=lambda: shell))
     with progress_bar(True, "fit") as bar:
         assert not bar.disable
 

@@ -23,7 +23,7 @@ from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.supplied import at_outcome_rows, by_label, per_treatment
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.engines.choice import lazily, lazy_table
-from jaxuplift.models.model import Model, check_columns, check_model, encoded_rows, predict_rows
+from jaxuplift.models.model import Model, check_model, encoded_rows, needed_columns, predict_rows
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 # Returns within this part of the hurdle are tied. It is a thousand times float32's rounding, which
@@ -76,8 +76,8 @@ class Policy(NamedTuple):
                 own = np.asarray(batch[cost]) if isinstance(cost, str) else cost
                 return as_columns(rule.apply(batch, own))
 
-            check_columns(self.model, table.columns, *[cost] * isinstance(cost, str))
-            return lazily(table, decided, "treat", self.model.encoding.treatments)
+            columns = needed_columns(self.model, table.columns, *[cost] * isinstance(cost, str))
+            return lazily(table, decided, columns, "treat", self.model.encoding.treatments)
         uplift = np.asarray(predict_rows(self.model, encoded_rows(self.model, x)), float)
         costs = _costs(self.cost_or(cost), self.model, x, len(uplift))
         return self.shaped(self.decide(uplift, costs))

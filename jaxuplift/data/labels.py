@@ -3,6 +3,7 @@
 import datetime
 import re
 import unicodedata
+import uuid
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -61,8 +62,15 @@ def label_of(value: Any) -> Label:
         # out the last bits of a sum, such as 0.1 + 0.2.
         is_single = float(np.float32(value)) == value
         return float(str(np.float32(value)) if is_single else f"{value:.12g}")
-    text = (value.decode() if isinstance(value, bytes) else str(value)).strip()
+    text = (_text_of(value) if isinstance(value, bytes) else str(value)).strip()
     return "" if not isinstance(value, str) and text in ("None", "nan", "<NA>", "NaT") else text
+
+
+def _text_of(value: bytes) -> str:
+    """Parquet and the engines keep a UUID as its 16 bytes, of which one is never ASCII."""
+    if len(value) == 16 and not value.isascii():
+        return str(uuid.UUID(bytes=value))
+    return value.decode(errors="backslashreplace")
 
 
 def in_order(labels: Iterable[Label]) -> list[Label]:

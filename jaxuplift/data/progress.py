@@ -20,6 +20,7 @@ _Bar.set_lock(threading.RLock())
 
 def progress_bar(shown: bool, name: str, **options: Any) -> tqdm:
     # A notebook's output is no terminal, but somebody is watching it.
-    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    watched = hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
     shown = shown and watched and not is_transformed(())
     return _Bar(desc=name, disable=not shown, delay=5, leave=False, **options)

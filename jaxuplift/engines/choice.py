@@ -4,18 +4,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
-from jaxuplift.engines.clusters import DaskTable, SparkTable
-from jaxuplift.engines.embedded import ArrowTable, DuckDBTable, PolarsTable
+from jaxuplift.engines.clusters import DaskTable, spark_table
+from jaxuplift.engines.embedded import ArrowTable, PolarsTable, duckdb_table
 from jaxuplift.engines.interface import LazyTable, Mapper
 
 _ENGINES: dict[tuple[str, str], Callable[[Any], LazyTable]] = {
     ("pyarrow.dataset", "Dataset"): ArrowTable,
     ("polars", "LazyFrame"): PolarsTable,
-    ("duckdb", "DuckDBPyRelation"): DuckDBTable,
+    ("duckdb", "DuckDBPyRelation"): duckdb_table,
     ("dask.dataframe", "DataFrame"): DaskTable,
-    ("pyspark.sql", "DataFrame"): SparkTable,
+    ("pyspark.sql", "DataFrame"): spark_table,
 }
 
 
@@ -27,20 +25,13 @@ def lazy_table(table: Any) -> LazyTable | None:
     return None
 
 
-def at_this_precision(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function, for a worker or a thread that does not share JAX's settings."""
-    is_double = jax.config.read("jax_enable_x64")
-
-    def run(*arguments: Any) -> Any:
-        with jax.enable_x64(is_double):
-            return function(*arguments)
-
-    return run
-
-
-def lazily(table: LazyTable, function: Mapper, name: str, treatments: tuple[Any, ...]) -> Any:
-    """A column under this name, or one for each of several treatments."""
+def lazily(
+    table: LazyTable, function: Mapper, columns: list[str], name: str, treatments: tuple[Any, ...]
+) -> Any:
+    """A function of these columns under this name, or under one for each of several treatments."""
     names = [name] if len(treatments) == 1 else [f"{name}_{own}" for own in treatments]
-    if taken := [name for name in names if name in table.columns]:
+    present = {str(column).casefold() for column in table.columns}  # as SQL compares names
+    if taken := [name for name in names if name.casefold() in present]:
         raise ValueError(f"The result needs the column name(s) {taken}. Rename the table's own.")
-    return table.mapped(at_this_precision(function), names)
+    # With no column at all, a batch would not know its length.
+    return table.mapped(function, columns or table.columns[:1], names)

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from jaxuplift.engines.interface import (
     Mapper,
     Origin,
@@ -17,24 +15,21 @@ from jaxuplift.engines.interface import (
     Tick,
     added,
     partition_sum,
+    values_of,
     with_values,
 )
+from jaxuplift.engines.schema import from_pandas
+from jaxuplift.engines.tasks import Task
 
 _FAN_IN = 8  # sums that one task adds up, as in Dask's own reductions
 _WATCH_SECONDS = 1.0
+# Spark's driver has 1 GB by default, and copies what it collects several times. So a sample of up
+# to 500 MB is cut into pieces, which are dealt among small partitions that come in a few turns.
+_PIECE_BYTES, _PARTS, _TURNS = 2**18, 24, 4
 
 
 def _origin(partition: int) -> Origin:
     return Origin(partition, f"partition {partition}")
-
-
-def from_pandas(frame: Any, name: str) -> Any:
-    import pyarrow as pa
-
-    try:
-        return pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
-    except pa.ArrowException as error:
-        raise ValueError(f"A column mixes types in {name}: {'. '.join(error.args)}.") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +40,10 @@ class DaskTable:
     def columns(self) -> list[Any]:
         return [*self.frame.columns]
 
-    def total(self, function: Summand, columns: list[str], tick: Tick) -> Any:
+    def total(self, function: Summand, columns: list[str], tick: Tick, grows: bool = False) -> Any:
         from dask import delayed
 
-        shared = delayed(function, traverse=False)  # one copy in the graph
+        shared = delayed(Task(function), traverse=False)  # one copy in the graph
         parts = enumerate(self.frame[columns].to_delayed())
         own = [delayed(_dask_sum)(shared, part, number) for number, part in parts]
         sums, counts = [one[0] for one in own], [one[1] for one in own]
@@ -56,14 +51,15 @@ class DaskTable:
             sums = [delayed(added)(*sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)]
         return _computed(sums[0], counts, tick)
 
-    def mapped(self, function: Mapper, names: list[str]) -> Any:
+    def mapped(self, function: Mapper, columns: list[str], names: list[str]) -> Any:
         import pandas as pd
 
-        def values(part: Any) -> Any:
-            found = function(part) if len(part) else np.zeros((0, len(names)))
-            return pd.DataFrame(found.astype(float), part.index, names)
+        task = Task(function)
 
-        result = self.frame.map_partitions(values, meta=dict.fromkeys(names, float))
+        def values(part: Any) -> Any:
+            return pd.DataFrame(values_of(task, part, names), part.index, names)
+
+        result = self.frame[columns].map_partitions(values, meta=dict.fromkeys(names, float))
         return result[names[0]] if len(names) == 1 else result
 
 
@@ -89,33 +85,68 @@ def _computed(total: Any, counts: list[Any], tick: Tick) -> Any:
     return result.result()
 
 
+def spark_table(frame: Any) -> "SparkTable":
+    if type(frame).__module__.startswith("pyspark.sql.connect"):
+        raise ValueError(
+            "A frame of Spark Connect cannot be read, since its session has no SparkContext. Use a "
+            "classic session, or write the frame to Parquet and pass that as an Arrow dataset."
+        )
+    return SparkTable(frame)
+
+
 @dataclasses.dataclass(frozen=True)
 class SparkTable:
+    """`mapInArrow` reads a dot in a name as a path, so the columns go through it by number."""
+
     frame: Any
 
     @property
     def columns(self) -> list[Any]:
         return self.frame.columns
 
-    def total(self, function: Summand, columns: list[str], tick: Tick) -> Any:
-        chosen = self.frame.select(*("`" + name.replace("`", "``") + "`" for name in columns))
+    def _numbered(self) -> Any:
+        return self.frame.toDF(*(f"kept_{i}" for i in range(len(self.columns))))
+
+    def _inputs(self, columns: list[str]) -> list[Any]:
+        """Of `_numbered`. A time stamp is the session's local time, as in `toPandas`."""
+        from pyspark.sql import functions, types
+
+        inputs = []
+        for i, position in enumerate(map(self.columns.index, columns)):
+            column = functions.col(f"kept_{position}")
+            if isinstance(self.frame.schema[position].dataType, types.TimestampType):
+                column = column.cast(types.TimestampNTZType())
+            inputs.append(column.alias(f"input_{i}"))
+        return inputs
+
+    def total(self, function: Summand, columns: list[str], tick: Tick, grows: bool = False) -> Any:
         rows = self.frame.sparkSession.sparkContext.accumulator(0)
-        sums = chosen.mapInArrow(functools.partial(_spark_sum, function, rows), "sums binary").rdd
+        summand = functools.partial(_spark_sum, Task(function), columns, rows)
+        chosen = self._numbered().select(*self._inputs(columns))
+        pieces = chosen.mapInArrow(summand, "partition long, start long, content binary")
         with _ticking(rows, tick):
-            total = sums.map(lambda row: pickle.loads(row[0])).treeAggregate(None, _either, _either)
+            if grows:
+                total = functools.reduce(_either, _unpickled(_gathered(pieces)), None)
+            else:
+                total = pieces.rdd.mapPartitions(_unpickled).treeAggregate(None, _either, _either)
         if isinstance(total, ValueError):
             raise total
         return total
 
-    def mapped(self, function: Mapper, names: list[str]) -> Any:
+    def mapped(self, function: Mapper, columns: list[str], names: list[str]) -> Any:
         from pyspark.sql import types
 
-        fields = [types.StructField(name, types.DoubleType()) for name in names]
+        numbered, task, width = self._numbered(), Task(function), len(self.columns)
+        results = [f"result_{i}" for i in range(len(names))]
 
         def extended(pieces: Iterator[Any]) -> Iterator[Any]:
-            return (with_values(function, names, piece) for piece in pieces)
+            for piece in pieces:
+                inputs = piece.select(range(width, piece.num_columns)).rename_columns(columns)
+                yield with_values(piece.select(range(width)), results, task, inputs)
 
-        return self.frame.mapInArrow(extended, types.StructType([*self.frame.schema, *fields]))
+        fields = [*numbered.schema, *(types.StructField(n, types.DoubleType()) for n in results)]
+        found = numbered.select("*", *self._inputs(columns))
+        return found.mapInArrow(extended, types.StructType(fields)).toDF(*self.columns, *names)
 
 
 @contextlib.contextmanager
@@ -137,14 +168,19 @@ def _ticking(accumulator: Any, tick: Tick) -> Iterator[None]:
         thread.join()
 
 
-def _spark_sum(function: Summand, rows: Any, pieces: Iterator[Any]) -> Iterator[Any]:
-    """A refusal is returned. If it were raised, Spark would retry it and then wrap it."""
+def _spark_sum(
+    function: Summand, columns: list[str], rows: Any, pieces: Iterator[Any]
+) -> Iterator[Any]:
+    """A partition's sum, pickled and cut up.
+
+    A refusal is returned. If it were raised, Spark would retry it and then wrap it.
+    """
     import pyarrow as pa
     from pyspark import TaskContext
 
     def counted(piece: Any) -> Any:
         rows.add(len(piece))
-        return piece
+        return piece.rename_columns(columns)
 
     task = TaskContext.get()
     assert task is not None
@@ -152,7 +188,36 @@ def _spark_sum(function: Summand, rows: Any, pieces: Iterator[Any]) -> Iterator[
         total = partition_sum(function, map(counted, pieces), _origin(task.partitionId()))
     except ValueError as error:
         total = error
-    yield pa.record_batch({"sums": [pickle.dumps(total)]})
+    content = pickle.dumps(total)
+    for start in range(0, len(content), _PIECE_BYTES):
+        piece = {"partition": task.partitionId(), "start": start}
+        yield pa.RecordBatch.from_pylist(
+            [piece | {"content": content[start : start + _PIECE_BYTES]}]
+        )
+
+
+def _gathered(pieces: Any) -> Iterator[Any]:
+    """Through Arrow: the driver keeps the rows that `collect` and `toLocalIterator` hand out."""
+    from pyspark import StorageLevel
+    from pyspark.sql import functions
+
+    kept = pieces.repartition(_PARTS, "partition", "start").persist(StorageLevel.DISK_ONLY)
+    try:
+        for turn in range(_TURNS):
+            own = kept.where(functions.spark_partition_id() % _TURNS == turn).toArrow()
+            yield from zip(*own.to_pydict().values(), strict=True)
+    finally:
+        kept.unpersist()
+
+
+def _unpickled(pieces: Iterator[Any]) -> Iterator[Any]:
+    """The partitions' sums in their order, from their pieces in any."""
+    partitions: dict[int, dict[int, bytes]] = {}
+    for partition, start, content in pieces:
+        partitions.setdefault(partition, {})[start] = content
+    for partition in sorted(partitions):
+        own = partitions.pop(partition)
+        yield pickle.loads(b"".join(own[start] for start in sorted(own)))
 
 
 def _either(first: Any, second: Any) -> Any:

@@ -5,7 +5,6 @@ batch keeps. No engine is imported before a table of its own arrives.
 """
 
 import functools
-import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -13,10 +12,16 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import numpy as np
 
+from jaxuplift.engines.schema import with_plain_types
+
 # A batch is long enough for a pass's fixed costs not to count, and takes about 100 MB.
 _BATCH_ROWS, _BATCH_CELLS = 2**16, 2**21
 
 Tick = Callable[[int], Any]  # is told of rows that are done
+
+
+class UnreadableError(ValueError):
+    """The engine could not read a file of the table."""
 
 
 class Origin(NamedTuple):
@@ -35,11 +40,14 @@ class LazyTable(Protocol):
     @property
     def columns(self) -> list[Any]: ...
 
-    def total(self, function: Summand, columns: list[str], tick: Tick) -> Any:
-        """The sum of the function over the batches of these columns, or None if there is none."""
+    def total(self, function: Summand, columns: list[str], tick: Tick, grows: bool = False) -> Any:
+        """The sum of the function over the batches of these columns, or None if there is none.
 
-    def mapped(self, function: Mapper, names: list[str]) -> Any:
-        """The function's values under these names, as a lazy result of the engine's own kind."""
+        A sum that `grows` is the rows that the batches keep, and may take hundreds of megabytes.
+        """
+
+    def mapped(self, function: Mapper, columns: list[str], names: list[str]) -> Any:
+        """The function of these columns, under these names, as a lazy result of the engine's."""
 
 
 def batch_rows(columns: int) -> int:
@@ -69,7 +77,7 @@ def batches(pieces: Iterable[Any], origin: Origin) -> Iterator[tuple[Any, Origin
 def batch_sum(function: Summand, batch: Any, origin: Origin) -> Any:
     """A bad value's message says where it is."""
     try:
-        return function(batch.combine_chunks(), origin)
+        return function(with_plain_types(batch.combine_chunks()), origin)
     except ValueError as error:
         offset = f", counting from its row {origin.start:,}" * bool(origin.start)
         raise ValueError(f"{error} That is in {origin.name}{offset}.") from None
@@ -80,10 +88,13 @@ def partition_sum(function: Summand, pieces: Iterable[Any], origin: Origin) -> A
     return functools.reduce(added, sums, None)
 
 
-def with_values(function: Mapper, names: Sequence[str], batch: Any) -> Any:
-    """A record batch with the function's values as its last columns."""
+def values_of(function: Mapper, batch: Any, names: Sequence[str]) -> np.ndarray:
+    return np.asarray(function(batch) if len(batch) else np.zeros((0, len(names))), float)
+
+
+def with_values(batch: Any, names: Sequence[str], function: Mapper, inputs: Any) -> Any:
+    """A record batch, with the function's values at its rows' `inputs` as its last columns."""
     import pyarrow as pa
 
-    values = function(batch) if len(batch) else np.zeros((0, len(names)))
-    columns = itertools.chain(batch.columns, np.asarray(values, float).T.copy())
-    return pa.record_batch([*columns], names=[*batch.schema.names, *names])
+    columns = [*batch.columns, *values_of(function, inputs, names).T.copy()]
+    return pa.record_batch(columns, names=[*batch.schema.names, *names])

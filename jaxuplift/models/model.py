@@ -137,20 +137,21 @@ def predict(model: Model, x: Any) -> Any:
     check_model(model)
     if (table := lazy_table(x)) is None:
         return as_result(predict_rows(model, checked_rows(model, x)))
-    check_columns(model, table.columns)
+    columns = needed_columns(model, table.columns)
 
     def predicted(batch: Any) -> np.ndarray:
         return np.asarray(predict_rows(model, encoded_rows(model, batch)))
 
-    return lazily(table, predicted, "uplift", model.encoding.treatments)
+    return lazily(table, predicted, columns, "uplift", model.encoding.treatments)
 
 
-def check_columns(model: Model, present: list[Any], *others: str) -> None:
+def needed_columns(model: Model, present: list[Any], *others: str) -> list[str]:
     """Those of a table that is not loaded, which must fail now and not when it is first read."""
     if not model.encoding.by_name():
         raise ValueError("This model knows no column's name, so it takes only rows in memory.")
     features = model.encoding.sources()[: len(model.encoding.names)]
-    require_columns([*dict.fromkeys(features), *others], present, "x")
+    require_columns(columns := [*dict.fromkeys([*features, *others])], present, "x")
+    return columns
 
 
 def as_result(values: Values) -> Array:

@@ -1,6 +1,7 @@
 """pandas, Polars and Arrow tables as data, through narwhals."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -159,7 +160,9 @@ def from_frames(
     roles = Roles(shared, listed(extra_features), listed(controls), reserved, placing)
     if not all(isinstance(frame, nw.DataFrame) for frame in frames.values()):
 
-        def in_memory(samples: dict[str, Any], weight: str, encoding: Any) -> SeparateLabels:
+        def in_memory(
+            features: Any, samples: dict[str, Any], weight: str, encoding: Any
+        ) -> SeparateLabels:
             sides = samples.get("outcomes"), samples.get("treatments", rates or report)
             return from_frames(
                 *sides, outcome, treatment, population, features, weight, encoding,
@@ -231,7 +234,11 @@ def _not_loaded(
     bands = other.keys.columns if isinstance(other, Cells) else None
     if isinstance(other, Rates) and isinstance(other.model, CellRates):
         bands = [*other.encoding.sources()]
-    return large_data(planned(frames, request, known, bands), read, encoding)
+    tables, features = planned(frames, request, known, bands), request.roles.features
+    # A query's author has chosen its columns, so one that shares none asks for a plain average.
+    if known is None and not any(plan.features for _, plan in tables.values()):
+        features = features or []
+    return large_data(tables, functools.partial(read, features), encoding)
 
 
 def _strata_of(encoding: Any) -> list[Label]:

@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import fold, iso_moment, label_of
+from jaxuplift.engines.schema import with_plain_types
 
 NUMERAL = re.compile(r"[-+]?[$€£]? ?(\d[\d., ]*|[.,]\d+)([eE][-+]?\d+)? ?[%€]?")
 _NOTATIONS = {
@@ -33,19 +34,6 @@ def as_frame(table: Any) -> nw.DataFrame | None:
         table = with_plain_types(arrow.table(table))
     frame = nw.from_native(table, eager_only=True, pass_through=True)
     return frame if isinstance(frame, nw.DataFrame) else None
-
-
-def with_plain_types(table: Any) -> Any:
-    """Of an Arrow table."""
-    arrow = sys.modules["pyarrow"]
-    return table.cast(arrow.schema(f.with_type(_plain_type(arrow, f.type)) for f in table.schema))
-
-
-def _plain_type(arrow: Any, kind: Any) -> Any:
-    """Arrow has few operations on the string views that Polars hands out."""
-    if arrow.types.is_dictionary(kind):
-        return arrow.dictionary(arrow.int32(), _plain_type(arrow, kind.value_type), kind.ordered)
-    return arrow.large_string() if arrow.types.is_string_view(kind) else kind
 
 
 def required_frame(table: Any, name: str) -> nw.DataFrame:
@@ -146,7 +134,7 @@ def read(series: nw.Series) -> Contents:
         if all(issubclass(t, numbers.Real | decimal.Decimal | np.bool_) for t in types):
             found = np.array(objects, float)
         elif all(issubclass(t, datetime.date) for t in types):
-            found, kind = _days(objects), "date"
+            found, kind = _days([*map(_in_utc, objects)]), "date"
         else:
             return _text("text", series.to_list())
     values = np.asarray(found, float)
@@ -155,6 +143,11 @@ def read(series: nw.Series) -> Contents:
         values[~empty] = found
     checks.refuse_rows(np.isinf(values), f"Column {series.name!r}", "infinity")
     return Contents("empty" if np.isnan(values).all() else kind, values)
+
+
+def _in_utc(moment: Any) -> Any:
+    has_zone = getattr(moment, "tzinfo", None) is not None
+    return moment.astimezone(datetime.UTC).replace(tzinfo=None) if has_zone else moment
 
 
 def _days(times: Any, dtype: str = "M8[us]") -> np.ndarray:

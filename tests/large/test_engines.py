@@ -18,24 +18,6 @@ LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
 SALES, ADS = customers(count=5, rows=6000)
 
 
-@pytest.fixture(scope="module")
-def client():
-    distributed = pytest.importorskip("distributed")
-    options = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with distributed.LocalCluster(n_workers=2, **options) as cluster, cluster.get_client() as found:
-        yield found
-
-
-@pytest.fixture(scope="module")
-def spark():
-    sql = pytest.importorskip("pyspark.sql")
-    settings = {"ui.enabled": "false", "driver.host": "127.0.0.1", "driver.memory": "2g"}
-    builder = sql.SparkSession.builder.master("local[2,3]")  # two cores, and three tries of a task
-    session = builder.config(map={f"spark.{k}": v for k, v in settings.items()}).getOrCreate()
-    yield session
-    session.stop()
-
-
 @pytest.fixture(params=["dask", "spark"])
 def engine(request):
     """From pandas frames to a table with a partition for each, which first runs any `before`."""
@@ -141,3 +123,39 @@ def test_dasks_own_scheduler_serves_at_either_precision(x64, sample_rows):
         with pytest.raises(ValueError, match=r"'a' .* in partition 0, but text in partition 1"):
             build(mixed, ADS)
     assert relative(found.b, ju.moments(build(SALES, ADS), LINE).b) < 1e-10
+
+
+def test_spark_predicts_from_a_time_stamp_as_from_its_own_pandas_frame(spark):
+    def table(frame):
+        seen = "timestamp_seconds(1704067200 + cast(10800 * a as long)) as `last.seen`"
+        return spark.createDataFrame(frame).selectExpr(seen, "k", frame.columns[-1])
+
+    model = ju.fit_minimax(build(table(SALES).toPandas(), table(ADS).toPandas()), LINE)
+    rows = table(SALES[:100])
+    found = ju.predict(model, rows).toPandas()
+    pd.testing.assert_frame_equal(found.drop(columns="uplift"), rows.toPandas())
+    np.testing.assert_allclose(found.uplift, ju.predict(model, rows.toPandas()), atol=1e-3)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("columns", "rows", "partitions"), [(100, 600_000, 1), (1900, 36_000, 8)])
+def test_the_sample_fits_sparks_default_driver(spark, columns, rows, partitions):
+    names = [f"x{i}" for i in range(columns)]
+    drawn = (f"rand({1000 * i + 100}) {name}" for i, name in enumerate(names))
+    table = spark.range(rows, numPartitions=partitions).selectExpr("id % 5 k", "rand(0) y", *drawn)
+    assert build(table, ADS, extra_features=names).rows["outcomes"] == rows
+
+
+def test_a_frame_of_spark_connect_is_refused():
+    connect = pytest.importorskip("pyspark.sql.connect.dataframe")
+    with pytest.raises(ValueError, match=r"Spark Connect.*Parquet"):
+        build(object.__new__(connect.DataFrame), ADS)
+
+
+def test_a_worker_in_another_process_keeps_float64(client, x64, key):
+    import dask.dataframe as dd
+
+    data = build(SALES, ADS)
+    model = ju.fit_minimax(data, ju.gaussian_basis(key, data, 20), 1e-9, 1e-9)
+    found = ju.predict(model, dd.from_pandas(SALES, npartitions=1)).compute()
+    np.testing.assert_allclose(found, ju.predict(model, SALES), atol=1e-9, rtol=0)

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.reading.large import census
+from jaxuplift.reading.large import census, witnesses
 from tests.helpers import build, customers, parquet, relative, unloaded
 
 LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
@@ -96,7 +96,7 @@ def test_a_split_keeps_each_cluster_whole_in_both_tables(key, stores, sample_row
     store = np.random.default_rng(0).integers(stores, size=len(SALES))
     sales, ads = SALES.assign(store=store, c=store), ADS.assign(store=store.astype(str), c=store)
     data = build(unloaded(sales), unloaded(ads), cluster="store", features=["c"])
-    assert data.sample.clusters == min(stores, census.MOST_CLUSTERS)
+    assert data.sample.clusters == min(stores, witnesses.MOST_CLUSTERS)
     sample_rows(6000)
     train, held = ([{*t.x[:, 0].tolist()} for t in p.sample.both()] for p in ju.split(key, data))
     assert train[0] == train[1]

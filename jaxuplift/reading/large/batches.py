@@ -16,8 +16,9 @@ from jaxuplift.data.large import Batch
 from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table
 from jaxuplift.engines.interface import added, batch_rows
 from jaxuplift.reading.columns import Column, FrameEncoding, encode_contents
-from jaxuplift.reading.large.census import MOST_CLUSTERS, Plan, contents_of
+from jaxuplift.reading.large.census import Plan, contents_of
 from jaxuplift.reading.large.passes import Passes, Rows, changed
+from jaxuplift.reading.large.witnesses import MOST_CLUSTERS
 from jaxuplift.reading.large.words import distinct_rows, joined, label_words, words_of
 
 

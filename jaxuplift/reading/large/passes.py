@@ -8,28 +8,38 @@ import numpy as np
 
 from jaxuplift.arrays.values import Tree
 from jaxuplift.data.progress import progress_bar
-from jaxuplift.engines.choice import at_this_precision
-from jaxuplift.engines.interface import LazyTable, Origin, added
-from jaxuplift.reading.large.words import joined, mixed, words_of
-from jaxuplift.reading.series import with_plain_types
+from jaxuplift.engines.interface import LazyTable, Origin, UnreadableError, added
+from jaxuplift.reading.large.checksums import Checksum, checksum
+from jaxuplift.reading.large.words import mixed, row_words
 
 _PARTITION_BITS = 40  # a partition may have a trillion rows
 
 
 class Rows(NamedTuple):
     table: Any  # of Arrow
-    position: np.ndarray  # of each row in the whole table: its partition, and its place in that
+    # Of each row in this pass: its partition, and its place in that. A join keeps neither.
+    position: np.ndarray
     source: str  # the file or the partition
+    are_distinct: bool = False  # whether hardly any two rows of the table are equal
 
     def identity(self) -> np.ndarray:
-        """A random word for each row. It ignores the values, so equal rows fall independently."""
-        return mixed(self.position)
+        """A random word for each row, from its values, and so the same in any order.
+
+        Equal rows would then share a fold, and the folds would follow the outcome. So a table that
+        has many takes it from their positions.
+        """
+        return row_words(self.table) if self.are_distinct else mixed(self.position)
 
     def part(self, rows: slice) -> "Rows":
-        return Rows(self.table[rows], self.position[rows], self.source)
+        return self._replace(table=self.table[rows], position=self.position[rows])
 
     def only(self, kept: np.ndarray) -> "Rows":
-        return Rows(self.table.filter(kept), self.position[kept], self.source)
+        return self._replace(table=self.table.filter(kept), position=self.position[kept])
+
+
+class Seen(NamedTuple):
+    table: Checksum = Checksum()
+    kept: Checksum = Checksum()  # what any filters have left of it
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,55 +48,62 @@ class Passes:
     table: LazyTable
     columns: list[str]
     filters: tuple[Callable[[Rows], np.ndarray], ...] = ()  # that `split` has set
-    # The number of rows and the sum of their words, which no order of the rows changes.
-    checksum: tuple[int, int] | None = None
-    length: int | None = None  # before any filter
+    seen: Seen | None = None  # by the first pass
+    are_distinct: bool = False
+
+    @property
+    def rows(self) -> int:
+        assert self.seen is not None
+        return self.seen.kept.rows
 
     def first(self, function: Callable[[Rows], Tree]) -> tuple[Tree, "Passes"]:
         """The sum, and the passes that will hold the table to what this one found."""
-        found, checksum, length = self._run(function, True)
-        if not checksum[0]:
+        found, seen = self._run(function, True, False)
+        if not seen.kept.rows:
             raise ValueError(f"{self.name} is empty: it has 0 rows.")
-        return found, dataclasses.replace(self, checksum=checksum, length=length)
+        return found, dataclasses.replace(self, seen=seen)
 
-    def total(self, function: Callable[[Rows], Tree], progress: bool = True) -> Tree:
-        found, checksum, _ = self._run(function, progress)
-        assert self.checksum is not None
-        if checksum != self.checksum:
-            before, now = self.checksum[0], checksum[0]
-            raise changed(
-                self.name,
-                f"it had {before:,} rows, and has {now:,}"
-                if now != before
-                else "its values differ",
+    def total(
+        self, function: Callable[[Rows], Tree], progress: bool = True, *, grows: bool = False
+    ) -> Tree:
+        try:
+            found, seen = self._run(function, progress, grows)
+        except UnreadableError as error:  # Arrow reads a rewritten file by its old footer
+            raise ValueError(
+                f"{error} It could be read before, so a file has changed or is out of reach."
+            ) from error
+        assert self.seen is not None
+        if not self.seen.kept.agrees_with(seen.kept):
+            raise ValueError(
+                f"split needs the rows of the {self.name} in the same order each time, and this "
+                "query does not keep it. End the query with a sort, write its "
+                "result to Parquet, or pass cluster= to split by a key."
             )
         return found
 
     def _run(
-        self, function: Callable[[Rows], Any], progress: bool
-    ) -> tuple[Any, tuple[int, int], int]:
-        filters = self.filters
+        self, function: Callable[[Rows], Any], progress: bool, grows: bool
+    ) -> tuple[Any, Seen]:
+        filters, are_distinct = self.filters, self.are_distinct
 
-        def summand(table: Any, origin: Origin) -> tuple[Any, ...]:
+        def summand(table: Any, origin: Origin) -> tuple[_Sum, Seen]:
             first = (origin.partition << _PARTITION_BITS) + origin.start
             position = np.arange(first, first + len(table), dtype=np.uint64)
-            rows = Rows(with_plain_types(table), position, origin.name)
+            rows, whole = Rows(table, position, origin.name, are_distinct), checksum(table)
             for keeps in filters:
                 rows = rows.only(keeps(rows))
-            count = len(rows.position)
-            found = _Sum(function(rows) if count else None)
-            return (
-                found,
-                count,
-                int(joined(map(words_of, rows.table.columns), count).sum()),
-                len(table),
-            )
+            seen = Seen(whole, checksum(rows.table) if filters else whole)
+            return _Sum(function(rows) if len(rows.table) else None), seen
 
-        options = {"total": self.length, "unit": " rows", "unit_scale": True}
+        before = self.seen and self.seen.table
+        options = {"total": before and before.rows, "unit": " rows", "unit_scale": True}
         with progress_bar(progress, self.name, **options) as bar:
-            sums = self.table.total(at_this_precision(summand), self.columns, bar.update)
-        found, count, words, length = sums or (_Sum(None), 0, 0, 0)
-        return found.value, (count, words % 2**64), length
+            sums = self.table.total(summand, self.columns, bar.update, grows)
+        found, seen = sums or (_Sum(None), Seen())
+        if before is not None and not before.agrees_with(now := seen.table):
+            counts = f"it had {before.rows:,} rows, and has {now.rows:,}"
+            raise changed(self.name, "its values differ" if now.rows == before.rows else counts)
+        return found.value, seen
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,9 +7,9 @@ import pyarrow.dataset as ds
 
 from jaxuplift.data.encoding import require_columns
 from jaxuplift.data.labels import name_key
-from jaxuplift.engines.clusters import from_pandas
 from jaxuplift.engines.embedded import ArrowTable
 from jaxuplift.engines.interface import LazyTable
+from jaxuplift.engines.schema import from_pandas
 from jaxuplift.reading.large.census import Plan
 from jaxuplift.reading.large.passes import Passes
 from jaxuplift.reading.roles import Request

@@ -19,6 +19,7 @@ from jaxuplift.reading.large.batches import Clusters, Reader, identities, parts_
 from jaxuplift.reading.large.census import Census, Plan, census
 from jaxuplift.reading.large.passes import Passes, Rows
 from jaxuplift.reading.large.sampling import Sample, draw
+from jaxuplift.reading.large.witnesses import Drawn
 from jaxuplift.reading.large.words import label_words, mixed, uniform, words_of
 
 _WEIGHT = "(sampling weight)"
@@ -29,8 +30,8 @@ class _Scanned(NamedTuple):
     census: Census
     sample: Sample
 
-    def rows(self) -> Rows:
-        return Rows(self.sample.rows.table, self.sample.rows.facts["position"], "the sample")
+    def rows(self, drawn: Drawn) -> Rows:
+        return Rows(drawn.table, drawn.facts["position"], "the sample", self.passes.are_distinct)
 
 
 def large_data(
@@ -40,7 +41,10 @@ def large_data(
     scanned = {}
     for name, (passes, plan) in tables.items():
         found, passes = passes.first(functools.partial(census, plan))
-        scanned[name] = _Scanned(passes, found, draw(passes, found))
+        sample = draw(passes, found)
+        if not passes.filters:  # or else they have chosen the rows by the whole table's identities
+            passes = dataclasses.replace(passes, are_distinct=sample.are_distinct)
+        scanned[name] = _Scanned(passes, found, sample)
     data, clusters = _read_samples(scanned, read, encoding), None
     sampled = {name: own for name, own in scanned.items() if not own.sample.is_whole}
     if sampled and data.clusters:
@@ -66,7 +70,7 @@ def large_data(
     def parts(*chosen: Any) -> tuple[LargeData, LargeData]:
         return part(*chosen, is_held=False), part(*chosen, is_held=True)  # type: ignore[misc]
 
-    rows = {name: own.passes.checksum[0] for name, own in scanned.items() if own.passes.checksum}
+    rows = {name: own.passes.rows for name, own in scanned.items()}
     return LargeData(data, rows, streams, verify, parts)
 
 
@@ -111,7 +115,7 @@ def _read_samples(
 
 def _rarest_values(scanned: _Scanned, message: str) -> str:
     """Where the rarest value of a column is, if a refusal names the column and that value."""
-    witnesses, table, said = scanned.census.witnesses, scanned.sample.rows.table, ""
+    witnesses, table, said = scanned.sample.witnesses, scanned.sample.rows.table, ""
     for name in table.column_names:
         if repr(name) not in message or pa.types.is_nested(table[name].type):
             continue
@@ -148,10 +152,8 @@ def _with_clusters(
 def _streamed(
     data: SeparateLabels, name: str, scanned: _Scanned, clusters: Clusters | None
 ) -> tuple[SeparateLabels, Stream]:
-    (table, annex), (drawn, weight, enriched, _) = (
-        jax.device_get((data.tables()[name], data.annex(name))),
-        scanned.sample,
-    )
+    table, annex = jax.device_get((data.tables()[name], data.annex(name)))
+    drawn, weight, enriched = scanned.sample.rows, scanned.sample.weight, scanned.sample.enriched
     keys, plan = scanned.census.places.keys, scanned.census.plan
     place, heaviest_last = np.searchsorted(keys, drawn.facts["place"]), np.argsort(weight)
     example = put(heaviest_last, place[heaviest_last], len(keys))
@@ -166,13 +168,13 @@ def _streamed(
     reader = Reader(plan, keys, population, is_kept, by_place, clusters, data.nested, unknown)
 
     more = {
-        "identity": jax.device_put(identities(scanned.rows(), table.cluster, data.nested)),
+        "identity": jax.device_put(identities(scanned.rows(drawn), table.cluster, data.nested)),
         "copies": checks.on_device(np.where(weight > 0, ratio(weight, drawn.facts["weight"]), 1)),
     }
     data = data.map_annexes(lambda own, annex: annex._replace(**more) if own == name else annex)
     batches: tuple[Batch, ...] = ()
     if enriched is not None:
-        rows = Rows(enriched.table, enriched.facts["position"], "the sample")
+        rows = scanned.rows(enriched)
         batches = tuple(
             reader.batch(rows.part(own), data.encoding, enriched.facts["weight"][own])
             for own in parts_of(rows, data.encoding)

@@ -11,6 +11,11 @@ import pyarrow.compute as pc
 from jaxuplift.data.labels import label_key
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_EMPTY = np.iinfo(np.int64).min  # as NumPy has it for a time that is not known
+# The last bits of a float, which depend on the order in which an engine has added a sum. A label
+# keeps its 12 digits. A row keeps 6, so that hardly one in a billion is rounded both ways.
+_LABEL_BLUR, _ROW_BLUR = 12, 31
+_ROUND_UP_FROM = 0.618  # of a step. At a half, the boundaries would be round numbers
 _LONGEST_NUMBER = 18  # digits that always fit in a word
 
 
@@ -57,16 +62,30 @@ def _by_value(column: Any, word: Callable[[Any], int]) -> np.ndarray:
     return np.array([*map(word, column.take(rows).to_pylist())], np.int64)[position].view(np.uint64)
 
 
-def words_of(column: Any) -> np.ndarray:
-    """Equal values get equal words."""
-    if pa.types.is_integer(column.type):
-        whole = column.cast(pa.int64(), safe=False).fill_null(np.iinfo(np.int64).min)
-        return whole.to_numpy().view(np.uint64)
-    if pa.types.is_timestamp(column.type):
-        return column.to_numpy().view(np.uint64)
+def words_of(column: Any, blur: int = _LABEL_BLUR) -> np.ndarray:
+    """Equal values get equal words, whatever the types in which partitions hold them."""
+    if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
+        return column.cast(pa.int64(), safe=False).fill_null(_EMPTY).to_numpy().view(np.uint64)
+    if pa.types.is_temporal(column.type) and not pa.types.is_time(column.type):
+        moments = column.to_numpy()
+        return moments.astype(f"{moments.dtype.kind}8[us]").view(np.uint64)
     if pa.types.is_floating(column.type) or pa.types.is_decimal(column.type):
-        return column.cast(pa.float64(), safe=False).to_numpy().view(np.uint64)
-    return _by_value(column, lambda value: _digest(repr(value)))
+        return _float_words(column.cast(pa.float64(), safe=False).to_numpy(), blur)
+    return _by_value(column, lambda value: _EMPTY if value is None else _digest(repr(value)))
+
+
+def _float_words(values: np.ndarray, blur: int) -> np.ndarray:
+    """Rounded by so many bits. A whole number has its integer's word."""
+    bits = values.view(np.uint64) + np.uint64((1 - _ROUND_UP_FROM) * 2**blur)
+    bits &= ~np.uint64(2**blur - 1)
+    rounded = np.where(values == np.rint(values), values, bits.view(float))
+    is_whole = (rounded == np.rint(rounded)) & (np.abs(rounded) < 2.0**63)
+    words = np.where(is_whole, np.where(is_whole, rounded, 0).astype(np.int64), bits.view(np.int64))
+    return np.where(np.isnan(values), _EMPTY, words).view(np.uint64)
+
+
+def row_words(table: Any) -> np.ndarray:
+    return joined((words_of(column, _ROW_BLUR) for column in table.columns), len(table))
 
 
 def label_words(column: Any) -> np.ndarray:
