@@ -53,6 +53,7 @@ class Fitted(NamedTuple):
     freedom: Values  # (treatments,): the sum of squares of the hat matrix
     deviations: Deviations | None = None  # with a leading axis for the treatment
     inflation: Inflation = NO_INFLATION  # by a line on many columns
+    free: Values | None = None  # the columns whose slopes may differ among the populations
     # By unit or cell: the sum of the leverages that its own coefficients give, and as in `Units`.
     reliability: Values | None = None
     common: Values | None = None
@@ -195,7 +196,7 @@ def fit_curves(
     left_out = rows.label - (rows.label - common - departure) / one_less(leverage)
     curves, own = _with_own_fits(curves, may_differ, rows, fold, left_out)
     rates, psi = row_rates(curves, phi, common, own, rows.population, mix_of(rows, count))
-    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found, inflation), layout
+    return curves, rows, Fitted(rates, psi, leverage, found.freedom, found, inflation, free), layout
 
 
 def _with_own_fits(

@@ -120,7 +120,7 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     deviations = None
     if data.units is not None:
         keys = local(data.units)
-        deviations, fitted = fit_units(keys[:, 0], model.design, columns, net, fitted, layout)
+        deviations, fitted = fit_units(keys[:, 0], model.design, net, fitted, layout)
     by_unit = net._replace(population=layout.unit)
     errors, clustering, influence, noise = row_errors(
         by_unit, fitted, layout.units, clusters, inflation

@@ -6,7 +6,6 @@ from jaxuplift.arrays.groups import group_forms, group_grams, group_sums, row_co
 from jaxuplift.arrays.linalg import dot, ratio
 from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.inputs import Inputs
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.rates.curves import Fitted, fit_all_deviations
 from jaxuplift.rates.deviations import Absorbed
 from jaxuplift.rates.layout import Layout
@@ -15,7 +14,7 @@ from jaxuplift.rates.saved import Design, Units
 
 
 def fit_units(
-    owner: Values, design: Design, columns: Columns, rows: Inputs, fitted: Fitted, layout: Layout
+    owner: Values, design: Design, rows: Inputs, fitted: Fitted, layout: Layout
 ) -> tuple[Values | None, Fitted]:
     """The units' deviations from their `owner` population, and what is then `fitted` by unit.
 
@@ -26,11 +25,12 @@ def fit_units(
         above = above._replace(solver=above.solver[:, owner])
         fitted = fitted._replace(deviations=above)
     if above is not None and (crossed := layout.with_role("crossed")).codes:
+        assert fitted.free is not None
         phi, weight = fitted.design[:, : above.prior.shape[1]], rows.weight[:, None] + 0 * rates.own
         by_unit, left = rows._replace(population=layout.unit), rows.label - rates.own
         absorbed = Absorbed(crossed.rank() + layout.populations - 1, layout.strata.rank())
         found, departure, _ = fit_all_deviations(
-            design, phi, columns.nonlinear, by_unit, left, weight, layout.units, False, absorbed
+            design, phi, fitted.free, by_unit, left, weight, layout.units, False, absorbed
         )
         grams = group_grams(phi, rows.weight, layout.unit, layout.units)
         passed = np.eye(phi.shape[1])[None, None] - dot(found.solver, grams[None])

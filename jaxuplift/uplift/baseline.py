@@ -18,6 +18,7 @@ from jaxuplift.lever.fixed_effects import FixedEffects
 # What a longer search would add is a small part of the outcome's noise.
 _FIRST = Effort(kernel_steps=5, max_rules=5, search_rows=CAPACITY, after_line=True, robust=True)
 _SECOND = Effort(kernel_steps=4, max_rules=RULES, search_rows=CAPACITY)
+_ROUNDING = 1e-5  # of a column's spread: what a cell's mean leaves of rows that are equal
 _HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is worth its time
 
 
@@ -80,16 +81,19 @@ def _random_slopes(
     """The slopes and the intercept in each level of one stratum, without each fold in turn.
 
     They come from empirical Bayes, a column at a time. They are fitted within the populations, so
-    that they take up nothing that follows the lever.
+    that they take up nothing that follows the lever, and within the folds: in a thin stratum, a
+    mean over all of them would carry a row's own outcome into its prediction.
     """
     weight, strata = as_counts(fixed.weight), fixed.strata
     level, count = strata.codes[j], len(strata.totals[j])
-    pairs = factors([row_codes(xp.column_stack([fixed.population, level]))], [len(level)], weight)
+    cell = row_codes(xp.column_stack([fixed.population, level, fold]))
+    cells = factors([cell], [len(level)], weight)
     residual = ratio(residual, size := xp.sqrt(mean(residual**2, weight)))
 
     def on_column(values: Values) -> tuple[Values, Values]:
         column = xp.asarray(values[:, None], float)
-        within = (column - pairs.means(column, 0))[:, 0]
+        within = (column - cells.means(column, 0))[:, 0]
+        within = within * (xp.abs(within) > _ROUNDING)
         cross, square = (
             group_sums(weight * within * v, level * FOLDS + fold, count * FOLDS).reshape(-1, FOLDS)
             for v in (residual, within)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.arrays.linalg import diagonals, dot, mean, ratio
-from jaxuplift.arrays.matrices import gram_inverse
 from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.arrays.threads import concurrently
 from jaxuplift.arrays.values import Values, local, xp
@@ -15,7 +14,7 @@ from jaxuplift.data.inputs import Inputs, placed, population_columns, separating
 from jaxuplift.data.rarity import MIN_GROUP, levelled
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
-from jaxuplift.learner.confounding import NO_CONFOUNDING, Confounding
+from jaxuplift.learner.confounding import NO_CONFOUNDING, Confounding, line_slopes
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, columns_of, fit_columns, linear_scaler
 from jaxuplift.lever.centring import Lever, fit_lever
@@ -192,7 +191,7 @@ def effects_on(z: Values, label: Values, fixed: FixedEffects) -> Values:
     if not fixed.strata.codes:
         return fixed.fitted(label)
     within = fixed.strata.residuals(xp.asarray(z, float))
-    slopes = dot(gram_inverse(within, fixed.weight), dot(fixed.weight * label, within))
+    slopes = line_slopes(within, fixed.weight, label[:, None])[:, 0]
     return fixed.fitted(label - dot(z, slopes))
 
 

@@ -98,3 +98,23 @@ def test_a_level_that_the_scalers_sample_lacks_still_varies():
     x = np.eye(3000, dtype=np.float32)[:, :400]
     scaler = fit_scaler(x, np.ones(3000))
     assert np.all(np.asarray(scaler(np.pad(x, ((0, 0), (0, 112)))))[:400].diagonal() > 1)
+
+
+def in_thin_strata(seed):
+    """Five rows to a level. The first column marks whole levels."""
+    data, level = weak(seed, width=60, rows=2000, apart=0), np.arange(2000) // 5
+    tables = [(np.c_[level % 7 == 0, t.x], t.label, t.population) for t in data.both()]
+    return ju.separate_labels(*tables, strata=(level, level))
+
+
+@pytest.mark.slow
+def test_thin_strata_get_no_slopes_from_their_own_rows(key):
+    """The baseline must not follow the lever, which would pass for uplift."""
+
+    def taken(seed):
+        rows = residualized_rows(key, data := in_thin_strata(seed))
+        y, lever = np.asarray(data.outcomes.label), rows.lever.value[:, 0]
+        x = np.asarray(data.outcomes.x)[:, 1:]
+        return lever @ (rows.label - y + 0.06 * x.sum(axis=1)) / (lever @ lever)
+
+    assert abs(np.mean([taken(seed) for seed in range(4)])) < 0.04

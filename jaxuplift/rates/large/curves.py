@@ -17,7 +17,7 @@ from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import RowRates, SeparateLabels
-from jaxuplift.learner.scaling import Columns, scaled, widened
+from jaxuplift.learner.scaling import scaled, widened
 from jaxuplift.rates.curves import Fitted, fit_all_deviations, mix_of, one_less
 from jaxuplift.rates.errors import (
     Influence,
@@ -133,10 +133,10 @@ def _with_deviations(
     )
     curves = curves._replace(shared=found.shared, deviations=found.own.swapaxes(0, 1))
     rates = RowRates(departure, departure, departure[:, :0], departure[:, :0])
-    deviations, fitted = None, Fitted(rates, phi, leverage, found.freedom, found)
+    deviations, fitted = None, Fitted(rates, phi, leverage, found.freedom, found, free=free)
     if rows.unit is not None:
-        columns, owner = Columns(phi[:0], free), rows.population[example]
-        deviations, fitted = fit_units(owner, curves.design, columns, stand_ins, fitted, own)
+        owner = rows.population[example]
+        deviations, fitted = fit_units(owner, curves.design, stand_ins, fitted, own)
     leverage = ratio(group_sums(np.asarray(fitted.leverage), unit, model.units), grams[:, :1, 0])
     model = model._replace(curves=curves, effects=effects, deviations=deviations, leverage=leverage)
     return model, fitted, instruments(stand_ins._replace(population=unit), fitted, model.units)
