@@ -61,7 +61,7 @@ def summary(rows):
 def main():
     parser = report.options(__doc__)
     parser.add_argument("--designs", type=int, default=1500)
-    parser.add_argument("--first", type=int, default=200_000, help="the first design's seed")
+    parser.add_argument("--first", type=int, default=300_000, help="the first design's seed")
     given = parser.parse_args()
     seeds = range(given.first, given.first + given.designs)
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
