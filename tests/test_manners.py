@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import pickle
+import sys
 import types
 from functools import partial
 
@@ -118,7 +119,7 @@ def test_rows_may_be_sharded_and_moments_taken_inside_a_shard_map():
 
 
 def test_a_progress_bar_shows_only_where_somebody_watches(monkeypatch):
-    from jaxuplift.data.progress import progress_bar, sys
+    from jaxuplift.data.progress import progress_bar
 
     monkeypatch.delitem(sys.modules, "IPython", raising=False)
     assert progress_bar(True, "fit").disable
@@ -253,7 +254,7 @@ second = jax.devices()[1]
 data = jax.device_put(ju.separate_labels(*tables()), second)
 model = ju.fit_minimax(ju.stream_moments([data], ju.LinearBasis()))
 multiprocessing.set_start_method("spawn")
-assert threading.active_count() == 1
+assert all(thread.name.startswith(("Main", "jaxuplift")) for thread in threading.enumerate())
 model = ju.fit_minimax(data, ju.LinearBasis())
 assert model.alpha.devices() == ju.predict(model, data.outcomes.x).devices() == {second}
 

@@ -11,7 +11,8 @@ import numpy as np
 
 from jaxuplift.arrays.groups import group_sums, row_codes
 from jaxuplift.arrays.linalg import dot, mean, ratio
-from jaxuplift.arrays.values import Values, as_columns, is_eager, iterate_while, needed, put, xp
+from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.arrays.values import Values, as_columns, iterate_while, needed, put, xp
 
 # Balanced factors need about five steps, and a chain of n levels that only neighbours join needs n.
 _MOST_STEPS = 2000

@@ -147,9 +147,11 @@ def test_the_sample_fits_sparks_default_driver(spark, columns, rows, partitions)
 
 
 def test_a_frame_of_spark_connect_is_refused():
-    connect = pytest.importorskip("pyspark.sql.connect.dataframe")
+    """Its class cannot be imported without gRPC, so one of the same module and parent stands in."""
+    parent = pytest.importorskip("pyspark.sql").DataFrame
+    connect = type("DataFrame", (parent,), {"__module__": "pyspark.sql.connect.dataframe"})
     with pytest.raises(ValueError, match=r"Spark Connect.*Parquet"):
-        build(object.__new__(connect.DataFrame), ADS)
+        build(object.__new__(connect), ADS)
 
 
 def test_a_worker_in_another_process_keeps_float64(client, x64, key):
