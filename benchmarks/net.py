@@ -24,7 +24,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import random_designs, report, unkind_panels
-from jaxuplift.reading.large import sampling
+from jaxuplift.reading.unloaded import sampling
 
 # An estimate may move by so many of its standard errors, and that error by this part of itself.
 MOVE, STRETCH = 0.05, 0.02

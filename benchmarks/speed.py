@@ -15,7 +15,7 @@ import jaxuplift as ju
 from benchmarks import report
 from benchmarks.timing import jax_megabytes, numpy_megabytes, seconds, tables, warm
 from jaxuplift import reference
-from jaxuplift.arrays.linalg import dot
+from jaxuplift.numerics.linalg import dot
 from jaxuplift.scenarios import SCENARIOS
 
 

@@ -22,7 +22,6 @@ from jaxuplift.answers.bounds import (
 )
 from jaxuplift.answers.diagnosis import Diagnosis, Populations
 from jaxuplift.answers.diagnostics import diagnose
-from jaxuplift.answers.estimate import Estimate, Results
 from jaxuplift.answers.evaluation import Calibration, Evaluation, compare, evaluate
 from jaxuplift.answers.intervals import predict_interval
 from jaxuplift.answers.joint import (
@@ -42,25 +41,12 @@ from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
 from jaxuplift.answers.projection import linear_projection
 from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
 from jaxuplift.answers.shapley import Explanation, explain
-from jaxuplift.arrays.settings import entry_point as _entry_point
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import Estimate, Results
 from jaxuplift.data.large import LargeData
 from jaxuplift.data.sampling import split
 from jaxuplift.data.status import NumericalError, Status, UpliftWarning
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.edges.explanations import plot_explanation
-from jaxuplift.edges.plots import (
-    plot_calibration,
-    plot_curve,
-    plot_feature,
-    plot_gap,
-    plot_history,
-    plot_lift,
-    plot_populations,
-    plot_sensitivity,
-    plot_sweep,
-)
-from jaxuplift.edges.scale import sharded_moments, stream_moments
 from jaxuplift.estimators.closed_form import fit_minimax
 from jaxuplift.estimators.saddle import fit_saddle
 from jaxuplift.estimators.sweep import Sweep, select, summarize, sweep
@@ -84,13 +70,27 @@ from jaxuplift.models.bases import (
     gaussian_basis,
 )
 from jaxuplift.models.model import History, Model, Report, predict
+from jaxuplift.numerics.settings import entry_point as _entry_point
 from jaxuplift.paper.loss import held_out_loss
 from jaxuplift.paper.merging import merge
 from jaxuplift.paper.moments import Moments, moments
 from jaxuplift.paper.residuals import residualize
 from jaxuplift.paper.reweighting import effective_sizes, reweight
 from jaxuplift.paper.saddle import Saddle, objective, solve
+from jaxuplift.paper.streaming import sharded_moments, stream_moments
 from jaxuplift.paper.two_populations import fit_gap
+from jaxuplift.plots.explanations import plot_explanation
+from jaxuplift.plots.plots import (
+    plot_calibration,
+    plot_curve,
+    plot_feature,
+    plot_gap,
+    plot_history,
+    plot_lift,
+    plot_populations,
+    plot_sensitivity,
+    plot_sweep,
+)
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.frames import from_frames

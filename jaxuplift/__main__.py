@@ -1,6 +1,6 @@
 """Run the demo."""
 
-from jaxuplift.edges.demo import main
+from jaxuplift.demo import main
 
 if __name__ == "__main__":
     main()

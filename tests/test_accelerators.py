@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.arrays.groups import add_group_sums, group_sums
+from jaxuplift.numerics.groups import add_group_sums, group_sums
 from tests.helpers import tables
 
 

@@ -5,8 +5,8 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("arrays", "engines", "data", "models", "learner", "rates", "lever", "panels", "uplift"),
-    *("paper", "estimators", "answers", "reading", "files", "edges"),
+    *("numerics", "engines", "data", "models", "learner", "rates", "lever", "panels", "uplift"),
+    *("paper", "estimators", "answers", "reading", "files", "plots"),
 ]
 PACKAGE = ROOT / "jaxuplift"
 EDGE_ONLY = {"narwhals", "matplotlib"}
@@ -23,11 +23,11 @@ def imports(path):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_down(layer):
-    allowed = LAYERS[: LAYERS.index(layer) + 1] + ["scenarios"] * (layer == "edges")
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
     for path in (PACKAGE / layer).rglob("*.py"):
         for parts in imports(path):
             assert parts[0] != "jaxuplift" or parts[1] in allowed, (path, parts)
-            assert parts[0] not in EDGE_ONLY or layer in ("reading", "edges"), (path, parts)
+            assert parts[0] not in EDGE_ONLY or layer in ("reading", "plots"), (path, parts)
             assert not any(part.startswith("_") for part in parts), (path, parts)
 
 
@@ -41,4 +41,4 @@ def test_only_the_plumbing_asks_whether_a_call_is_plain_or_traced():
     asking = {
         path.parent.name for path in PACKAGE.rglob("*.py") if "is_eager" in path.read_text("utf-8")
     }
-    assert asking == {"arrays"}
+    assert asking == {"numerics"}

@@ -15,7 +15,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.timing import compilations
-from jaxuplift.arrays import compiling, passes
+from jaxuplift.numerics import compiling, passes
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import finish, labels, relative, rmse, start_python, tables
 
@@ -246,7 +246,7 @@ NEW_PROCESS = """
 import multiprocessing, threading, jax, numpy as np
 jax.jit(lambda: __import__("jaxuplift") and None)()
 import jaxuplift as ju
-from jaxuplift.arrays.tracing import is_eager
+from jaxuplift.numerics.tracing import is_eager
 from tests.helpers import tables
 assert is_eager()
 

@@ -9,21 +9,21 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.contrasts import jointly, of_treatments
-from jaxuplift.answers.estimate import Results, by_treatment, critical_value
 from jaxuplift.answers.groups import MAX_GROUPS, Groups, groups_of
 from jaxuplift.answers.panel import cells_of, per_unit_in
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.terms import Measured, Term, moment, response, share_of
-from jaxuplift.arrays.linalg import as_diagonals, or_one
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
+from jaxuplift.data.estimate import Results, by_treatment, critical_value
 from jaxuplift.data.large import Data, check_rule, sample_of
 from jaxuplift.data.printing import number
 from jaxuplift.data.status import IDENTIFIED, warn
 from jaxuplift.lever.centring import LEAST_OVERLAP, mean_diagonal, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import as_diagonals, or_one
+from jaxuplift.numerics.tracing import host_only
 from jaxuplift.uplift.automatic import uplift_limit
 
 CLEAR = 8.0  # standard errors from zero at which a lever can be divided by

@@ -4,14 +4,14 @@ import functools
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Results, ratio_estimate
 from jaxuplift.answers.scores import Scores
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, normalised, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import Results, ratio_estimate
 from jaxuplift.data.inputs import Inputs, inputs, placed, population_columns
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, normalised, ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.panels.comparison import without_effects
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.adjusting import plain_effects

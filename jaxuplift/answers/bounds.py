@@ -14,10 +14,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.blocks import sum_groups
-from jaxuplift.arrays.linalg import dot
 from jaxuplift.data import checks
 from jaxuplift.models.bases import Basis, as_pytree, basis_size
+from jaxuplift.numerics.blocks import sum_groups
+from jaxuplift.numerics.linalg import dot
 
 
 class Bound(NamedTuple):

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.answers.estimate import by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.terms import Measured
-from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.data.estimate import by_treatment
+from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.panels.placebos import tails_of
 
 _MOST_OWN_TAILS = 3.0  # about those of Laplace's noise: heavier ones are a real outlier

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate
-from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
+from jaxuplift.data.estimate import Estimate
 from jaxuplift.data.labels import Label
 from jaxuplift.data.printing import LINE_WIDTH, aligned, gap_line, html_table, html_text, number
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.rates.fitting import PRINTED_POPULATIONS
 
 _PRINTED_FEATURES = 5

@@ -10,16 +10,16 @@ from jaxuplift.answers.average import CLEAR, overall
 from jaxuplift.answers.balance import FEW_ROWS, against_the_lever, imbalance
 from jaxuplift.answers.contrasts import of_treatments
 from jaxuplift.answers.diagnosis import Diagnosis, Populations
-from jaxuplift.answers.estimate import by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.two_stage import two_stage
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, or_one, ratio
+from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.large import Data
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import SMALL_LEVER
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, or_one, ratio
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.paper.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
 from jaxuplift.rates.support import FEW_POPULATIONS

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxuplift.arrays.linalg import apply
+from jaxuplift.numerics.linalg import apply
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.saved import RateErrors
 

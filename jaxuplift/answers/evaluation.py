@@ -9,22 +9,22 @@ from jax import Array
 
 from jaxuplift.answers.average import check_request
 from jaxuplift.answers.contrasts import of_treatments
-from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.terms import Score, Term
-from jaxuplift.arrays.linalg import mean, normalised
-from jaxuplift.arrays.ranking import ranking
-from jaxuplift.arrays.values import Tree
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
+from jaxuplift.data.estimate import Estimate, by_treatment
 from jaxuplift.data.large import Data, check_rule, sample_of
 from jaxuplift.data.printing import aligned, html_table, html_text
 from jaxuplift.data.supplied import at_outcome_rows
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_comparable
 from jaxuplift.models.model import Model, check_model, predict_rows
+from jaxuplift.numerics.groups import ranking
+from jaxuplift.numerics.linalg import mean, normalised
+from jaxuplift.numerics.values import Tree
 
 _SHARES = np.linspace(0, 1, 21)
 _NEAR = 0.025  # the rows within this part of a threshold give the uplift at it

@@ -5,13 +5,8 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxuplift.answers.estimate import critical_value
-from jaxuplift.arrays.blocks import map_rows
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import dot, or_one
-from jaxuplift.arrays.passes import map_blocks
-from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
+from jaxuplift.data.estimate import critical_value
 from jaxuplift.data.status import is_identified
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.model import (
@@ -22,6 +17,11 @@ from jaxuplift.models.model import (
     combine,
     predict_rows,
 )
+from jaxuplift.numerics.blocks import map_rows
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import dot, or_one
+from jaxuplift.numerics.passes import map_blocks
+from jaxuplift.numerics.values import Values, local, xp
 
 # SciPy cannot be traced, so Student's quantile is looked up among these degrees of freedom.
 _FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])

@@ -11,12 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.linalg import dot, mean, ratio
-from jaxuplift.arrays.ranking import sums_from_the_top
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.printing import html_table
 from jaxuplift.data.treatments import treatment_indicator
+from jaxuplift.numerics.groups import sums_from_the_top
+from jaxuplift.numerics.linalg import dot, mean, ratio
+from jaxuplift.numerics.tracing import is_traced
 
 
 class Curve(NamedTuple):

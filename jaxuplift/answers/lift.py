@@ -7,10 +7,10 @@ from typing import Any
 from jax import Array
 
 from jaxuplift.answers.average import check_request
-from jaxuplift.answers.estimate import by_treatment
 from jaxuplift.answers.panel_lift import panel_lift
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.whole_lift import whole_lift
+from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.large import Data, sample_of
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels, check_complete

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate, Results, notes_on_freedom
-from jaxuplift.arrays.linalg import ratio
+from jaxuplift.data.estimate import Estimate, Results, notes_on_freedom
 from jaxuplift.data.labels import Label, iso_moment
 from jaxuplift.data.printing import LINE_WIDTH, aligned, html_table, number
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.panels.grid import Grid
 
 

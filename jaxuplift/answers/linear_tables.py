@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import gram, or_one, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data.inputs import Inputs, inputs
 from jaxuplift.data.large import Batch, Data, PlaceMeans, Stream, sample_of, stream_of
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import gram, or_one, ratio
+from jaxuplift.numerics.values import Values
 
 _ROUNDING = 1e-10  # of the largest eigenvalue of the columns' correlations
 

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate, critical_value
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.terms import Measured, Term
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import gram, normalised, or_one, ratio
+from jaxuplift.data.estimate import Estimate, critical_value
 from jaxuplift.data.status import is_identified
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import gram, normalised, or_one, ratio
 from jaxuplift.panels.comparison import Comparison, PerUnit
 from jaxuplift.panels.placebos import RegionErrors, covariance_of
 

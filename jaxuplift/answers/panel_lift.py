@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate
 from jaxuplift.answers.lift_report import Lift, relative_of, series_of
 from jaxuplift.answers.panel import TESTED, estimate_of, per_unit_in
+from jaxuplift.data.estimate import Estimate
 from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.panels.comparison import Comparison

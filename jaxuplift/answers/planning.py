@@ -9,11 +9,11 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
 
-from jaxuplift.arrays.linalg import as_diagonals, diagonals, dot, normalised, or_one, ratio
-from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.printing import html_table, number
+from jaxuplift.numerics.linalg import as_diagonals, diagonals, dot, normalised, or_one, ratio
+from jaxuplift.numerics.solvers import cholesky, unwhiten, whiten
+from jaxuplift.numerics.tracing import is_traced
 
 _KINDS = ("flags", "arms", "doses")
 _SINGULAR = 1e-4  # of a rate's variance: with less of it to itself, a treatment is not identified

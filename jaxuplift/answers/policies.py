@@ -9,14 +9,12 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.average import check_request
-from jaxuplift.answers.estimate import Estimate
 from jaxuplift.answers.evaluation import predictions
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.terms import Score, Term
-from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
+from jaxuplift.data.estimate import Estimate
 from jaxuplift.data.large import Data, check_rule, sample_of
 from jaxuplift.data.printing import number
 from jaxuplift.data.status import is_identified, warn
@@ -24,6 +22,8 @@ from jaxuplift.data.supplied import at_outcome_rows, by_label, per_treatment
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.engines.choice import lazily, lazy_table
 from jaxuplift.models.model import Model, check_model, encoded_rows, needed_columns, predict_rows
+from jaxuplift.numerics.tracing import host_only
+from jaxuplift.numerics.values import as_columns
 
 _ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 # Returns within this part of the hurdle are tied. It is a thousand times float32's rounding, which

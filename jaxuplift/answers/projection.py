@@ -8,13 +8,13 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.average import check_request
-from jaxuplift.answers.estimate import Results, by_treatment
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.answers.terms import Term
-from jaxuplift.arrays.linalg import gram, mean, ratio
 from jaxuplift.data import checks
+from jaxuplift.data.estimate import Results, by_treatment
 from jaxuplift.data.large import Data
+from jaxuplift.numerics.linalg import gram, mean, ratio
 
 _COLLINEAR = 1e-5  # an eigenvalue of the columns' correlations that float32 cannot tell from 0
 _ROUNDING = 1e-9  # of a column's mean square: all the variance that a constant one is left with

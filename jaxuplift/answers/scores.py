@@ -24,17 +24,17 @@ from jaxuplift.answers.errors import (
     rate_covariance,
     sparse_row,
 )
-from jaxuplift.answers.estimate import critical_value, ratio_estimate
 from jaxuplift.answers.terms import Measured, Score, Term, moment, response
-from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Tree, Values, pick, put
+from jaxuplift.data.estimate import critical_value, ratio_estimate
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.strength import strength
+from jaxuplift.numerics.groups import group_products, group_sums
+from jaxuplift.numerics.linalg import mean, normalised, or_one, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Tree, Values, pick, put
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.doubts import FEW
 from jaxuplift.uplift.effects import has_one_to_spare, satterthwaite

@@ -10,13 +10,13 @@ from jax import Array
 
 from jaxuplift.answers.panel import PanelScores
 from jaxuplift.answers.scores import Scores
-from jaxuplift.arrays.matrices import orthonormal
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import Tree
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Batch, Data, Stream, sample_of, stream_of
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.least_squares import orthonormal
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.tracing import host_only
+from jaxuplift.numerics.values import Tree
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.effects import no_effects

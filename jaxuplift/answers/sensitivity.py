@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.answers.average import check_request, measure
-from jaxuplift.answers.estimate import Estimate, by_treatment
 from jaxuplift.answers.scoring import row_scores
 from jaxuplift.data import checks
+from jaxuplift.data.estimate import Estimate, by_treatment
 from jaxuplift.data.printing import LINE_WIDTH, html_table, number
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.uplift.automatic import uplift_limit

@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.answers.estimate import by_treatment
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.printing import aligned, html_table, number
 from jaxuplift.data.progress import progress_bar
 from jaxuplift.data.status import warn
 from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.tracing import host_only
 
 # Every coalition is tried up to so many columns, against every background row if that takes no
 # more predictions than these: some seconds' worth.

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate
-from jaxuplift.arrays.values import Values
+from jaxuplift.data.estimate import Estimate
 from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.numerics.values import Values
 
 
 class Score(NamedTuple):

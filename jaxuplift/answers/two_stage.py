@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.answers.estimate import Estimate, ratio_estimate
 from jaxuplift.answers.linear_tables import Pulls, linear_table
-from jaxuplift.arrays.factors import Factors
-from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import diagonals, gram, mean, or_one, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import Estimate, ratio_estimate
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.large import Data, sample_of
+from jaxuplift.numerics.fixed_effects import Factors
+from jaxuplift.numerics.groups import group_products, group_sums
+from jaxuplift.numerics.linalg import diagonals, gram, mean, or_one, ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.rates.saved import CellRates, PanelRates
 from jaxuplift.uplift.rows import ResidualizedRows
 

@@ -10,9 +10,9 @@ from jaxuplift.answers.lift_report import Lift, band_of, relative_of, series_of,
 from jaxuplift.answers.panel import TESTED
 from jaxuplift.answers.scores import Scores
 from jaxuplift.answers.terms import Score, Term
-from jaxuplift.arrays.groups import group_lines, group_sums
-from jaxuplift.arrays.linalg import normalised, ratio
-from jaxuplift.arrays.values import Values
+from jaxuplift.numerics.groups import group_lines, group_sums
+from jaxuplift.numerics.linalg import normalised, ratio
+from jaxuplift.numerics.values import Values
 
 
 class _Added(NamedTuple):

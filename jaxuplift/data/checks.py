@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data.status import called_function
 from jaxuplift.engines.choice import lazy_table
+from jaxuplift.numerics.tracing import is_traced
 
 MAX_COLUMNS = 2_000
 MAX_BASIS_SIZE = 4_096

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.factors import Factors, factors
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import as_counts, ratio
-from jaxuplift.arrays.values import Values, as_columns, local, put, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.fixed_effects import Factors, factors
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import as_counts, ratio
+from jaxuplift.numerics.values import Values, as_columns, local, put, xp
 
 _COMPARED_ROWS = 2**17
 _ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one another

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import Tree, Values
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import SeparateLabels, check_data
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import Tree, Values
 
 
 class Batch(NamedTuple):

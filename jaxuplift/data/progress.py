@@ -6,7 +6,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from jaxuplift.arrays.tracing import is_transformed
+from jaxuplift.numerics.tracing import is_transformed
 
 
 class _Bar(tqdm):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from jaxuplift.arrays.values import Values, is_needed, xp
 from jaxuplift.data.sampling import sample_rows
+from jaxuplift.numerics.values import Values, is_needed, xp
 
 MIN_GROUP = 20  # rows: a common floor for published counts, and few enough to cost no accuracy
 _VOTERS = 8 * MIN_GROUP + 1  # rows, whose median is the usual value if few rows have another

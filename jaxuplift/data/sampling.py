@@ -8,15 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.blocks import pad_rows
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.groups import group_sums, row_codes
-from jaxuplift.arrays.linalg import or_one
-from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import Values, is_needed, local, needed, xp
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, LargeData, sample_of
 from jaxuplift.data.tables import TABLES, SeparateLabels, check_complete
+from jaxuplift.numerics.blocks import pad_rows
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.linalg import or_one
+from jaxuplift.numerics.tracing import host_only
+from jaxuplift.numerics.values import Values, is_needed, local, needed, xp
 
 # Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
 # would have too few to compare.

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxuplift.arrays.tracing import is_traced
+from jaxuplift.numerics.tracing import is_traced
 
 IDENTIFIED = 3.0  # standard errors that the first stage must stand from zero
 STRONGEST = 1e4  # exact rates have no standard error, but a report should hold a number

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, positions
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import Values, local, xp
 
 
 def for_each_table(values: Any, data: SeparateLabels, name: str) -> list[Any]:

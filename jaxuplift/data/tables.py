@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import Values
 
 TABLES = ("outcomes", "treatments")
 

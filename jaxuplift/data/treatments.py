@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, distinct, fold, label_key, label_of, positions, unique
+from jaxuplift.numerics.tracing import is_traced
 
 Known = TypeVar("Known", bound=Encoding)
 

@@ -7,7 +7,6 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
-from jaxuplift.arrays.threads import in_order
 from jaxuplift.engines.interface import (
     Mapper,
     Origin,
@@ -22,6 +21,7 @@ from jaxuplift.engines.interface import (
     with_values,
 )
 from jaxuplift.engines.tasks import Task
+from jaxuplift.numerics.threads import in_order
 
 Batches = Generator[tuple[Any, Origin], None, None]
 

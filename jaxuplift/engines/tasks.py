@@ -5,8 +5,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from jaxuplift.arrays.settings import callers_settings, under
-from jaxuplift.arrays.threads import single_thread
+from jaxuplift.numerics.settings import callers_settings, under
+from jaxuplift.numerics.threads import single_thread
 
 
 @dataclasses.dataclass(frozen=True)

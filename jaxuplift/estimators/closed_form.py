@@ -6,7 +6,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxuplift.arrays.tracing import is_traced, is_transformed
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, LargeData
 from jaxuplift.data.status import raise_on_failure
@@ -14,6 +13,7 @@ from jaxuplift.estimators.constrained import solve_within
 from jaxuplift.estimators.moment_checks import warn_if_tables_differ, warn_of_moments
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.model import Model
+from jaxuplift.numerics.tracing import is_traced, is_transformed
 from jaxuplift.paper.moments import Moments, moments
 from jaxuplift.paper.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
 from jaxuplift.paper.signals import sources

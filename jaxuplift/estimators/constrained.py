@@ -11,12 +11,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxuplift.arrays.blocks import map_rows, sum_groups
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import add_ridge, dot, gram
-from jaxuplift.arrays.solvers import cholesky, unwhiten, whiten, whitener
 from jaxuplift.data.status import Status, status_unless
 from jaxuplift.models.bases import Basis
+from jaxuplift.numerics.blocks import map_rows, sum_groups
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import add_ridge, dot, gram
+from jaxuplift.numerics.solvers import cholesky, unwhiten, whiten, whitener
 from jaxuplift.paper.moments import Moments
 from jaxuplift.paper.saddle import Saddle, eliminate_critic
 

@@ -10,12 +10,12 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.arrays.linalg import add_ridge, dot
-from jaxuplift.arrays.solvers import cholesky, whiten, whitener
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.estimators.closed_form import linear_model
 from jaxuplift.estimators.updates import SaddleState, saddle_updates
 from jaxuplift.models.model import History, Model
+from jaxuplift.numerics.linalg import add_ridge, dot
+from jaxuplift.numerics.solvers import cholesky, whiten, whitener
 from jaxuplift.paper.moments import Moments
 from jaxuplift.paper.saddle import check_solvable, eliminate_critic
 

@@ -6,8 +6,8 @@ import jax
 import numpy as np
 from scipy import special
 
-from jaxuplift.arrays.linalg import normalised, or_one, ratio
 from jaxuplift.data.status import IDENTIFIED, is_identified, warn
+from jaxuplift.numerics.linalg import normalised, or_one, ratio
 from jaxuplift.paper.moments import Moments
 
 _RESOLVED = 1e-5  # of the largest eigenvalue: float32 leaves a smaller direction to rounding

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxuplift.arrays.linalg import dot
-from jaxuplift.arrays.values import as_columns
 from jaxuplift.estimators.updates import Apply
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.learned import Scaler
+from jaxuplift.numerics.linalg import dot
+from jaxuplift.numerics.values import as_columns
 
 _HIDDEN = (64, 64)
 

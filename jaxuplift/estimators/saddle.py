@@ -10,12 +10,6 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.arrays.blocks import map_rows
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import add_ridge, mean, or_one, ratio
-from jaxuplift.arrays.solvers import cholesky, whitener
-from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import as_columns, local, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.progress import progress_bar
@@ -38,6 +32,12 @@ from jaxuplift.learner.scaling import fit_scaler
 from jaxuplift.models.bases import as_pytree
 from jaxuplift.models.learned import Scaler
 from jaxuplift.models.model import History, Model
+from jaxuplift.numerics.blocks import map_rows
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import add_ridge, mean, or_one, ratio
+from jaxuplift.numerics.solvers import cholesky, whitener
+from jaxuplift.numerics.tracing import is_transformed
+from jaxuplift.numerics.values import as_columns, local, pick
 from jaxuplift.paper.loss import LossRows, loss_rows
 from jaxuplift.paper.moments import moments
 from jaxuplift.paper.signals import residualized

@@ -9,10 +9,6 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import dot
-from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import Values, local
 from jaxuplift.data import checks
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.status import Status
@@ -22,6 +18,10 @@ from jaxuplift.estimators.moment_checks import warn_if_tables_differ
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.models.bases import Basis, has_bandwidth, widened
 from jaxuplift.models.model import Model
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import dot
+from jaxuplift.numerics.tracing import is_transformed
+from jaxuplift.numerics.values import Values, local
 from jaxuplift.paper.loss import LossRows
 from jaxuplift.paper.moments import Moments, Sums, as_bases, table_sums
 from jaxuplift.paper.residuals import residualize

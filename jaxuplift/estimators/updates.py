@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxuplift.arrays.linalg import dot
-from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.tables import TABLES, SeparateLabels
+from jaxuplift.numerics.linalg import dot
+from jaxuplift.numerics.values import Values, as_columns
 from jaxuplift.paper.signals import on_lever, population_scale, residualized, signals, sources
 
 Apply = Any  # a callable pytree from parameters and rows to a value per row and treatment

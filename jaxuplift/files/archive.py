@@ -16,7 +16,6 @@ import jax
 import numpy as np
 
 from jaxuplift.answers.policies import Policy
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.rarity import MIN_GROUP, is_rare
@@ -24,6 +23,7 @@ from jaxuplift.files.migrations import migrated, migrated_rates
 from jaxuplift.files.tags import TAGS, VERSION, tag_of
 from jaxuplift.files.validation import check_learned, check_rates
 from jaxuplift.models.model import Model, predict_rows
+from jaxuplift.numerics.tracing import host_only
 from jaxuplift.paper.moments import Moments
 from jaxuplift.rates.fitting import Rates
 

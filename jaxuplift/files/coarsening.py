@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.rarity import MIN_GROUP, levelled
 from jaxuplift.data.tables import Annex, SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.rates.curves import mix_of
 from jaxuplift.reading.columns import Column, FrameEncoding
 

@@ -5,8 +5,6 @@ import dataclasses
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import counted_by_population, inputs
@@ -19,6 +17,8 @@ from jaxuplift.files.small_groups import exposure_of, without_small_cells, witho
 from jaxuplift.lever.first_stage import first_stage_rows
 from jaxuplift.lever.fixed_effects import fixed_effects
 from jaxuplift.lever.strength import strength
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.tracing import host_only
 from jaxuplift.rates.at_rows import rates_at
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.columns import FrameEncoding

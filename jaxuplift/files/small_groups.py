@@ -4,13 +4,13 @@ import dataclasses
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, sample_of, stream_of
 from jaxuplift.data.rarity import MIN_GROUP, is_rare
 from jaxuplift.data.sampling import take
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.reading.populations import DROPPABLE
 from jaxuplift.reading.strata import with_units
 

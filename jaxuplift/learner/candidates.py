@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import apply, as_diagonals, diagonals, dot, ratio
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.sparsity import sparse_ridges
 from jaxuplift.models.learned import Kernel
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import apply, as_diagonals, diagonals, dot, ratio
+from jaxuplift.numerics.values import Values, xp
 
 _GRID_STEPS = 6  # the stack is a mean over mixtures, so a coarse grid of them is enough
 _LEAST_VARIANCE = 1e-4  # of the label's, so that an exact fit leaves the softmax finite

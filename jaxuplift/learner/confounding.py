@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import dot, effective_size, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.values import Values, is_needed, xp
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.linalg import dot, effective_size, gram, mean, normalised, ratio
+from jaxuplift.numerics.values import Values, is_needed, xp
 
 _FEW_COLUMNS = 32  # whose bias is under half a standard error on all but a few hundred rows
 _MOST_COLUMNS = 0.8  # of the rows: with more, the line would widen an interval more than the bound

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxuplift.arrays.blocks import live_block
-from jaxuplift.arrays.groups import add_group_sums
-from jaxuplift.arrays.linalg import dot, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
 from jaxuplift.models.learned import look_up
+from jaxuplift.numerics.blocks import live_block
+from jaxuplift.numerics.groups import add_group_sums
+from jaxuplift.numerics.linalg import dot, ratio
+from jaxuplift.numerics.values import Values
 
 FACTORS = 3
 KEPT = 3  # a factor keeps only its most probable columns

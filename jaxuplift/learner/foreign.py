@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import mean
 from jaxuplift.data import checks
 from jaxuplift.learner.problem import FOLDS
+from jaxuplift.numerics.linalg import mean
 
 
 def is_estimator(value: Any) -> bool:

@@ -9,14 +9,14 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxuplift.arrays.blocks import sum_live_blocks
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import add_ridge, dot, gram, ratio
-from jaxuplift.arrays.solvers import cholesky, whiten, whitener
-from jaxuplift.arrays.values import Values
 from jaxuplift.learner.problem import Sample
 from jaxuplift.models.bases import expanded_gaussian
 from jaxuplift.models.learned import Kernel
+from jaxuplift.numerics.blocks import sum_live_blocks
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import add_ridge, dot, gram, ratio
+from jaxuplift.numerics.solvers import cholesky, whiten, whitener
+from jaxuplift.numerics.values import Values
 
 # Sizes are in units of the noise, and these priors were set by simulation.
 _INTERCEPT = 3.0  # the prior's standard deviation: wide, since the best constant is taken out first

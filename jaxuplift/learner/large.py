@@ -11,9 +11,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.linalg import as_counts, gram, mean, or_one, ratio
-from jaxuplift.arrays.passes import row_sums
-from jaxuplift.arrays.values import Values, local, pick
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.noise import Noise, clip_bound, debias_winsorized, excess_sums
 from jaxuplift.learner.problem import FOLDS, Problem, sample
@@ -22,6 +19,9 @@ from jaxuplift.learner.regression import Regression, by_fold, fold_grams, shifte
 from jaxuplift.learner.rules import RULES, fit_rules
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Terms
+from jaxuplift.numerics.linalg import as_counts, gram, mean, or_one, ratio
+from jaxuplift.numerics.passes import row_sums
+from jaxuplift.numerics.values import Values, local, pick
 
 _SEARCH_ROWS = 2**19
 # The Gram matrix of the features takes this share of the rows, and at least so many. Its error then

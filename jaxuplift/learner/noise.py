@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import add_ridge, dot, gram, mean, or_one, ratio
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.passes import row_values
-from jaxuplift.arrays.values import Values, iterate, pick, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.problem import CAPACITY, Problem
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import add_ridge, dot, gram, mean, or_one, ratio
+from jaxuplift.numerics.passes import row_values
+from jaxuplift.numerics.values import Values, iterate, pick, xp
 
 # Residuals are clipped at 1.5 times their 99.5th percentile, which leaves Gaussian noise alone.
 _CLIP_QUANTILE, _CLIP_FACTOR = 0.995, 1.5

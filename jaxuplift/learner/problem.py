@@ -6,10 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.blocks import padded_length
-from jaxuplift.arrays.values import Values, pick, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.numerics.blocks import padded_length
+from jaxuplift.numerics.values import Values, pick, xp
 
 FOLDS = 4
 # A sample has room for this many rows, or for four times as many, whatever it holds. Only a very

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.values import Values, pick
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.models.learned import Rules, Terms, bin_columns
+from jaxuplift.numerics.values import Values, pick
 
 _FACTORS = 6  # that are refined: the Gram matrix then takes about twice as long
 _SHIFTS = np.arange(-2, 3)  # bins, by which a threshold from half a million rows may be off

@@ -12,12 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.groups import by_group
-from jaxuplift.arrays.linalg import as_counts, dot, gram, mean, or_one, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.passes import row_sums, row_values
-from jaxuplift.arrays.threads import concurrently
-from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
 from jaxuplift.learner.kernel import fit_kernel, usual_slope
@@ -36,6 +30,12 @@ from jaxuplift.learner.scaling import SAMPLE, Columns
 from jaxuplift.learner.screening import is_wide, line_of_all, screened
 from jaxuplift.models.bases import Basis
 from jaxuplift.models.learned import Kernel, Rules, Terms
+from jaxuplift.numerics.groups import by_group
+from jaxuplift.numerics.linalg import as_counts, dot, gram, mean, or_one, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.passes import row_sums, row_values
+from jaxuplift.numerics.threads import concurrently
+from jaxuplift.numerics.values import Values, each, local, xp
 
 _CENTER_GRID = 0.25  # standard deviations: far below any length scale, yet nobody's own value
 

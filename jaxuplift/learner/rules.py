@@ -9,14 +9,14 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.arrays.blocks import map_live_blocks, sum_live_blocks
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import gram, ratio
-from jaxuplift.arrays.values import Tree
 from jaxuplift.learner.factors import FOLD_AXIS, KEPT, Residuals, Rule, blank, update
 from jaxuplift.learner.problem import FOLDS, Sample
 from jaxuplift.learner.shapes import BINS, LINE, WARP, dictionary
 from jaxuplift.models.learned import Rules, bin_columns
+from jaxuplift.numerics.blocks import map_live_blocks, sum_live_blocks
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import gram, ratio
+from jaxuplift.numerics.values import Tree
 
 RULES = 12
 _REVISITS = 3  # earlier rules that are refitted after each new one

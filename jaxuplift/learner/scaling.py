@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.passes import map_blocks
-from jaxuplift.arrays.values import Values, each, interpolated, is_needed, normal_quantile, xp
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.models.learned import Scaler
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import mean, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.passes import map_blocks
+from jaxuplift.numerics.values import Values, each, interpolated, is_needed, normal_quantile, xp
 
 SAMPLE = 2048  # rows: enough to place the outer knots
 LIMIT = 4.0  # standard deviations, so that no row has much more leverage than the others

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import dot, mean, ratio
-from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.values import Values, iterate, pick, xp
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.noise import COLUMN_SHAPES, clipped
 from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Terms
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.linalg import dot, mean, ratio
+from jaxuplift.numerics.values import Values, iterate, pick, xp
 
 WIDE = 128  # columns: past these, most of a search's time goes on their square and cube
 SEARCHED = 32  # columns of a wide table: more than its rules and kernel could resolve

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import apply, as_diagonals, diagonals
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.values import Values, iterate, xp
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import apply, as_diagonals, diagonals
+from jaxuplift.numerics.values import Values, iterate, xp
 
 # The prior is a mean over every pair of these: the part of the columns that matter, and the
 # standard deviation of their slopes in units of the noise.

@@ -9,17 +9,17 @@ the rates barely differ, and also where one population has the place to itself.
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import as_diagonals, diagonals, mean, or_one, ratio
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.ranking import sums_from_the_top
-from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, evaluate, held_out, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.lever.lines import Line
+from jaxuplift.numerics.groups import sums_from_the_top
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import as_diagonals, diagonals, mean, or_one, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, each, xp
 from jaxuplift.rates.within import raking
 
 SMALL_LEVER = 1 / 6  # of the typical one: dividing by less would drown an average in noise

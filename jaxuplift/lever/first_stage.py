@@ -11,10 +11,10 @@ That is bias-corrected two-stage least squares (Nagar, 1959; Donald and Newey, 2
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import apply, dot
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.numerics.linalg import apply, dot
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, xp
 from jaxuplift.rates.at_rows import RatesAtRows
 
 

@@ -6,13 +6,13 @@ means (Frisch, Waugh and Lovell), and never a matrix of rows by effects.
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.factors import Factors
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import dot, gram, normalised, ratio
-from jaxuplift.arrays.matrices import eigenpairs, orthonormal
-from jaxuplift.arrays.values import Values, as_columns, needed, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
+from jaxuplift.numerics.fixed_effects import Factors
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import eigenpairs, orthonormal
+from jaxuplift.numerics.linalg import dot, gram, normalised, ratio
+from jaxuplift.numerics.values import Values, as_columns, needed, xp
 
 # Of a column's standard deviation: with less left within the strata, it describes whole strata.
 _ROUNDING = 3e-3

@@ -2,10 +2,6 @@
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import dot, gram, mean
-from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, as_columns, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.learner.confounding import (
     NO_CONFOUNDING,
@@ -16,6 +12,10 @@ from jaxuplift.learner.confounding import (
 )
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.linalg import dot, gram, mean
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, as_columns, xp
 
 
 class Line(NamedTuple):

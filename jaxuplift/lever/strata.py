@@ -11,16 +11,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.factors import Factors, factors
-from jaxuplift.arrays.linalg import apply, diagonals, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, is_needed, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.numerics.fixed_effects import Factors, factors
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import apply, diagonals, gram, mean, normalised, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, is_needed, xp
 from jaxuplift.rates.at_rows import RatesAtRows
 
 # The power in ω. A lower one takes more weight from weak strata, and so moves the target. A higher

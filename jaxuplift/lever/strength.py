@@ -1,11 +1,11 @@
 """Can the first stage be told from nothing? If not, the uplift is not identified."""
 
-from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import dot, mean, normalised, ratio
-from jaxuplift.arrays.matrices import eigenpairs
-from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.status import IDENTIFIED, STRONGEST, is_identified
 from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.numerics.groups import group_products, group_sums
+from jaxuplift.numerics.least_squares import eigenpairs
+from jaxuplift.numerics.linalg import dot, mean, normalised, ratio
+from jaxuplift.numerics.values import Values, each, xp
 from jaxuplift.rates.fitting import Rates
 
 # A treatment is mixed up with others if this much of it lies along a direction that the rates do

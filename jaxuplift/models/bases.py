@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import dot, mean
-from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, sample_of
 from jaxuplift.data.rarity import MIN_GROUP, stands_out
 from jaxuplift.data.tables import SeparateLabels, Table
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import dot, mean
+from jaxuplift.numerics.values import Values
 
 Basis = Any  # a callable pytree from rows by columns to rows by features
 # The rows among which a centre's group is found. Among more, groups are tighter but no more useful.

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxuplift.arrays.linalg import dot, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.models.bases import expanded_gaussian
+from jaxuplift.numerics.linalg import dot, ratio
+from jaxuplift.numerics.values import Values
 
 
 class Scaler(NamedTuple):

@@ -9,18 +9,18 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxuplift.arrays.blocks import map_rows
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import dot
-from jaxuplift.arrays.passes import map_blocks
-from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.printing import gap_line, number
 from jaxuplift.data.status import Status, raise_on_failure, warn
 from jaxuplift.engines.choice import lazily, lazy_table
 from jaxuplift.models.bases import Basis
+from jaxuplift.numerics.blocks import map_rows
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import dot
+from jaxuplift.numerics.passes import map_blocks
+from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import Values, local, xp
 
 _LISTED_FEATURES = 6
 _LISTED_IMPORTANCE = 0.05

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.panels.grid import ZeroCells, grid_of, has_rate, on_the_grid
 from jaxuplift.panels.kriging import Kriging, fit_kriging
 from jaxuplift.panels.launches import delivery, tested_cells

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.arrays.linalg import mean, normalised, ratio
+from jaxuplift.numerics.linalg import mean, normalised, ratio
 from jaxuplift.panels.grid import FEWEST_CONTROLS, FEWEST_EARLIER
 from jaxuplift.panels.kriging import Kriging, fit_kriging
 from jaxuplift.panels.placebos import RegionParts, region_errors

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import linalg
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, normalised, or_one, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data.status import STRONGEST, is_identified
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, normalised, or_one, ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.panels.biases import Bias, placebo_test, selection
 from jaxuplift.panels.grid import Grid
 from jaxuplift.panels.kriging import Kriging, fit_kriging

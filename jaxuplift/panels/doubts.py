@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import diagonals, ratio
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import JOINT, in_order
 from jaxuplift.data.printing import number
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import diagonals, ratio
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.panels.grid import FEWEST_CONTROLS, has_rate
 

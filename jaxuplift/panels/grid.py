@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import Values, local
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import Values, local
 
 # A period's regression has two terms, and an interval needs a degree of freedom beyond those.
 FEWEST_CONTROLS = 3

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from jaxuplift.arrays.linalg import normalised, ratio
+from jaxuplift.numerics.linalg import normalised, ratio
 from jaxuplift.panels.grid import FEWEST_CONTROLS, nearest_earlier
 from jaxuplift.panels.levels import before_any_test, levels
 from jaxuplift.panels.loadings import Prior, fit_prior, principal_loadings

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import as_columns
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import as_columns
 from jaxuplift.panels.grid import FEWEST_CONTROLS, Grid, cells_of_rows, has_rate, nearest_earlier
 from jaxuplift.panels.steps import common_step
 from jaxuplift.rates.fitting import Rates

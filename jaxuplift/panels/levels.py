@@ -7,7 +7,7 @@ fitted by turns. Where all have the same periods, it is their mean.
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.panels.grid import FEWEST_EARLIER
 from jaxuplift.panels.shocks import changes_scale
 from jaxuplift.panels.two_way import TwoWay, two_way

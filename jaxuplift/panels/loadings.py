@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, special
 
-from jaxuplift.arrays.linalg import ratio
+from jaxuplift.numerics.linalg import ratio
 
 _MOST_COMPONENTS = 32  # more did not lower the error on any real panel
 # The prior's variance beside the noise's, for a loading of unit size, times the controls' number.

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import effective_size, mean, normalised, ratio
+from jaxuplift.numerics.linalg import effective_size, mean, normalised, ratio
 from jaxuplift.panels.kriging import Kriging
 from jaxuplift.panels.shocks import size_scores
 

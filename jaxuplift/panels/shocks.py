@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import fft, linalg, optimize, special
 
-from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.arrays.ranking import sums_from_the_top
+from jaxuplift.numerics.groups import sums_from_the_top
+from jaxuplift.numerics.linalg import mean, or_one, ratio
 from jaxuplift.panels.grid import nearest_earlier
 from jaxuplift.panels.two_way import two_way
 

@@ -7,7 +7,7 @@ Ichimura and Todd, 1997).
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import mean, ratio
+from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.panels.grid import Grid
 from jaxuplift.panels.two_way import two_way
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.panels.shocks import carried_forward
 
 _FEWEST_PERIODS = 4  # which have three changes

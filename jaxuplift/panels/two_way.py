@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import linalg
 
-from jaxuplift.arrays.linalg import mean, or_one, ratio
 from jaxuplift.data.status import NumericalError
+from jaxuplift.numerics.linalg import mean, or_one, ratio
 
 _ROUNDING = 1e-11  # relative, in float64. As a ridge, it lets the effects be collinear
 _NEAR_ENOUGH = 1e6  # times that: a search that stalls there is still beyond float32's digits

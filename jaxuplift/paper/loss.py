@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxuplift.arrays.blocks import sum_groups
-from jaxuplift.arrays.linalg import gram, mean
-from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.tables import SeparateLabels, check_data
 from jaxuplift.models.bases import Basis, basis_size
 from jaxuplift.models.model import Model, check_model, predict_rows
+from jaxuplift.numerics.blocks import sum_groups
+from jaxuplift.numerics.linalg import gram, mean
+from jaxuplift.numerics.values import Values, as_columns
 from jaxuplift.uplift.rows import ResidualizedRows
 
 

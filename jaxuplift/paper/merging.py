@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.blocks import add_exactly
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.tables import TABLES
 from jaxuplift.data.treatments import check_same_treatments
+from jaxuplift.numerics.blocks import add_exactly
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.tracing import is_traced
 from jaxuplift.paper.moments import Moments
 
 

@@ -10,14 +10,6 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxuplift.arrays.blocks import round_size, sum_groups
-from jaxuplift.arrays.compiling import compiled
-from jaxuplift.arrays.linalg import gram, ratio
-from jaxuplift.arrays.settings import own_settings
-from jaxuplift.arrays.shards import gathered, unsharded
-from jaxuplift.arrays.threads import concurrent_map, most_programs
-from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import Values, length, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.large import Batch, Data, LargeData
@@ -25,6 +17,13 @@ from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.models.bases import Basis, as_pytree, basis_size, concatenate
 from jaxuplift.models.learned import PerTreatment
+from jaxuplift.numerics.blocks import gathered, round_size, sum_groups, unsharded
+from jaxuplift.numerics.compiling import compiled
+from jaxuplift.numerics.linalg import gram, ratio
+from jaxuplift.numerics.settings import own_settings
+from jaxuplift.numerics.threads import concurrent_map, most_programs
+from jaxuplift.numerics.tracing import host_only
+from jaxuplift.numerics.values import Values, length, pick
 from jaxuplift.paper.signals import (
     Layout,
     Signals,

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import add_ridge, as_counts, dot, gram, mean
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.passes import row_values
-from jaxuplift.arrays.values import Values, iterate, sigmoid, xp
 from jaxuplift.data.sampling import sample_rows, thinned
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import add_ridge, as_counts, dot, gram, mean
+from jaxuplift.numerics.passes import row_values
+from jaxuplift.numerics.values import Values, iterate, sigmoid, xp
 
 _ROWS = 2**13  # of each sample: the ratio is smooth, and more would hardly change it
 _BUMPS = 24

@@ -4,12 +4,12 @@ import dataclasses
 
 from jax import Array
 
-from jaxuplift.arrays.linalg import dot, gram, mean, normalised, ratio
-from jaxuplift.arrays.matrices import eigenpairs
-from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
+from jaxuplift.numerics.least_squares import eigenpairs
+from jaxuplift.numerics.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.numerics.tracing import is_transformed
+from jaxuplift.numerics.values import local, xp
 from jaxuplift.paper.two_populations import with_residual_labels
 from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.rows import FEWEST_ROWS, ResidualizedRows

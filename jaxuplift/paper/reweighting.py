@@ -6,10 +6,6 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import normalised, ratio
-from jaxuplift.arrays.tracing import host_only, is_transformed
-from jaxuplift.arrays.values import Values, each, local, needed, put, xp
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import placed, population_columns
 from jaxuplift.data.large import Data, sample_of, stream_of
@@ -17,6 +13,10 @@ from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import per_table
 from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.learner.scaling import fit_scaler, scaled
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import normalised, ratio
+from jaxuplift.numerics.tracing import host_only, is_transformed
+from jaxuplift.numerics.values import Values, each, local, needed, put, xp
 from jaxuplift.paper.ratios import density_ratio
 from jaxuplift.paper.residuals import residualize
 from jaxuplift.paper.signals import residualized

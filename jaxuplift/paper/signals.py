@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_data
+from jaxuplift.numerics.linalg import mean, ratio
+from jaxuplift.numerics.values import Values, as_columns
 
 
 class Signals(NamedTuple):

@@ -8,9 +8,6 @@ import dataclasses
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.linalg import mean
-from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.inputs import inputs
@@ -23,6 +20,9 @@ from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
 from jaxuplift.models.learned import Features, Scaler
 from jaxuplift.models.model import Model, check_model, predict_rows
+from jaxuplift.numerics.linalg import mean
+from jaxuplift.numerics.tracing import is_transformed
+from jaxuplift.numerics.values import Values, local, xp
 from jaxuplift.paper.loss import LossRows
 from jaxuplift.uplift.baseline import fit_baseline
 from jaxuplift.uplift.leaks import refuse_leak

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_forms, group_lines, group_sums
-from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, each, local, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.scaling import scaled
+from jaxuplift.numerics.groups import group_forms, group_lines, group_sums
+from jaxuplift.numerics.linalg import diagonals, mean, normalised, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, each, local, xp
 from jaxuplift.rates.fitting import KnownRates, Rates
 from jaxuplift.rates.saved import (
     CellRates,

@@ -1,10 +1,10 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
-from jaxuplift.arrays.groups import row_codes
-from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.numerics.groups import row_codes
+from jaxuplift.numerics.linalg import mean, or_one, ratio
+from jaxuplift.numerics.values import Values, xp
 from jaxuplift.rates.curves import Fitted, fit_all_deviations, fit_design, mix_of
 from jaxuplift.rates.deviations import Absorbed
 from jaxuplift.rates.saved import CellRates, cell_rates_at, segment_means

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.arrays.groups import group_forms, group_lines, group_products, group_sums
-from jaxuplift.arrays.linalg import dot, mean, normalised, ratio, unit_columns
-from jaxuplift.arrays.values import Values, each, is_needed, needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.models.learned import Scaler, Terms
+from jaxuplift.numerics.groups import group_forms, group_lines, group_products, group_sums
+from jaxuplift.numerics.linalg import dot, mean, normalised, ratio, unit_columns
+from jaxuplift.numerics.values import Values, each, is_needed, needed, pick, xp
 from jaxuplift.rates.deviations import Absorbed, Deviations, fit_deviations
 from jaxuplift.rates.layout import NO_INFLATION, Inflation, Layout
 from jaxuplift.rates.lines import line_fit

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_grams
-from jaxuplift.arrays.linalg import add_ridge, apply, as_diagonals, diagonals, dot, or_one, ratio
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.values import Values, iterate, xp
+from jaxuplift.numerics.groups import group_grams
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import add_ridge, apply, as_diagonals, diagonals, dot, or_one, ratio
+from jaxuplift.numerics.values import Values, iterate, xp
 
 # MacKay's update raises λ quickly and lowers it slowly. So it starts low: at this part of the noise
 # in a population's own coefficient.

@@ -9,11 +9,25 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_grams, group_lines, group_products, group_sums, row_codes
-from jaxuplift.arrays.linalg import as_diagonals, diagonals, dot, mean, or_one, ratio, unit_columns
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
+from jaxuplift.numerics.groups import (
+    group_grams,
+    group_lines,
+    group_products,
+    group_sums,
+    row_codes,
+)
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import (
+    as_diagonals,
+    diagonals,
+    dot,
+    mean,
+    or_one,
+    ratio,
+    unit_columns,
+)
+from jaxuplift.numerics.values import Values, xp
 from jaxuplift.rates.curves import Fitted, one_less
 from jaxuplift.rates.deviations import Deviations
 from jaxuplift.rates.layout import Inflation

@@ -6,10 +6,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import diagonals, ratio
-from jaxuplift.arrays.tracing import is_traced
-from jaxuplift.arrays.values import Values, as_columns, local, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.data.printing import aligned, html_table, html_text
@@ -20,6 +16,10 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.models.learned import Scaler
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import diagonals, ratio
+from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import Values, as_columns, local, xp
 from jaxuplift.rates.cells import fit_cell_rates
 from jaxuplift.rates.curves import Fitted, fit_curves, fit_design, mix_of
 from jaxuplift.rates.errors import Influence, cell_covariances, cell_errors, row_errors

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.factors import Factors, random_signs
-from jaxuplift.arrays.groups import group_sums, row_codes
-from jaxuplift.arrays.linalg import dot, mean, normalised, or_one, ratio, unit_columns
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
+from jaxuplift.numerics.fixed_effects import Factors, random_signs
+from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.linalg import dot, mean, normalised, or_one, ratio, unit_columns
+from jaxuplift.numerics.values import Values, xp
 from jaxuplift.rates.deviations import Absorbed
 
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.factors import Factors
-from jaxuplift.arrays.linalg import dot, mean, or_one, ratio
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.learner.confounding import Confounding, find_confounding, line_slopes, may_confound
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.numerics.fixed_effects import Factors
+from jaxuplift.numerics.linalg import dot, mean, or_one, ratio
+from jaxuplift.numerics.values import Values, xp
 from jaxuplift.rates.layout import Inflation, Layout
 
 

@@ -10,9 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import diagonals, mean, normalised, ratio
-from jaxuplift.arrays.values import Values, as_columns, each, local
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
 from jaxuplift.data.rarity import MIN_GROUP
@@ -22,6 +19,9 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import CAPACITY, FOLDS
 from jaxuplift.learner.regression import Effort, Regression, regress
 from jaxuplift.learner.scaling import fit_columns
+from jaxuplift.numerics.groups import group_products, group_sums
+from jaxuplift.numerics.linalg import diagonals, mean, normalised, ratio
+from jaxuplift.numerics.values import Values, as_columns, each, local
 from jaxuplift.rates.errors import cell_covariances
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import (

@@ -13,9 +13,9 @@ were known, only the difference is probed:
 It vanishes as the strata grow. The signs stand for no row's treatment, so a file may hold them.
 """
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import Values, xp
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import Values, xp
 from jaxuplift.rates.layout import Layout
 from jaxuplift.rates.saved import Probes
 

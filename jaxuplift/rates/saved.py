@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums, row_codes
-from jaxuplift.arrays.linalg import apply, dot, gram, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.passes import row_values
-from jaxuplift.arrays.values import Values, each, pick, sigmoid, xp
 from jaxuplift.data.tables import RowRates
 from jaxuplift.learner.regression import evaluate
 from jaxuplift.learner.scaling import scaled
 from jaxuplift.models.learned import Scaler
+from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.linalg import apply, dot, gram, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.passes import row_values
+from jaxuplift.numerics.values import Values, each, pick, sigmoid, xp
 
 
 class Design(NamedTuple):

@@ -6,11 +6,11 @@ populations, and within the lower and upper half of each of the first columns.
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.values import Values, each, is_needed, pick, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.sampling import thinned
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, ratio
+from jaxuplift.numerics.values import Values, each, is_needed, pick, xp
 from jaxuplift.rates.saved import Support
 
 _BINS, _BIN_WIDTH = 32, 0.2  # standard deviations: fine enough to part the codes 0 to 9

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_forms, group_grams, group_sums, row_codes
-from jaxuplift.arrays.linalg import dot, ratio
-from jaxuplift.arrays.values import Values, each, xp
 from jaxuplift.data.inputs import Inputs
+from jaxuplift.numerics.groups import group_forms, group_grams, group_sums, row_codes
+from jaxuplift.numerics.linalg import dot, ratio
+from jaxuplift.numerics.values import Values, each, xp
 from jaxuplift.rates.curves import Fitted, fit_all_deviations
 from jaxuplift.rates.deviations import Absorbed
 from jaxuplift.rates.layout import Layout

@@ -7,12 +7,12 @@ lever that is blind to any effect of a stratum, however that varies with x.
 import itertools
 from typing import NamedTuple
 
-from jaxuplift.arrays.factors import Factors, factors
-from jaxuplift.arrays.groups import group_forms, group_grams, group_lines, row_codes
-from jaxuplift.arrays.linalg import diagonals, or_one, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, pick, xp
 from jaxuplift.data.tables import RowRates
+from jaxuplift.numerics.fixed_effects import Factors, factors
+from jaxuplift.numerics.groups import group_forms, group_grams, group_lines, row_codes
+from jaxuplift.numerics.linalg import diagonals, or_one, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, pick, xp
 from jaxuplift.rates.saved import Units
 
 

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks, treatments
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_complete
+from jaxuplift.numerics.tracing import is_traced
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.populations import POPULATIONS, Given, are_nested, cluster_codes, label_codes

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, unused
 from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.status import warn
+from jaxuplift.numerics.tracing import is_traced
 from jaxuplift.reading.series import Contents, as_frame, read
 
 SECONDS_PER_DAY = 86_400

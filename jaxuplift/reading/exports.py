@@ -5,11 +5,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from jaxuplift.arrays.values import put
 from jaxuplift.data import checks
 from jaxuplift.data.labels import label_key
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.values import put
 from jaxuplift.panels.absent import rows_by_cell, zeros_of
 from jaxuplift.panels.grid import FEWEST_EARLIER, cells_of_rows, on_the_grid
 from jaxuplift.reading.reports.levels import TOTALS

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, name_key
@@ -18,6 +17,7 @@ from jaxuplift.data.status import warn
 from jaxuplift.data.tables import TABLES, SeparateLabels, with_assignment
 from jaxuplift.data.treatments import declared
 from jaxuplift.engines.choice import lazy_table
+from jaxuplift.numerics.tracing import host_only
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.building import RawTable, build, check_encoding
@@ -225,8 +225,8 @@ def _not_loaded(
     frames: dict[str, Any], request: Request, known: Any, other: Any, read: Any, encoding: Any
 ) -> LargeData:
     # These import Arrow, which only such tables need.
-    from jaxuplift.reading.large.plans import planned
-    from jaxuplift.reading.large.reading import large_data
+    from jaxuplift.reading.unloaded.plans import planned
+    from jaxuplift.reading.unloaded.reading import large_data
 
     host_only("Reading a table that is not loaded")
     if known is not None:

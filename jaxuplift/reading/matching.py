@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, check_agree
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, beyond, distinct
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.tracing import host_only
+from jaxuplift.numerics.values import Values, pick
 from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.building import RawTable
 from jaxuplift.reading.keys import positions_among, row_keys

@@ -7,12 +7,12 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.tracing import host_only
-from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Stratum, require_columns
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
+from jaxuplift.numerics.tracing import host_only
+from jaxuplift.numerics.values import as_columns
 from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells
 from jaxuplift.panels.grid import cells_of_rows, grid_of
 from jaxuplift.panels.launches import marks_in_file, tested_cells

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.tracing import is_traced
 from jaxuplift.data import checks
 from jaxuplift.data.labels import (
     JOINT,
@@ -22,6 +21,7 @@ from jaxuplift.data.labels import (
     unique,
 )
 from jaxuplift.data.status import warn
+from jaxuplift.numerics.tracing import is_traced
 
 DROPPABLE = 0.05  # of a table's rows, whose populations the other table may lack
 _MOST_OMITTED = 2 / 3  # a file leaves out under half of its own table's rows

@@ -6,10 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.tracing import host_only, is_transformed
-from jaxuplift.arrays.values import as_columns
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.data.inputs import placed
@@ -17,6 +13,10 @@ from jaxuplift.data.labels import positions
 from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, ratio
+from jaxuplift.numerics.tracing import host_only, is_transformed
+from jaxuplift.numerics.values import as_columns
 from jaxuplift.reading.keys import positions_among, row_keys
 from jaxuplift.reading.populations import Given, Kind, are_nested, label_codes
 

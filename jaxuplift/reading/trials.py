@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.tracing import host_only
 from jaxuplift.data import checks, treatments
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label
 from jaxuplift.data.supplied import per_treatment
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.tracing import host_only
 from jaxuplift.reading.arrays import treatment_columns
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.populations import Given

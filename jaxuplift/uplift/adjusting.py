@@ -4,10 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import mean
-from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, local
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, inputs, population_columns
@@ -15,6 +11,10 @@ from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, widened
+from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.linalg import mean
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, local
 from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared, without_effects
 from jaxuplift.panels.grid import Grid, grid_of
 from jaxuplift.panels.levels import levels

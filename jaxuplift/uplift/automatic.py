@@ -3,9 +3,6 @@
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.linalg import mean, or_one, ratio
-from jaxuplift.arrays.tracing import is_transformed
-from jaxuplift.arrays.values import Values, each, is_needed, local, pick, put, xp
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, LargeData, sample_of
 from jaxuplift.data.progress import progress_bar
@@ -18,6 +15,9 @@ from jaxuplift.learner.screening import leading_columns
 from jaxuplift.models.bases import Basis, ConstantBasis
 from jaxuplift.models.learned import Features, PerTreatment, Scaler, Terms
 from jaxuplift.models.model import Model, Report, Scope
+from jaxuplift.numerics.linalg import mean, or_one, ratio
+from jaxuplift.numerics.tracing import is_transformed
+from jaxuplift.numerics.values import Values, each, is_needed, local, pick, put, xp
 from jaxuplift.uplift.covariance import pointwise_covariance
 from jaxuplift.uplift.crossfit import CrossFit, outcome_range
 from jaxuplift.uplift.doubts import warn_of_doubts

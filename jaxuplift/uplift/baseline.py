@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from jaxuplift.arrays.factors import factors
-from jaxuplift.arrays.groups import group_sums, row_codes
-from jaxuplift.arrays.linalg import as_counts, dot, mean, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, each, is_needed, xp
 from jaxuplift.learner.candidates import weight_of
 from jaxuplift.learner.problem import CAPACITY, FOLDS
 from jaxuplift.learner.regression import Effort, Fit, held_out, regress
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.numerics.fixed_effects import factors
+from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.linalg import as_counts, dot, mean, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, each, is_needed, xp
 
 # The first fit suits many linear terms and wild rows. The second suits many steps and steep tails.
 # What a longer search would add is a small part of the outcome's noise.

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.data.inputs import Inputs, inputs
 from jaxuplift.data.large import Stream
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells
 from jaxuplift.panels.comparison import Comparison, PanelRowRates, compared
 from jaxuplift.panels.grid import Grid, grid_of, on_the_grid

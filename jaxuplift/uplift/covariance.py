@@ -11,11 +11,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import add_ridge, apply, dot, mean, ratio
-from jaxuplift.arrays.matrices import inverse
-from jaxuplift.arrays.passes import row_sums
-from jaxuplift.arrays.values import Values, each, is_needed, local, pick, xp
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.data.tables import SeparateLabels
@@ -26,6 +21,11 @@ from jaxuplift.learner.regression import Regression, evaluate, feature_gram, out
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.learner.screening import leading_columns
 from jaxuplift.models.learned import Kernel
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.linalg import add_ridge, apply, dot, mean, ratio
+from jaxuplift.numerics.passes import row_sums
+from jaxuplift.numerics.values import Values, each, is_needed, local, pick, xp
 from jaxuplift.uplift.crossfit import CrossFit
 from jaxuplift.uplift.effects import satterthwaite
 from jaxuplift.uplift.events import size_of_a_rare_event, unseen_variance

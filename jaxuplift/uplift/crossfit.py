@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_products, group_sums
-from jaxuplift.arrays.linalg import apply, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_products, group_sums
+from jaxuplift.numerics.linalg import apply, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, local, xp
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.adjusting import adjusted_for_features
 from jaxuplift.uplift.effects import (

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from jaxuplift.arrays.linalg import effective_size, mean, ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import Inputs, inputs, separating_columns
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.lever.centring import LEAST_OVERLAP
+from jaxuplift.numerics.linalg import effective_size, mean, ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.panels.doubts import panel_doubts, refuse_hidden_periods
 from jaxuplift.rates.saved import CellRates, Curves
 from jaxuplift.rates.support import FEW_POPULATIONS

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.factors import NO_FACTORS, Factors, factors
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import dot, gram, mean, normalised, or_one, ratio
-from jaxuplift.arrays.matrices import gram_inverse, line_basis, without
-from jaxuplift.arrays.values import Values, put, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.lever.fixed_effects import FixedEffects
+from jaxuplift.numerics.fixed_effects import NO_FACTORS, Factors, factors
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import gram_inverse, line_basis, without
+from jaxuplift.numerics.linalg import dot, gram, mean, normalised, or_one, ratio
+from jaxuplift.numerics.values import Values, put, xp
 
 # Of an estimate's variance. Effects as large as a population's noise add less to a slope in x.
 _MOVED = 0.1

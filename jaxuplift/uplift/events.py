@@ -1,9 +1,9 @@
 """An outcome with so few events that its residuals do not show its noise."""
 
-from jaxuplift.arrays.linalg import dot, or_one, ratio
-from jaxuplift.arrays.values import Values, xp
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.rarity import usual_values
+from jaxuplift.numerics.linalg import dot, or_one, ratio
+from jaxuplift.numerics.values import Values, xp
 
 _FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
 

@@ -2,8 +2,6 @@
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import Values, as_columns
 from jaxuplift.data.inputs import inputs, population_columns
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import SeparateLabels
@@ -11,6 +9,8 @@ from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.learner.scaling import Columns, fit_columns
 from jaxuplift.lever.fixed_effects import fixed_effects
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import Values, as_columns
 from jaxuplift.rates.curves import mix_of
 from jaxuplift.uplift.rows import LEVER_SEED
 

@@ -7,10 +7,6 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, normalised
-from jaxuplift.arrays.tracing import host_only, is_transformed
-from jaxuplift.arrays.values import as_columns, local, xp
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs, placed, population_columns
 from jaxuplift.data.labels import positions
@@ -22,6 +18,10 @@ from jaxuplift.learner.foreign import cross_predict, is_classifier, is_estimator
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.lever.fixed_effects import fixed_effects
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import mean, normalised
+from jaxuplift.numerics.tracing import host_only, is_transformed
+from jaxuplift.numerics.values import as_columns, local, xp
 from jaxuplift.panels.grid import grid_of
 from jaxuplift.uplift.adjusting import untested_rows
 from jaxuplift.uplift.leaks import knows_the_population, leak_message

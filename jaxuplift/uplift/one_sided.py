@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import mean, normalised, ratio
-from jaxuplift.arrays.matrices import line_basis, without
 from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import line_basis, without
+from jaxuplift.numerics.linalg import mean, normalised, ratio
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.rows import ResidualizedRows
 

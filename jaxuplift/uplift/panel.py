@@ -9,9 +9,6 @@ import dataclasses
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import as_counts, gram, mean, normalised, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, pick, stack
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
@@ -21,6 +18,9 @@ from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.centring import Lever, lever_of
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
+from jaxuplift.numerics.linalg import as_counts, gram, mean, normalised, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, pick, stack
 from jaxuplift.panels.comparison import Comparison, without_effects
 from jaxuplift.panels.grid import has_rate
 from jaxuplift.panels.two_way import TwoWay

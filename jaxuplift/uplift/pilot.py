@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-from jaxuplift.arrays.linalg import apply, diagonals, dot, mean, ratio
-from jaxuplift.arrays.matrices import gram_inverse
-from jaxuplift.arrays.values import Values, each, iterate_while, pick, stack, xp
 from jaxuplift.data.status import IDENTIFIED
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, Regression, regress, shifted
 from jaxuplift.learner.rules import RULES
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.first_stage import FirstStageRows
+from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.linalg import apply, diagonals, dot, mean, ratio
+from jaxuplift.numerics.values import Values, each, iterate_while, pick, stack, xp
 from jaxuplift.uplift.rows import ResidualizedRows
 
 EFFORT = Effort(kernel_steps=8, max_rules=RULES, robust=True)

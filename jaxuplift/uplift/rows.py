@@ -5,10 +5,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.linalg import diagonals, dot, mean, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.threads import concurrently
-from jaxuplift.arrays.values import Values, local, xp
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs, placed, population_columns, separating_columns
 from jaxuplift.data.rarity import MIN_GROUP, levelled
@@ -24,6 +20,10 @@ from jaxuplift.lever.lines import line_of
 from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
 from jaxuplift.models.learned import Scaler
+from jaxuplift.numerics.linalg import diagonals, dot, mean, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.threads import concurrently
+from jaxuplift.numerics.values import Values, local, xp
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.rates.at_rows import rates_at_outcomes
 from jaxuplift.rates.errors import Influence

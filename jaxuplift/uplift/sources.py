@@ -5,13 +5,13 @@ from typing import Any
 
 from jax import Array
 
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.tracing import host_only, without_gradient
-from jaxuplift.arrays.values import local
 from jaxuplift.data.large import Data, LargeData, sample_of, stream_of
 from jaxuplift.data.sampling import seed_of
 from jaxuplift.data.status import called_function
 from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.tracing import host_only, without_gradient
+from jaxuplift.numerics.values import local
 from jaxuplift.panels.comparison import Comparison
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates, learn_rates

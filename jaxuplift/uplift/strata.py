@@ -3,13 +3,13 @@
 import numpy as np
 from scipy import special
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.matrices import line_basis, without
-from jaxuplift.arrays.values import Values
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import Inputs
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import line_basis, without
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.uplift.rows import ResidualizedRows
 
 _CHANCE = 1e-4  # that codes which mean nothing seem to explain the disagreement

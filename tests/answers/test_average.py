@@ -4,7 +4,7 @@ from scipy import stats
 
 import jaxuplift as ju
 from benchmarks.calibration import CASES, one_draw
-from jaxuplift.answers.estimate import ratio_estimate
+from jaxuplift.data.estimate import ratio_estimate
 from jaxuplift.scenarios import SCENARIOS, normal
 from tests.helpers import identical_policies, labels, variant, warns
 

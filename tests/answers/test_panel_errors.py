@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.arrays.parameters import Parameters
+from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.uplift.sources import panel_comparison
 from tests.helpers import build, geos, panel_of, shoppers, with_exact_rates
 

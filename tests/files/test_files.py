@@ -14,9 +14,9 @@ import pytest
 import jaxuplift as ju
 from jaxuplift import learner
 from jaxuplift import rates as rate_fits
-from jaxuplift.arrays.groups import group_products
 from jaxuplift.data.inputs import Inputs, inputs
 from jaxuplift.files import archive, tags
+from jaxuplift.numerics.groups import group_products
 from jaxuplift.rates.at_rows import rates_at, rates_at_outcomes
 from jaxuplift.rates.saved import panel_rates_at
 from tests.helpers import ROOT, finish, labels, relative, start_python

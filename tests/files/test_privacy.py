@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.reading.large import sampling
+from jaxuplift.reading.unloaded import sampling
 from tests.helpers import covers, unloaded, warns
 
 ROWS = 1500

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxuplift.reading.large import sampling
+from jaxuplift.reading.unloaded import sampling
 
 
 @pytest.fixture

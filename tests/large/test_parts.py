@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from jaxuplift.arrays.ranking import ranking
 from jaxuplift.learner import large
 from jaxuplift.learner.problem import FOLDS, Problem
 from jaxuplift.learner.refining import refinable, refined
 from jaxuplift.learner.regression import Effort, evaluate, fold_grams, regress
 from jaxuplift.learner.scaling import fit_columns
+from jaxuplift.numerics.groups import ranking
 from tests.helpers import relative
 
 RNG, ROWS = np.random.default_rng(0), 40_000

@@ -15,7 +15,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.data.progress import progress_bar
-from jaxuplift.reading.large.checksums import checksum
+from jaxuplift.reading.unloaded.checksums import checksum
 from tests.helpers import build, customers, relative, unloaded
 
 LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())

@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.reading.large import census, witnesses
+from jaxuplift.reading.unloaded import census, witnesses
 from tests.helpers import build, customers, parquet, relative, unloaded
 
 LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())

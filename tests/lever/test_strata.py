@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from jaxuplift.arrays.factors import factors
-from jaxuplift.arrays.parameters import Parameters
 from jaxuplift.lever.centring import Lever
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.strata import tapered
+from jaxuplift.numerics.fixed_effects import factors
+from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.rates.at_rows import RatesAtRows
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from jaxuplift.arrays.factors import factors
 from jaxuplift.data.tables import RowRates
+from jaxuplift.numerics.fixed_effects import factors
 from jaxuplift.rates.within import within_strata
 
 

@@ -10,14 +10,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_grams, group_lines, group_products, group_sums
-from jaxuplift.arrays.linalg import as_diagonals, diagonals, mean, or_one, ratio
-from jaxuplift.arrays.tally import Tally, tally
-from jaxuplift.arrays.values import Values, pick
 from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import RowRates, SeparateLabels
 from jaxuplift.learner.scaling import scaled, widened
+from jaxuplift.numerics.groups import (
+    Tally,
+    group_grams,
+    group_lines,
+    group_products,
+    group_sums,
+    tally,
+)
+from jaxuplift.numerics.linalg import as_diagonals, diagonals, mean, or_one, ratio
+from jaxuplift.numerics.values import Values, pick
 from jaxuplift.rates.curves import Fitted, fit_all_deviations, mix_of, one_less
 from jaxuplift.rates.errors import (
     Influence,

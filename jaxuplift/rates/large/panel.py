@@ -8,9 +8,6 @@ import dataclasses
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import diagonals, ratio
-from jaxuplift.arrays.values import Values, pick, stack
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Batch, Stream
 from jaxuplift.data.sampling import folds
@@ -19,6 +16,9 @@ from jaxuplift.learner.large import Sums, structure_of
 from jaxuplift.learner.problem import FOLDS, Problem
 from jaxuplift.learner.regression import out_of_fold
 from jaxuplift.learner.scaling import scaled
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import diagonals, ratio
+from jaxuplift.numerics.values import Values, pick, stack
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.panel import (
     ProfileRows,

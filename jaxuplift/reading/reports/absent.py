@@ -5,8 +5,8 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.reading.column_types import MAX_LEVELS
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import describe, is_unknown, level_codes, split_by

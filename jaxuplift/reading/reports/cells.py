@@ -8,10 +8,10 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import require_columns
 from jaxuplift.data.labels import Label, fold
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.reading.reports.levels import TOTALS, describe
 from jaxuplift.reading.roles import listed, require_single_names
 from jaxuplift.reading.series import read, read_numbers, required_frame

@@ -6,12 +6,12 @@ from typing import Any
 import narwhals as nw
 import numpy as np
 
-from jaxuplift.arrays.values import pick
 from jaxuplift.data import checks
 from jaxuplift.data.labels import distinct
 from jaxuplift.data.sampling import take
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
+from jaxuplift.numerics.values import pick
 from jaxuplift.panels.launches import marks_by_cell
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encoded_names

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums, row_codes
-from jaxuplift.arrays.linalg import ratio
 from jaxuplift.data import checks
+from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.rates.saved import segment_means
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.sums import Totals

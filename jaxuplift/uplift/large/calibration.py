@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.groups import group_sums
-from jaxuplift.arrays.linalg import ratio
-from jaxuplift.arrays.values import Values
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.values import Values
 from jaxuplift.uplift.large.carrier import Carried
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, each
 from jaxuplift.data.large import Batch
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.regression import Regression, out_of_fold
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, each
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.crossfit import rows_of
 from jaxuplift.uplift.rows import ResidualizedRows

@@ -13,15 +13,15 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxuplift.arrays.linalg import mean, ratio
-from jaxuplift.arrays.parameters import Parameters
-from jaxuplift.arrays.values import Values, pick, stack
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner import large as learner
 from jaxuplift.learner.problem import Problem
 from jaxuplift.learner.regression import shifted
 from jaxuplift.learner.scaling import Columns
+from jaxuplift.numerics.linalg import mean, ratio
+from jaxuplift.numerics.parameters import Parameters
+from jaxuplift.numerics.values import Values, pick, stack
 from jaxuplift.panels.comparison import Comparison, without_effects
 from jaxuplift.rates.errors import Influence
 from jaxuplift.rates.fitting import Rates

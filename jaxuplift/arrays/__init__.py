@@ -1,1 +1,0 @@
-"""Array plumbing, which knows nothing of uplift."""

@@ -1,1 +1,0 @@
-"""Streams and devices, plots, and the demo."""

@@ -1,0 +1,176 @@
+"""Sums over the rows of each group, and running sums down a ranking."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from scipy import sparse
+
+from jaxuplift.numerics.blocks import block_rows, map_rows
+from jaxuplift.numerics.linalg import apply, gram, module_of, or_one
+from jaxuplift.numerics.passes import row_sums, row_values
+from jaxuplift.numerics.settings import platform
+from jaxuplift.numerics.tracing import is_eager
+from jaxuplift.numerics.values import Same, Tree, Values, each, needed, pick, put, xp
+
+# Up to so many groups, a product for each is faster than scattering every row's outer product. Past
+# so many features, a block of those would not fit in memory.
+_FEW_GROUPS, _MANY_FEATURES = 8, 128
+
+
+def group_sums(values: Same, group: Values, groups: int) -> Same:
+    """The sum of `values` over the rows of each group."""
+    if not is_eager():
+        add = _by_indicators if _suits_a_product(len(group), groups) else jax.ops.segment_sum
+        return cast(Same, add(jnp.asarray(values, float), group, groups))
+    rows = len(group)
+    member = sparse.csc_array((np.ones(rows), group, np.arange(rows + 1)), (groups, rows))
+    flat = values.reshape(rows, np.prod(values.shape[1:], dtype=int))
+    return (member @ flat).reshape(groups, *values.shape[1:])
+
+
+def add_group_sums(sums: Array, first: Array, values: Array, group: Array, groups: int) -> Array:
+    """Add `group_sums` to the rows of `sums` from `first` on. Every group must be in range."""
+    if _suits_a_product(len(group), groups):
+        added = lax.dynamic_slice_in_dim(sums, first, groups) + group_sums(values, group, groups)
+        return lax.dynamic_update_slice_in_dim(sums, added, first, axis=0)
+    place = sums.at[first + group]
+    return place.add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _suits_a_product(rows: int, groups: int) -> bool:
+    """A scatter is fastest on a CPU. A GPU's can keep the order of its sums only row by row."""
+    return platform() != "cpu" and rows <= block_rows(max(groups, 1))
+
+
+def _by_indicators(values: Array, group: Values, groups: int) -> Array:
+    indicators = jax.nn.one_hot(group, groups, dtype=values.dtype)
+    return jnp.tensordot(indicators, values, (0, 0), precision="highest")
+
+
+def row_codes(x: Values) -> Values:
+    """A code from 0 for each row, which equal rows share."""
+    if not x.shape[1]:
+        return xp.zeros(len(x), np.int32)
+    order = xp.lexsort(x.T)
+    starts = xp.any(x[order][1:] != x[order][:-1], axis=1)
+    return xp.pad(xp.cumsum(starts), (1, 0))[xp.argsort(order)].astype(np.int32)
+
+
+def group_grams(features: Values, weight: Values, group: Values, groups: int) -> Values:
+    """`gram(features, weight, features)` over the rows of each group."""
+    return _group_grams(None, (features, group), weight, groups)
+
+
+@row_sums(light=True)
+def _group_grams(_: None, rows: tuple[Values, Values], weight: Values, groups: int) -> Values:
+    features, group = rows
+    if is_eager():
+        order, ends = _by_group(group, groups)
+        scaled = features[order] * np.sqrt(weight[order, None]).astype(features.dtype)
+        return np.stack([rows.T @ rows for rows in np.split(scaled, ends)]).astype(float)
+    if groups <= _FEW_GROUPS or features.shape[1] > _MANY_FEATURES:
+        return lax.map(
+            lambda k: gram(features, weight * (group == k), features), jnp.arange(groups)
+        )
+    return group_sums((weight[:, None] * features)[:, :, None] * features[:, None], group, groups)
+
+
+def group_products(left: Values, right: Values, group: Values, groups: int) -> Values:
+    """The sum of `outer(left, right)` over the rows of each group."""
+    unit = or_one(xp.abs(left).max(axis=0, initial=0))  # its size may be beyond float32
+    rows = left / unit[None], right, group
+    return _group_products(None, rows, xp.ones(len(group)), groups) * unit[None, :, None]
+
+
+@row_sums(light=True)
+def _group_products(_: None, rows: tuple[Values, ...], weight: Values, groups: int) -> Values:
+    left, right, group = rows
+    return group_sums((weight[:, None] * left)[:, :, None] * right[:, None], group, groups)
+
+
+@row_values(light=True)
+def group_lines(coefficients: Values, rows: tuple[Values, Values]) -> Values:
+    """Mφ at each row, from rows of (φ, group) and a matrix M for each group."""
+    features, group = rows
+    return apply(coefficients[group], features)
+
+
+@row_values(light=True)
+def group_forms(matrices: Values, rows: tuple[Values, Values]) -> Values:
+    """φᵀMφ, likewise."""
+    features, group = rows
+    if is_eager():
+        order, ends = _by_group(group, len(matrices))
+        parts = zip(np.split(features[order], ends), matrices, strict=True)
+        forms = np.concatenate([np.einsum("ij,ij->i", rows @ m, rows) for rows, m in parts])
+        return put(forms, order, len(group))
+
+    def block(rows: tuple[Values, Values]) -> Values:
+        return jnp.sum(apply(matrices[rows[1]], rows[0]) * rows[0], axis=1)
+
+    return map_rows(block, rows, features.shape[1] ** 2)
+
+
+def by_group(
+    total: Callable[[Any, Values], Tree], rows: Any, weight: Values, group: Values, groups: int
+) -> Tree:
+    """The sums `total(rows, weight)` over each of a few groups, stacked."""
+
+    def one(k: Values) -> Tree:
+        kept = needed(group == k)
+        return total(pick(rows, kept), (weight * (group == k))[kept])
+
+    return each(one, np.arange(groups), concurrent=True)
+
+
+def _by_group(group: Values, groups: int) -> tuple[np.ndarray, np.ndarray]:
+    order = np.argsort(group, kind="stable")
+    return order, np.searchsorted(group[order], np.arange(1, groups))
+
+
+@dataclasses.dataclass(frozen=True)
+class Tally:
+    keys: np.ndarray  # rising
+    sums: np.ndarray
+
+    def __add__(self, other: "Tally") -> "Tally":
+        if np.array_equal(self.keys, other.keys):
+            return Tally(self.keys, self.sums + other.sums)
+        return tally(np.append(self.keys, other.keys), np.concatenate([self.sums, other.sums]))
+
+
+def tally(keys: np.ndarray, values: np.ndarray) -> Tally:
+    distinct, position = np.unique(keys, return_inverse=True)
+    return Tally(distinct, group_sums(values, position, len(distinct)))
+
+
+class Ranking(NamedTuple):
+    falling: Any  # the scores
+    running: Any  # the mass before each, and last the whole
+
+    def sums(self, score: Any) -> tuple[Any, Any]:
+        """For each score, the mass that scores higher, and that which scores no lower."""
+        search = module_of(score, self.running).searchsorted
+        above, through = (search(-self.falling, -score, side) for side in ("left", "right"))
+        return self.running[above], self.running[through]
+
+    def nearest(self, score: Any) -> Any:
+        """The ranked score that is nearest to each, so that rounding cannot break a tie."""
+        return self.falling[
+            module_of(score).searchsorted(-(self.falling[:-1] + self.falling[1:]) / 2, -score)
+        ]
+
+
+def ranking(score: Any, mass: Any) -> Ranking:
+    module = module_of(score, mass)
+    order = module.argsort(-score)
+    return Ranking(score[order], module.pad(module.cumsum(mass[order]), (1, 0)))
+
+
+def sums_from_the_top(score: Any, mass: Any) -> tuple[Any, Any]:
+    return ranking(score, mass).sums(score)

@@ -1,0 +1,72 @@
+"""Which columns of a table that is not loaded are read, and the part that each plays."""
+
+from typing import Any
+
+import narwhals as nw
+import pyarrow.dataset as ds
+
+from jaxuplift.data.encoding import require_columns
+from jaxuplift.data.labels import name_key
+from jaxuplift.engines.embedded import ArrowTable
+from jaxuplift.engines.interface import LazyTable
+from jaxuplift.engines.schema import from_pandas
+from jaxuplift.reading.roles import Request
+from jaxuplift.reading.unloaded.census import Plan
+from jaxuplift.reading.unloaded.passes import Passes
+
+
+def planned(
+    tables: dict[str, LazyTable | nw.DataFrame],
+    request: Request,
+    known: Any,
+    bands: list[Any] | None,
+) -> dict[str, tuple[Passes, Plan]]:
+    """`known` is any encoding, and `bands` are the columns that tell a report's cells apart."""
+    found, columns = {}, {name: table.columns for name, table in tables.items()}
+    roles = request.roles
+    for name, table in tables.items():
+        own, labels = columns[name], request.labels[name]
+        other = next((c for n, c in columns.items() if n != name), own if bands is None else bands)
+        if known is not None:
+            shared = [*known.sources()]
+        elif roles.features is not None:
+            shared = roles.features
+        else:  # with names that nearly match, which are refused later
+            theirs = {*map(name_key, other)}
+            shared = [c for c in own if name_key(c) in theirs]
+        listed = [*shared, *(roles.features or []), *roles.extra, *roles.controls]
+        if name == "outcomes" and known is None:
+            require_columns(listed, own, name)
+        measures = {*labels, request.weight}
+        placing = [
+            *roles.placing,
+            *(c for c in [*(bands or []), request.tested] if c in own and c not in measures),
+        ]
+        plan = Plan(
+            name,
+            labels,
+            placing=[*dict.fromkeys(placing)],
+            required=[
+                *roles.placing,
+                *labels * (name == "treatments"),
+                *[request.cluster] * (request.cluster is not None),
+            ],
+            features=[c for c in own if c in listed and c not in roles.reserved],
+            weight=request.weight if request.weight in own else None,
+            cluster=request.cluster,
+            is_panel=request.is_panel,
+        )
+        if not all(isinstance(column, str) for column in plan.columns()):
+            raise ValueError(f"The columns of {name} need names that are text.")
+        found[name] = Passes(name, _lazy(table, plan), plan.columns()), plan
+    return found
+
+
+def _lazy(table: LazyTable | nw.DataFrame, plan: Plan) -> LazyTable:
+    """A frame in memory beside a large one goes the same way, so that both are split alike."""
+    if not isinstance(table, nw.DataFrame):
+        return table
+    own = table.select(plan.columns())
+    is_pandas = own.implementation.is_pandas()
+    arrow = from_pandas(own.to_native(), f"the {plan.table}") if is_pandas else own.to_arrow()
+    return ArrowTable(ds.dataset(arrow))
