@@ -7,8 +7,8 @@ import numpy as np
 from jaxuplift.answers.scores import Scores
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.estimate import Results, ratio_estimate
-from jaxuplift.data.inputs import Inputs, inputs, placed, population_columns
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.inputs import inputs, placed, population_columns
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, normalised, ratio
 from jaxuplift.numerics.values import Values
@@ -44,7 +44,7 @@ def imbalance(data: SeparateLabels) -> dict[str, float]:
     return {names[i]: difference for i, difference in widest if not described[i]}
 
 
-def _sample_moments(rows: Inputs, x: Values, encoding: Encoding) -> tuple[Values, Values]:
+def _sample_moments(rows: Table, x: Values, encoding: Encoding) -> tuple[Values, Values]:
     """The means and variances of x in each population that is large enough, within any strata."""
     weight, count, strata = rows.weight[:, None], len(encoding.populations), rows.within(encoding)
     between: Values | float = 0.0  # the variance of a column that describes whole strata

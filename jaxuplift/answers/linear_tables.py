@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs, inputs
+from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Batch, Data, PlaceMeans, Stream, sample_of, stream_of
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import gram, or_one, ratio
 from jaxuplift.numerics.values import Values
@@ -27,7 +28,7 @@ class Pulls(NamedTuple):
 
 class LinearTable(NamedTuple):
     name: str
-    rows: Inputs  # whose weights sum to the table's effective size
+    rows: Table  # whose weights sum to the table's effective size
     size: float  # how many of the table's rows have weight
     clusters: int
     is_panel: bool
@@ -56,13 +57,13 @@ class LinearTable(NamedTuple):
         return stream.total(of_batch)
 
 
-def _pull_sums(clusters: int, is_panel: bool, rows: Inputs, pulls: np.ndarray) -> Pulls:
+def _pull_sums(clusters: int, is_panel: bool, rows: Table, pulls: np.ndarray) -> Pulls:
     group = rows.population if is_panel else rows.cluster
     by_cluster = pulls[:0] if group is None else group_sums(pulls, group, clusters)
     return Pulls(np.sum(pulls**2, axis=0), by_cluster)
 
 
-def _columns(rows: Inputs) -> np.ndarray:
+def _columns(rows: Table) -> np.ndarray:
     return np.column_stack([rows.x, rows.label]).astype(float)
 
 

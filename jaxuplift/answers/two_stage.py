@@ -12,8 +12,8 @@ import numpy as np
 from jaxuplift.answers.linear_tables import Pulls, linear_table
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.estimate import Estimate, ratio_estimate
-from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.large import Data, sample_of
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.groups import group_products, group_sums
 from jaxuplift.numerics.linalg import diagonals, gram, mean, or_one, ratio
@@ -94,7 +94,7 @@ def _from_table(rows: ResidualizedRows, given: Data) -> _FirstStage:
     return _FirstStage(rates[rows.fixed.population], _f(explained, contrasts, noise), error)
 
 
-def _from_rates(rows: ResidualizedRows, table: Inputs, encoding: Encoding) -> _FirstStage:
+def _from_rates(rows: ResidualizedRows, table: Table, encoding: Encoding) -> _FirstStage:
     """A file holds no treatment row, so the first stage is fitted to its unshrunk rates."""
     stage, summary, errors = rows.first_stage, rows.rates.first_stage, rows.rates.errors
     table = table._replace(weight=rows.weight)
@@ -137,7 +137,7 @@ def two_stage(
     """For each treatment, the estimate with its robust error, and the first stage's classical F."""
     data = sample_of(given)
     has_rate = rows.rates.first_stage.rows[rows.fixed.population] > 0
-    if (cell := data.annex("outcomes").cell) is not None:
+    if (cell := data.table("outcomes").cell) is not None:
         has_rate = has_rate & (np.asarray(cell) >= 0)
     source = linear_table(given, "outcomes", has_rate if rows.panel is None else rows.weight > 0)
     outcomes, weight = source.rows, source.rows.weight

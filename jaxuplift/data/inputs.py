@@ -1,59 +1,35 @@
 """A table as the nuisances read it, and the columns that describe whole populations."""
 
-from typing import NamedTuple
-
 import numpy as np
 
-from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.sampling import thinned
-from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.numerics.fixed_effects import Factors, factors
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import as_counts, ratio
-from jaxuplift.numerics.values import Values, as_columns, local, put, xp
+from jaxuplift.numerics.values import Values, as_columns, put, xp
 
 _COMPARED_ROWS = 2**17
 _ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one another
 
 
-class Inputs(NamedTuple):
-    x: Values  # the features, and then the controls
-    label: Values  # rows by treatments, in the treatment table
-    population: Values
-    weight: Values  # the mass, scaled so that it sums to the effective number of rows
-    cluster: Values | None
-    strata: Values | None = None
-    unit: Values | None = None
-    copies: Values | None = None
-
-    def within(self, encoding: Encoding) -> Factors:
-        """The strata, as factors over these rows and weights."""
-        levels = [len(stratum.levels) for stratum in encoding.effective_strata()]
-        codes = [] if self.strata is None else [*self.strata.T]
-        return factors(codes, levels, self.weight)._replace(copies=self.copies)
+def inputs(data: SeparateLabels, name: str) -> Table:
+    """One table's rows, `counted`. The treatments' label is rows by treatments, even for one."""
+    rows = data.table(name).counted()
+    return rows if name == "outcomes" else rows._replace(label=as_columns(rows.label))
 
 
-def inputs(data: SeparateLabels, name: str) -> Inputs:
-    annex = data.annex(name)
-    table, controls = local((data.tables()[name], annex.controls))
-    x = table.x if controls is None else xp.concatenate([table.x, controls], axis=1)
-    label = xp.asarray(table.label, float)
-    label = label if name == "outcomes" else as_columns(label)
-    weight = as_counts(xp.asarray(table.mass, float))
-    others = local((annex.strata, annex.unit, annex.copies))
-    return Inputs(x, label, table.population, weight, table.cluster, *others)
-
-
-def placed(data: SeparateLabels, name: str) -> Inputs:
+def placed(data: SeparateLabels, name: str) -> Table:
     """`inputs`, with no weight on the rows that have no cell.
 
     Those of a population that a report lacks are filed under the first, which they say nothing of.
     """
-    rows, cell = inputs(data, name), local(data.annex(name).cell)
-    return rows if cell is None else rows._replace(weight=as_counts(rows.weight * (cell >= 0)))
+    rows = inputs(data, name)
+    if rows.cell is None:
+        return rows
+    return rows._replace(weight=as_counts(rows.weight * (rows.cell >= 0)))
 
 
-def counted_by_population(rows: Inputs, count: int) -> Inputs:
+def counted_by_population(rows: Table, count: int) -> Table:
     """The rows, with counts that sum to each population's own effective number of rows.
 
     A population's total weight says whom it stands for, and not how well its rate is known.
@@ -64,7 +40,7 @@ def counted_by_population(rows: Inputs, count: int) -> Inputs:
     )
 
 
-def population_columns(rows: Inputs, count: int) -> Values:
+def population_columns(rows: Table, count: int) -> Values:
     """Whether each column varies, yet is constant within every population."""
     counted = rows.weight > 0
     examples = put(xp.arange(len(counted)), xp.where(counted, rows.population, count), count + 1)
@@ -75,7 +51,7 @@ def population_columns(rows: Inputs, count: int) -> Values:
     return varies(xp.argmax(counted)[None]) & ~varies(examples[rows.population])
 
 
-def separating_columns(rows: Inputs, count: int) -> Values:
+def separating_columns(rows: Table, count: int) -> Values:
     """Whether each population has a range of the column to itself, as with serial numbers."""
     kept = thinned(rows.weight, int(np.clip(_ROWS_PER_POPULATION * count, 2048, _COMPARED_ROWS)))
     kept = xp.asarray(kept)[np.random.default_rng(0).permutation(len(kept))]  # mixes tied rows

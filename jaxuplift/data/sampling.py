@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, LargeData, sample_of
-from jaxuplift.data.tables import TABLES, SeparateLabels, check_complete
+from jaxuplift.data.tables import TABLES, SeparateLabels, Table, check_complete
 from jaxuplift.numerics.blocks import pad_rows
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.groups import group_sums, row_codes
@@ -50,7 +50,7 @@ def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
 
     They do not depend on the other table, on the order of the labels, or on rows of no weight.
     """
-    table, identity = data.tables()[name], data.annex(name).identity
+    table, identity = data.table(name), data.table(name).identity
     counted = local(table.weight) > 0
     if identity is not None:
         seed, position = seed[TABLES.index(name)], local(identity)
@@ -88,11 +88,10 @@ def thinned(weight: Values, most: int) -> Values:
     return rows if len(rows) <= most else xp.asarray(rows)[sample_rows(np.ones(len(rows)), most)]
 
 
-def pad(source: Any, rows: int) -> Any:
-    """Extend a table and its annex to so many rows, with copies of the last that have no weight."""
-    padded = jax.tree.map(lambda field: pad_rows(field, rows), source)
-    weight = pad_rows(source.table.weight, rows, repeat=False)
-    return padded._replace(table=padded.table._replace(weight=weight))
+def pad(table: Table, rows: int) -> Table:
+    """Extend a table to so many rows, with copies of the last that have no weight."""
+    padded = jax.tree.map(lambda field: pad_rows(field, rows), table)
+    return padded._replace(weight=pad_rows(table.weight, rows, repeat=False))
 
 
 def take(data: SeparateLabels, chosen: Mapping[str, Values]) -> SeparateLabels:
@@ -103,7 +102,7 @@ def take(data: SeparateLabels, chosen: Mapping[str, Values]) -> SeparateLabels:
             return fields
         return jax.tree.map(lambda field: jax.device_put(np.asarray(field)[chosen[name]]), fields)
 
-    return data.map(rows).map_annexes(rows)
+    return data.map(rows)
 
 
 def split(key: Array, data: Data, holdout: float = 0.3) -> tuple[Any, Any]:
@@ -163,9 +162,10 @@ def _held_out_of_panel(rng: np.random.Generator, data: SeparateLabels, share: fl
         wanted = np.where(sizes > 1, np.clip(wanted, 1, sizes - 1), wanted)
         return np.argsort(order) - (np.cumsum(sizes) - sizes)[group] < wanted[group]
 
-    annex, region = data.annex("outcomes"), np.asarray(data.outcome_table().population)
-    cell = row_codes(np.column_stack([region, np.asarray(annex.strata)]))
+    table = data.outcome_table()
+    region = np.asarray(table.population)
+    cell = row_codes(np.column_stack([region, np.asarray(table.strata)]))
     if np.median(np.bincount(cell)) > 1:
         return within(np.asarray(cell))
-    marks = np.zeros(len(region)) if annex.tested is None else np.asarray(annex.tested)
+    marks = np.zeros(len(region)) if table.tested is None else np.asarray(table.tested)
     return within(1 * (np.bincount(region, marks) > 0))[region]

@@ -9,28 +9,73 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.numerics.fixed_effects import Factors, factors
+from jaxuplift.numerics.linalg import as_counts
 from jaxuplift.numerics.tracing import is_traced
-from jaxuplift.numerics.values import Values
+from jaxuplift.numerics.values import Values, local, xp
 
 TABLES = ("outcomes", "treatments")
 
 
-class Table(NamedTuple):
-    """The rows of one table. Every field that is present has one entry per row."""
+class RowRates(NamedTuple):
+    """The rates π(x, k) at each row's x, as they would be if x told nothing about k."""
 
-    x: Values
+    own: Values  # (rows, treatments): of the row's own population
+    centre: Values  # (rows, treatments): their mean over the populations
+    variance: Values  # (rows, treatments, treatments): their covariance over the populations
+    with_overall: Values  # the same shape: the covariance of the overall rates with them
+
+    def apart(self) -> Values:
+        """How far the row's own population departs from the others, at its x."""
+        return self.own - self.centre
+
+
+class LeverLabels(NamedTuple):
+    """What `residualize` puts in the place of the population's sign, beyond the paper's case."""
+
+    lever: Values  # (rows, treatments)
+    contrast: Values  # the same shape: the lever, whitened to the size of a sign
+    response: Values  # (rows, contrasts, treatments): unbiased for E[contrast·t̃]
+
+
+class Table(NamedTuple):
+    """The rows of one table, or a batch of them. Each field that is present has one entry per row.
+
+    A report is a table too. Its rows are the cells, its label their rates, and its weight their
+    people.
+    """
+
+    x: Values  # (rows, features)
     label: Values  # y; or t, which is rows by treatments if there are several
     population: Values  # a position in the encoding's populations
     weight: Values
     cluster: Values | None = None
-    density_ratio: Values | None = None  # p(x) / p_k(x), from `reweight`
+
+    # What else was read.
+    controls: Values | None = None  # (rows, controls)
+    strata: Values | None = None  # (rows, strata): positions among their levels
+    unit: Values | None = None  # with strata and no cells: a position among `units`, or -1
+    cell: Values | None = None  # an outcome row's cell in the report, or -1 for no treatment data
+    noise: Values | None = None  # in a report, the variance of each rate
+    # In a panel, whether an outcome row's cell is tested. On the treatment side it is the user's
+    # mark, or if the encoding names none, whether there was any exposure.
+    tested: Values | None = None
+
+    # What `reweight`, `residualize` and `with_nuisances` attach.
+    density_ratio: Values | None = None  # p(x) / p_k(x)
     mean: Values | None = None  # E[label | x], out of fold
-    # The paper's case of two populations and one treatment has two more.
-    share: Values | None = None  # P(population 0 | x), out of fold
-    gap: Values | None = None  # π_0(x) - π_1(x)
+    share: Values | None = None  # in the paper's case, P(population 0 | x), out of fold
+    gap: Values | None = None  # and π_0(x) - π_1(x)
+    known: RowRates | None = None  # the rates that the user has given
+    levers: LeverLabels | None = None
+
+    # What a source adds to the rows of a table that is not loaded.
+    identity: Values | None = None  # a random word, which decides the row's fold
+    copies: Values | None = None  # in the sample, how many of the table's rows each stands for
 
     @property
     def mass(self) -> Values:
+        """The weight, times any density ratio."""
         return self.weight if self.density_ratio is None else self.weight * self.density_ratio
 
     @property
@@ -54,38 +99,27 @@ class Table(NamedTuple):
         assert self.gap is not None
         return self.residuals()[1] * self.gap / 2
 
+    def counted(self) -> "Table":
+        """The rows as a regression takes them.
 
-class RowRates(NamedTuple):
-    """The rates π(x, k) at each row's x, as they would be if x told nothing about k."""
+        x holds the features and then the controls. The weights are *counts*: the mass, scaled to
+        sum to the effective number of rows.
+        """
+        rows = local(self)
+        x = rows.x if rows.controls is None else xp.concatenate([rows.x, rows.controls], axis=1)
+        return rows._replace(
+            x=x,
+            label=xp.asarray(rows.label, float),
+            weight=as_counts(xp.asarray(rows.mass, float)),
+            controls=None,
+            density_ratio=None,
+        )
 
-    own: Values  # (rows, treatments): of the row's own population
-    centre: Values  # (rows, treatments): their mean over the populations
-    variance: Values  # (rows, treatments, treatments): their covariance over the populations
-    with_overall: Values  # the same of the populations' overall rates with them
-
-    def apart(self) -> Values:
-        return self.own - self.centre
-
-
-class Annex(NamedTuple):
-    """What only some tables have. Every field that is present has one entry per row."""
-
-    controls: Values | None = None
-    cell: Values | None = None  # an outcome row's cell in the report, or -1 for no treatment data
-    noise: Values | None = None  # in a table of cells, the variance of each label
-    known: RowRates | None = None  # from `with_nuisances`
-    lever: Values | None = None  # (rows, treatments), from `residualize` beyond the paper's case
-    contrast: Values | None = None  # beside it, the lever whitened to the size of a sign
-    response: Values | None = None  # (rows, contrasts, treatments): unbiased for E[contrast·t̃]
-    strata: Values | None = None  # (rows, strata): positions among their levels
-    unit: Values | None = None  # with strata and no cells: the row's among `units`, or -1
-    # In a panel, whether an outcome row's cell is tested. On the treatment side it is the user's
-    # mark, or if the encoding names none, whether there was any exposure.
-    tested: Values | None = None
-    # In a sample of a table that is not loaded: a word that decides the row's fold, and how many
-    # of the table's rows it stands for.
-    identity: Values | None = None
-    copies: Values | None = None
+    def within(self, encoding: Encoding) -> Factors:
+        """The strata, as factors over these rows and weights."""
+        levels = [len(stratum.levels) for stratum in encoding.effective_strata()]
+        codes = [] if self.strata is None else [*self.strata.T]
+        return factors(codes, levels, self.weight)._replace(copies=self.copies)
 
 
 @jax.tree_util.register_dataclass
@@ -97,7 +131,6 @@ class SeparateLabels:
     treatments: Table | None  # rows, or the cells of a report
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     clusters: int = dataclasses.field(default=0, metadata={"static": True})
-    annexes: tuple[Annex, Annex] = (Annex(), Annex())
     rates: Any = None  # the result of `fit_rates`, in place of the treatment table
     fitted: Any = None  # the nuisances, after `cross_fit`
     # Whether each population lies within one cluster, so that folds must cut through clusters.
@@ -121,18 +154,16 @@ class SeparateLabels:
         """The tables that are present, by name."""
         return {name: getattr(self, name) for name in TABLES if getattr(self, name) is not None}
 
-    def annex(self, name: str) -> Annex:
-        return self.annexes[TABLES.index(name)]
+    def table(self, name: str) -> Table:
+        return self.tables()[name]
 
     def map(self, change: Callable[[str, Table], Table]) -> "SeparateLabels":
         changed: dict[str, Any] = {name: change(name, t) for name, t in self.tables().items()}
         return dataclasses.replace(self, **changed, fitted=None)
 
-    def map_annexes(self, change: Callable[[str, Annex], Annex]) -> "SeparateLabels":
-        first, second = (
-            change(n, self.annex(n)) if n in self.tables() else Annex() for n in TABLES
-        )
-        return dataclasses.replace(self, annexes=(first, second), fitted=None)
+    def with_fields(self, name: str, **fields: Values | LeverLabels | None) -> "SeparateLabels":
+        """The data with these fields of one table replaced."""
+        return self.map(lambda each, table: table._replace(**fields) if each == name else table)  # type: ignore[arg-type]
 
     def both(self) -> tuple[Table, Table]:
         if self.outcomes is None or self.treatments is None:
@@ -145,7 +176,7 @@ class SeparateLabels:
 
     @property
     def has_cells(self) -> bool:
-        return self.annex("treatments").noise is not None
+        return self.treatments is not None and self.treatments.noise is not None
 
     @property
     def is_papers_case(self) -> bool:

@@ -59,7 +59,7 @@ def fit_minimax(
         return linear_model(reduced, *solve_with_shrinkage(reduced, ridge_f, ridge_g))
     if len(data.encoding.treatments) > 1:
         raise ValueError("bounds takes one treatment.")
-    x = jnp.concatenate([source.table.x for source in sources(data)[0].values()])
+    x = jnp.concatenate([source.x for source in sources(data)[0].values()])
     saddle = solve_within(bare(reduced), reduced.basis, x, ridge_f, ridge_g, *_checked(bounds))
     return linear_model(reduced, saddle)
 

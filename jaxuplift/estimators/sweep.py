@@ -12,7 +12,7 @@ from jax import Array, lax
 from jaxuplift.data import checks
 from jaxuplift.data.sampling import folds, seed_of
 from jaxuplift.data.status import Status
-from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.data.tables import SeparateLabels, Table, check_complete
 from jaxuplift.estimators.closed_form import linear_model
 from jaxuplift.estimators.moment_checks import warn_if_tables_differ
 from jaxuplift.learner.problem import FOLDS
@@ -26,7 +26,7 @@ from jaxuplift.paper.loss import LossRows
 from jaxuplift.paper.moments import Moments, Sums, as_bases, table_sums
 from jaxuplift.paper.residuals import residualize
 from jaxuplift.paper.saddle import Saddle, solve_unchecked
-from jaxuplift.paper.signals import Layout, Source, on_lever, residualized, sources
+from jaxuplift.paper.signals import Layout, on_lever, residualized, sources
 from jaxuplift.paper.two_populations import fit_gap, gap_loss_rows
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
@@ -125,15 +125,16 @@ def _loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
     if data.is_papers_case:
         return gap_loss_rows(key, data, gap)
     found = data if on_lever(data) else residualize(key, data)
-    table, annex = local((found.outcome_table(), found.annex("outcomes")))
+    table = local(found.outcome_table())
+    assert table.levers is not None
     assert table.mean is not None
-    return LossRows(table.x, table.label - table.mean, annex.lever, table.mass)
+    return LossRows(table.x, table.label - table.mean, table.levers.lever, table.mass)
 
 
 @compiled("name", "layout")
 def _fold_sums(
     name: str,
-    source: Source,
+    source: Table,
     layout: Layout,
     scored: LossRows | None,
     fold: Values,

@@ -8,7 +8,7 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.rarity import MIN_GROUP, levelled
-from jaxuplift.data.tables import Annex, SeparateLabels
+from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.values import Values
@@ -21,22 +21,18 @@ _FEW_POOLED, _DIFFER = 0.1, 3.5
 
 
 def without_rare_values(data: SeparateLabels) -> SeparateLabels:
-    table, annex = data.tables()["treatments"], data.annex("treatments")
+    table = data.table("treatments")
 
     def on_host(matrix: Values) -> Values:
         return checks.on_device(levelled(np.asarray(matrix), np.asarray(table.weight)))
 
-    controls = None if annex.controls is None else on_host(annex.controls)
-    return dataclasses.replace(
-        data,
-        treatments=table._replace(x=on_host(table.x)),
-        annexes=(Annex(), annex._replace(controls=controls)),
-    )
+    controls = None if table.controls is None else on_host(table.controls)
+    return data.with_fields("treatments", x=on_host(table.x), controls=controls)
 
 
 def coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
     """The treatment table in an encoding of its own columns that names no rare level."""
-    table, annex = data.tables()["treatments"], data.annex("treatments")
+    table = data.table("treatments")
 
     def coarsen(columns: list[Column], matrix: Any) -> tuple[list[Column], Any]:
         if not columns:
@@ -49,11 +45,10 @@ def coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
         return [column for column, _ in found], checks.on_device(np.hstack([x for _, x in found]))
 
     columns, x = coarsen(encoding.shared(encoding.columns), table.x)
-    controls, held = coarsen(encoding.shared(encoding.controls), annex.controls)
+    controls, held = coarsen(encoding.shared(encoding.controls), table.controls)
     return dataclasses.replace(
         data,
-        treatments=table._replace(x=x),
-        annexes=(Annex(), annex._replace(controls=held)),
+        treatments=table._replace(x=x, controls=held),
         encoding=encoding.with_columns(columns, controls, columns + controls),
     )
 
@@ -62,7 +57,7 @@ def _without_rare_levels(
     column: Column, flags: np.ndarray, data: SeparateLabels
 ) -> tuple[Column, np.ndarray]:
     """Rare levels are pooled. If the pool is rare too, its rows count as the commonest level."""
-    counted = np.asarray(data.tables()["treatments"].weight) > 0
+    counted = np.asarray(data.table("treatments").weight) > 0
     people = MIN_GROUP * counted if data.has_cells else 1 * counted  # a cell is a group
     sizes = (people @ flags)[: len(column.levels)]
     common = np.flatnonzero(sizes >= MIN_GROUP)

@@ -11,7 +11,7 @@ from jaxuplift.data.inputs import counted_by_population, inputs
 from jaxuplift.data.large import Data, LargeData, sample_of, stream_of
 from jaxuplift.data.sampling import seed_of
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
-from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
+from jaxuplift.data.tables import SeparateLabels, check_complete
 from jaxuplift.files.coarsening import coarsened, without_rare_values
 from jaxuplift.files.small_groups import exposure_of, without_small_cells, without_small_groups
 from jaxuplift.lever.first_stage import first_stage_rows
@@ -46,9 +46,9 @@ def fit_rates(key: Array, data: Data) -> Rates:
     check_complete(data, FEWEST_ROWS)
     if data.treatments is None:
         raise ValueError("fit_rates needs the treatment table, which the data lack.")
-    if data.annex("treatments").known is not None:
+    if data.table("treatments").known is not None:
         raise ValueError("A file cannot hold known policies. Leave them out, or use cells(rate=).")
-    data = dataclasses.replace(data, outcomes=None, annexes=(Annex(), data.annex("treatments")))
+    data = dataclasses.replace(data, outcomes=None)
     if data.has_cells:
         data = without_small_cells(data)
     elif stream_of(given, "treatments") is None:

@@ -7,7 +7,7 @@ means (Frisch, Waugh and Lovell), and never a matrix of rows by effects.
 from typing import NamedTuple
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import eigenpairs, orthonormal
@@ -57,7 +57,7 @@ class FixedEffects(NamedTuple):
         return xp.sum(self.shares() > 0) - 1 - columns - self.absorbed
 
 
-def fixed_effects(z: Values, chosen: Values, rows: Inputs, encoding: Encoding) -> FixedEffects:
+def fixed_effects(z: Values, chosen: Values, rows: Table, encoding: Encoding) -> FixedEffects:
     """Those of the rows' strata, and of the chosen columns of z."""
     population, count, kept = rows.population, len(encoding.populations), needed(chosen)
     weight = normalised(rows.weight)

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.learner.confounding import (
     NO_CONFOUNDING,
     Confounding,
@@ -47,7 +47,7 @@ class Line(NamedTuple):
 def line_of(
     columns: Columns,
     apart: Values,
-    rows: Inputs,
+    rows: Table,
     fixed: FixedEffects,
     by_lot: bool,
     parameters: Parameters,

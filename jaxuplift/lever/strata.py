@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.status import IDENTIFIED
+from jaxuplift.data.tables import Table
 from jaxuplift.lever.centring import SMALL_LEVER, Lever, with_ridge
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.numerics.fixed_effects import Factors, factors
@@ -107,7 +107,7 @@ def tapered(
 
 
 def in_levels_with_a_lever(
-    lever: Lever, noise: Values, rows: Inputs, described: Values, encoding: Encoding
+    lever: Lever, noise: Values, rows: Table, described: Values, encoding: Encoding
 ) -> Values:
     """The same test, in the levels of categorical columns that group whole populations."""
     found = xp.ones(lever.value.shape, bool)

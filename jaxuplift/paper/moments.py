@@ -14,7 +14,7 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.large import Batch, Data, LargeData
 from jaxuplift.data.sampling import pad
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.models.bases import Basis, as_pytree, basis_size, concatenate
 from jaxuplift.models.learned import PerTreatment
 from jaxuplift.numerics.blocks import gathered, round_size, sum_groups, unsharded
@@ -27,7 +27,6 @@ from jaxuplift.numerics.values import Values, length, pick
 from jaxuplift.paper.signals import (
     Layout,
     Signals,
-    Source,
     population_scale,
     residualized,
     signals,
@@ -155,7 +154,7 @@ def moments(data: Data, basis: Basis, critic: Basis | None = None) -> Moments:
         return _of_all_rows(data, basis, critic)
     rows, layout = sources(data)
     rows = {
-        name: pad(s, round_size(len(s.table.x))) if s.table.x.size < _PADDED_NUMBERS else s
+        name: pad(s, round_size(len(s.x))) if s.x.size < _PADDED_NUMBERS else s
         for name, s in rows.items()
     }
     return moments_of(data, rows, layout, basis, critic)
@@ -181,7 +180,7 @@ def _of_all_rows(data: LargeData, basis: Basis, critic: Basis | None) -> Moments
 
 def moments_of(
     data: SeparateLabels,
-    rows: dict[str, Source],
+    rows: dict[str, Table],
     layout: Layout,
     basis: Basis,
     critic: Basis | None,
@@ -189,7 +188,7 @@ def moments_of(
     """`moments`, of the data's rows after any padding."""
     basis, critic = as_bases(basis, critic)
     rows = gathered(rows)
-    spans = [(name, span) for name in rows for span in _spans(len(rows[name].table.x), layout)]
+    spans = [(name, span) for name in rows for span in _spans(len(rows[name].x), layout)]
 
     def of_span(job: tuple[str, Span]) -> Sums:
         name, (start, size) = job
@@ -220,7 +219,7 @@ def _spans(rows: int, layout: Layout) -> list[Span]:
 
 @compiled("name", "layout", "size")
 def _span_sums(
-    name: str, source: Source, layout: Layout, basis: Basis, critic: Any, start: int, size: int
+    name: str, source: Table, layout: Layout, basis: Basis, critic: Any, start: int, size: int
 ) -> Sums:
     return table_sums(name, source, layout, basis, critic, span=Span(start, size))
 
@@ -243,7 +242,7 @@ def _within(rows: Signals, span: Span) -> Signals:
 
 def table_sums(
     name: str,
-    source: Source,
+    source: Table,
     layout: Layout,
     basis: Basis,
     critic: Basis | None,
@@ -292,7 +291,7 @@ def table_sums(
         both = jax.tree.map(lambda s: s[::2] + s[1::2], sums)
         return both._replace(cross=sums.gram[::2] - sums.gram[1::2])
 
-    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or source.table.residualized)
+    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or source.residualized)
     if name == "treatments" and critic is None and is_raw_flag:
         sums = lax.cond(_fixed_signs(label) > 0, by_sign, general)
     else:

@@ -5,7 +5,7 @@ import dataclasses
 from jax import Array
 
 from jaxuplift.data import checks
-from jaxuplift.data.tables import Annex, SeparateLabels, check_complete
+from jaxuplift.data.tables import LeverLabels, SeparateLabels, check_complete
 from jaxuplift.numerics.least_squares import eigenpairs
 from jaxuplift.numerics.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.numerics.tracing import is_transformed
@@ -47,12 +47,6 @@ def _on_lever(rows: ResidualizedRows, data: SeparateLabels) -> SeparateLabels:
     values, vectors = eigenpairs(gram(lever * scale, normalised(rows.weight), lever * scale))
     sizes = xp.sqrt(xp.where(values > _LEAST_LEVER * values[-1], values, 0))
     whitened = rows.corrected().along((dot(ratio(vectors, sizes[None]), vectors.T) * scale)[None])
-    lever, contrast, response = map(checks.on_device, (lever, whitened.lever, whitened.response()))
-
-    def annexed(name: str, annex: Annex) -> Annex:
-        levers = annex._replace(lever=lever, contrast=contrast, response=response)
-        return levers if name == "outcomes" else annex
-
+    levers = LeverLabels(*map(checks.on_device, (lever, whitened.lever, whitened.response())))
     baseline = checks.on_device(local(data.outcome_table().label) - rows.label)
-    data = data.map(lambda name, t: t._replace(mean=baseline) if name == "outcomes" else t)
-    return data.map_annexes(annexed)
+    return data.with_fields("outcomes", mean=baseline, levers=levers)

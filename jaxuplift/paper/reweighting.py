@@ -66,10 +66,9 @@ def with_ratios(
         found = [checks.non_negative(r, "ratios") for r in per_table(ratios, data, "ratios")]
     by_name = dict(zip(data.tables(), found, strict=True))
     # What x tells of the population changes with the weights, so it must be fitted again.
-    data = data.map_annexes(
-        lambda _, annex: annex._replace(lever=None, contrast=None, response=None)
+    return data.map(
+        lambda name, table: table._replace(density_ratio=by_name[name], share=None, levers=None)
     )
-    return data.map(lambda name, table: table._replace(density_ratio=by_name[name], share=None))
 
 
 def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]:

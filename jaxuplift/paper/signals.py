@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 
-from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_data
+from jaxuplift.data.tables import TABLES, SeparateLabels, Table, check_data
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.values import Values, as_columns
 
@@ -20,13 +20,6 @@ class Signals(NamedTuple):
     noise: Values  # what the row adds to the variance of a mean of the label, at a weight of 1
 
 
-class Source(NamedTuple):
-    """The rows behind one table's `Signals`."""
-
-    table: Table
-    annex: Annex
-
-
 class Layout(NamedTuple):
     """What a compiled pass over the rows has to know of the encoding."""
 
@@ -35,10 +28,10 @@ class Layout(NamedTuple):
 
 
 def on_lever(data: SeparateLabels) -> bool:
-    return data.annex("outcomes").lever is not None
+    return data.outcomes is not None and data.outcomes.levers is not None
 
 
-def sources(data: SeparateLabels) -> tuple[dict[str, Source], Layout]:
+def sources(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
     """The rows that give each table's moments. On the lever, the outcome rows give both."""
     check_data(data)
     doses = data.encoding.kind == "doses"
@@ -58,8 +51,8 @@ def sources(data: SeparateLabels) -> tuple[dict[str, Source], Layout]:
     return found, Layout(len(data.encoding.populations), doses)
 
 
-def _source(data: SeparateLabels, name: str, table: Table) -> Source:
-    return Source(table._replace(x=data.encoding.pooled(table.x)), data.annex(name))
+def _source(data: SeparateLabels, name: str, table: Table) -> Table:
+    return table._replace(x=data.encoding.pooled(table.x))
 
 
 def residualized(data: SeparateLabels) -> tuple[str, ...]:
@@ -69,16 +62,15 @@ def residualized(data: SeparateLabels) -> tuple[str, ...]:
     return tuple(name for name, table in data.tables().items() if table.residualized)
 
 
-def signals(name: str, source: Source, layout: Layout) -> Signals:
-    table, annex = source
+def signals(name: str, table: Table, layout: Layout) -> Signals:
     is_outcomes = name == "outcomes"
     group = table.population
     weight = table.weight
     mass = table.mass
-    if annex.cell is not None:
-        weight, mass = weight * (annex.cell >= 0), mass * (annex.cell >= 0)
-    if annex.lever is not None:
-        label, group = _lever_label(is_outcomes, table, annex), jnp.zeros_like(group)
+    if table.cell is not None:
+        weight, mass = weight * (table.cell >= 0), mass * (table.cell >= 0)
+    if table.levers is not None:
+        label, group = _lever_label(is_outcomes, table), jnp.zeros_like(group)
         return Signals(table.x, label, group, weight, mass, jnp.zeros_like(label))
     if table.residualized:
         residual, sign, variance = table.residuals()
@@ -86,8 +78,8 @@ def signals(name: str, source: Source, layout: Layout) -> Signals:
         return Signals(table.x, label, group, weight, mass, label**2)
     label = table.label if is_outcomes else 2 * table.label - 1
     columns = as_columns(label)
-    if annex.noise is not None:
-        noise = 4 * as_columns(annex.noise)
+    if table.noise is not None:
+        noise = 4 * as_columns(table.noise)
     elif layout == Layout(2, False) and label.ndim == 1:
         noise = columns**2
     else:
@@ -97,16 +89,15 @@ def signals(name: str, source: Source, layout: Layout) -> Signals:
     return Signals(table.x, label, group, weight, mass, noise.reshape(label.shape))
 
 
-def _lever_label(is_outcomes: bool, table: Table, annex: Annex) -> Values:
+def _lever_label(is_outcomes: bool, table: Table) -> Values:
     """Each treatment's lever takes the place of s."""
-    contrast = annex.contrast
-    assert contrast is not None
-    assert annex.response is not None
+    assert table.levers is not None
+    contrast = table.levers.contrast
     assert table.mean is not None
     if is_outcomes:
         label = contrast * (table.label - table.mean)[:, None]
     else:
-        label = 2 * annex.response.swapaxes(1, 2)
+        label = 2 * table.levers.response.swapaxes(1, 2)
     return label.reshape(len(label)) if contrast.shape[1] == 1 else label
 
 

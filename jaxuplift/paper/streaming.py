@@ -42,8 +42,8 @@ def stream_moments(
         for batch in batches:
             rows, layout = sources(batch)
             for name, source in rows.items():
-                capacity[name] = max(capacity[name], round_size(len(source.table.x)))
-                bar.update(len(source.table.x))
+                capacity[name] = max(capacity[name], round_size(len(source.x)))
+                bar.update(len(source.x))
                 rows[name] = source if is_traced(source) else pad(source, capacity[name])
             more = moments_of(batch, rows, layout, basis, critic)
             # Waiting for the last batch, and no longer, lets the reader work beside the kernel.
@@ -70,11 +70,11 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
         _check_processes_agree(data, on_host)
     sharding, sums = NamedSharding(mesh, PartitionSpec("rows")), {}
     for name, source in found.items():
-        own = np.int32(-(-len(source.table.x) // local))
+        own = np.int32(-(-len(source.x) // local))
         each = int(np.max(multihost_utils.process_allgather(own)))
         rows = jax.tree.map(
             lambda field: jax.make_array_from_process_local_data(sharding, np.asarray(field)),
-            pad(source._replace(table=source.table._replace(cluster=None)), each * local),
+            pad(source._replace(cluster=None), each * local),
         )
         summed = _summer(mesh, name, layout)(rows, *on_host)
         sums[name] = jax.tree.map(

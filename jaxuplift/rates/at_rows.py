@@ -5,13 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs
-from jaxuplift.data.tables import RowRates, SeparateLabels
+from jaxuplift.data.tables import RowRates, SeparateLabels, Table
 from jaxuplift.learner.scaling import scaled
 from jaxuplift.numerics.groups import group_forms, group_lines, group_sums
 from jaxuplift.numerics.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.numerics.parameters import Parameters
-from jaxuplift.numerics.values import Values, each, local, xp
+from jaxuplift.numerics.values import Values, each, xp
 from jaxuplift.rates.fitting import KnownRates, Rates
 from jaxuplift.rates.saved import (
     CellRates,
@@ -40,7 +39,7 @@ class RatesAtRows(NamedTuple):
 
 def rates_at(
     rates: Rates,
-    rows: Inputs,
+    rows: Table,
     cell: Values | None = None,
     known: RowRates | None = None,
     parameters: Parameters | None = None,
@@ -101,7 +100,7 @@ def _bias_shape(rates: Rates, found: RowRates, design: Values) -> Values:
 def _within(
     rates: Rates,
     units: Units,
-    rows: Inputs,
+    rows: Table,
     group: Values,
     pooled: RowRates,
     parameters: Parameters,
@@ -125,11 +124,11 @@ def _within(
 
 
 def rates_at_outcomes(
-    rates: Rates, data: SeparateLabels, rows: Inputs, parameters: Parameters | None = None
+    rates: Rates, data: SeparateLabels, rows: Table, parameters: Parameters | None = None
 ) -> RatesAtRows:
-    annex, shared = local(data.annex("outcomes")), data.encoding.shared_columns()
+    shared = data.encoding.shared_columns()
     x = rows.x if shared == [*range(rows.x.shape[1])] else rows.x[:, np.array(shared, int)]
     # A file lists no levels of a stratum that it does not need, so the data have their own.
     encoding = dataclasses.replace(rates.encoding, strata=data.encoding.strata)
     rates = dataclasses.replace(rates, encoding=encoding)
-    return rates_at(rates, rows._replace(x=x), annex.cell, annex.known, parameters)
+    return rates_at(rates, rows._replace(x=x), rows.cell, rows.known, parameters)

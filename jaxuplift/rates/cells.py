@@ -1,6 +1,6 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.numerics.groups import row_codes
 from jaxuplift.numerics.linalg import mean, or_one, ratio
@@ -15,7 +15,7 @@ _LEAST_DEPARTURE = 1e-4
 
 
 def fit_cell_rates(
-    columns: Columns, cells: Inputs, noise: Values, count: int, absorbed: Absorbed
+    columns: Columns, cells: Table, noise: Values, count: int, absorbed: Absorbed
 ) -> tuple[CellRates, Fitted]:
     """Random coefficients about each segment's mean, and then an effect of each cell's own."""
     segment = row_codes(cells.x * columns.nonlinear[None, : cells.x.shape[1]])

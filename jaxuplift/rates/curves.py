@@ -9,8 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.data.inputs import Inputs
-from jaxuplift.data.tables import RowRates
+from jaxuplift.data.tables import RowRates, Table
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
 from jaxuplift.learner.scaling import Columns
@@ -59,7 +58,7 @@ class Fitted(NamedTuple):
     common: Values | None = None
 
 
-def fit_design(columns: Columns, rows: Inputs, common: Values, count: int, kept_for: int) -> Design:
+def fit_design(columns: Columns, rows: Table, common: Values, count: int, kept_for: int) -> Design:
     """For `count` populations. A covariance is `kept_for` so many groups, which may be more."""
     treatments, width = common.shape[1], rows.x.shape[1]
     centre = mean(common, rows.weight)
@@ -81,7 +80,7 @@ def fit_design(columns: Columns, rows: Inputs, common: Values, count: int, kept_
     return Design(size, centre[None] + steps[:, None] * spread[None], sharpness, chosen)
 
 
-def _slope_squares(residual: Values, z: Values, rows: Inputs, count: int) -> tuple[Values, Values]:
+def _slope_squares(residual: Values, z: Values, rows: Table, count: int) -> tuple[Values, Values]:
     """How far the populations' residuals depend on each column, and whether chance would not do.
 
     Among few columns, all count. The luckiest of many would pass for signal, and put their noise
@@ -100,7 +99,7 @@ def _slope_squares(residual: Values, z: Values, rows: Inputs, count: int) -> tup
     return squares, squares > chance * xp.sum(ratio(noise, sizes), axis=(0, 1))
 
 
-def columns_by_slope(residual: Values, z: Values, rows: Inputs, count: int) -> Values:
+def columns_by_slope(residual: Values, z: Values, rows: Table, count: int) -> Values:
     """The columns' positions, from the steepest. Those within chance keep their order."""
     squares, are_clear = _slope_squares(residual, z, rows, count)
     return xp.argsort(-(squares * are_clear)[: rows.x.shape[1]], stable=True)
@@ -110,7 +109,7 @@ def fit_all_deviations(
     design: Design,
     phi: Values,
     free: Values,
-    rows: Inputs,
+    rows: Table,
     label: Values,
     weight: Values,
     count: int,
@@ -139,11 +138,11 @@ def fit_all_deviations(
 def fit_curves(
     scaler: Scaler,
     columns: Columns,
-    rows: Inputs,
+    rows: Table,
     supplied: Values | None,
     fold: Values,
     layout: Layout,
-) -> tuple[Curves, Inputs, Fitted, Layout]:
+) -> tuple[Curves, Table, Fitted, Layout]:
     """The populations' curves are fitted to what a `supplied` E[t | x] leaves, or else ours does.
 
     Columns that describe whole populations enter only through μ. The rates are net of any
@@ -200,7 +199,7 @@ def fit_curves(
 
 
 def _with_own_fits(
-    curves: Curves, columns: Columns, rows: Inputs, fold: Values, left_out: Values
+    curves: Curves, columns: Columns, rows: Table, fold: Values, left_out: Values
 ) -> tuple[Curves, Values | None]:
     """Stack in the large populations' own fits that beat the leave-one-out rates `left_out`.
 
@@ -252,7 +251,7 @@ def one_less(leverage: Values) -> Values:
     return xp.maximum(1 - leverage, 1e-3)
 
 
-def mix_of(rows: Inputs, count: int) -> Mix:
+def mix_of(rows: Table, count: int) -> Mix:
     sums = group_sums(rows.weight[:, None] * rows.label, rows.population, count)
     sizes = group_sums(rows.weight, rows.population, count)
     return Mix(normalised(sizes), ratio(sums, sizes[:, None]))

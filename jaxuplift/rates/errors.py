@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.groups import (
     group_grams,
     group_lines,
@@ -75,7 +75,7 @@ class ResidualSums(NamedTuple):
 
 
 def residual_sums(
-    rows: Inputs, design: Values, residual: Values, noise: Values, count: int
+    rows: Table, design: Values, residual: Values, noise: Values, count: int
 ) -> ResidualSums:
     """`noise` is the residual over √(1 - h)."""
     unit = or_one(xp.abs(noise).max(axis=0))  # its square may be beyond float32
@@ -90,7 +90,7 @@ def residual_sums(
 
 
 def row_errors(
-    rows: Inputs, fitted: Fitted, count: int, clusters: int, inflation: Inflation
+    rows: Table, fitted: Fitted, count: int, clusters: int, inflation: Inflation
 ) -> tuple[RateErrors, Values, Influence | None, Values]:
     """The errors, the clusters' design effect, the rows' influence, and the shrunk rates' noise.
 
@@ -169,7 +169,7 @@ def _block_diagonal(blocks: Values) -> Values:
 
 
 def _design_effects(
-    rows: Inputs, cluster: Values, clusters: int, fitted: Fitted, noise: Values
+    rows: Table, cluster: Values, clusters: int, fitted: Fitted, noise: Values
 ) -> tuple[Values, Values]:
     """Kish's factors by which clusters raise the variance of Σ d·t, and of a population's rate."""
     scores = unit_columns(fitted.rates.apart() * noise, rows.weight).sum(axis=1)
@@ -192,7 +192,7 @@ def design_effect(totals: Values, square: Values) -> Values:
     return xp.maximum(ratio(clustered, square), 1)
 
 
-def instruments(rows: Inputs, fitted: Fitted, count: int) -> Values:
+def instruments(rows: Table, fitted: Fitted, count: int) -> Values:
     """(tr H)² / tr H² for the hat matrix H, less the part that all populations share."""
     present = xp.sum(group_sums(rows.weight, rows.population, count) > 0)
     return (1 - 1 / present) * ratio(fitted.leverage.sum(axis=0) ** 2, fitted.freedom)
@@ -207,7 +207,7 @@ def cell_covariances(rate: Values, variance: Values, people: Values, exclusive: 
     return as_diagonals(own) - root[:, :, None] * root[:, None]
 
 
-def cell_errors(cells: Inputs, fitted: Fitted, covariance: Values, count: int) -> RateErrors:
+def cell_errors(cells: Table, fitted: Fitted, covariance: Values, count: int) -> RateErrors:
     """A cell's step leads back to what was counted there."""
     step, own_bias = cells.label - fitted.rates.own, fitted.leverage[:, :, None] * covariance
     return RateErrors(step[:, :, None], covariance, own_bias, instruments(cells, fitted, count))

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
+from jaxuplift.data.inputs import counted_by_population, inputs, population_columns
 from jaxuplift.data.printing import aligned, html_table, html_text
 from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import is_identified
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.models.learned import Scaler
@@ -101,8 +101,8 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows, count = inputs(data, "treatments"), len(data.encoding.populations)
     if data.has_cells:
         return _from_cells(rows, data), None
-    rows, known = counted_by_population(rows, count), local(data.annex("treatments").known)
-    table, clusters = data.tables()["treatments"], data.clusters * (not data.nested)
+    rows, known = counted_by_population(rows, count), local(data.table("treatments").known)
+    table, clusters = data.table("treatments"), data.clusters * (not data.nested)
     scaler, columns = fit_columns(rows.x, rows.weight, population_columns(rows, count), MIN_GROUP)
     layout, net = layout_of(rows, data.encoding, data.units), rows
     model: Curves | KnownRates
@@ -136,9 +136,9 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     return Rates(model, errors, support, summary, data.encoding, units), influence
 
 
-def _from_cells(cells: Inputs, data: SeparateLabels) -> Rates:
-    people, count = local(data.tables()["treatments"].weight), len(data.encoding.populations)
-    variance = as_columns(xp.asarray(data.annex("treatments").noise, float))
+def _from_cells(cells: Table, data: SeparateLabels) -> Rates:
+    people, count = local(data.table("treatments").weight), len(data.encoding.populations)
+    variance = as_columns(xp.asarray(data.table("treatments").noise, float))
     _, columns = fit_columns(cells.x, cells.weight, population_columns(cells, count))
     layout = layout_of(cells, data.encoding, None).with_prior(cells.label, of_cells=True)
     net = cells._replace(label=cells.label - layout.effects(cells.label))
@@ -156,7 +156,7 @@ def _from_cells(cells: Inputs, data: SeparateLabels) -> Rates:
     return Rates(model, errors, None, summary, data.encoding, units)
 
 
-def _summary(rows: Inputs, fitted: Fitted, variance: Values, sizes: Values) -> FirstStage:
+def _summary(rows: Table, fitted: Fitted, variance: Values, sizes: Values) -> FirstStage:
     """Each population's means. Only `fit_rates` fills in the strength: `fit` measures its own."""
     totals = group_sums(rows.weight, rows.population, len(sizes))
     part = ratio(rows.weight, totals[rows.population])[:, None]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.fixed_effects import Factors, random_signs
 from jaxuplift.numerics.groups import group_sums, row_codes
 from jaxuplift.numerics.linalg import dot, mean, normalised, or_one, ratio, unit_columns
@@ -163,7 +163,7 @@ def _mixed(
     return both.parts(values, is_group[:, None] * xp.reshape(prior_rows, (1, -1)))
 
 
-def layout_of(rows: Inputs, encoding: Encoding, units: Values | None) -> Layout:
+def layout_of(rows: Table, encoding: Encoding, units: Values | None) -> Layout:
     strata = rows.within(encoding)
     if units is None or rows.unit is None:
         return Layout(encoding, strata, rows.population, rows.population, len(encoding.populations))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.learner.confounding import Confounding, find_confounding, line_slopes, may_confound
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.numerics.fixed_effects import Factors
@@ -58,7 +58,7 @@ class LineFit(NamedTuple):
         return self.z - mean(self.z, self.strata.weight)[None]
 
 
-def line_fit(columns: Columns, label: Values, rows: Inputs, layout: Layout) -> LineFit | None:
+def line_fit(columns: Columns, label: Values, rows: Table, layout: Layout) -> LineFit | None:
     """For a label that is net of the strata. None if no line is needed."""
     if not may_confound(columns):
         return None

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.inputs import inputs, population_columns
 from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import STRONGEST
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.learner.problem import CAPACITY, FOLDS
 from jaxuplift.learner.regression import Effort, Regression, regress
 from jaxuplift.learner.scaling import fit_columns
@@ -38,12 +38,12 @@ _EFFORT = Effort(kernel_steps=4, max_rules=6, search_rows=CAPACITY)
 
 
 def learn_panel_rates(seed: Values, data: SeparateLabels) -> Rates:
-    rows, marks = inputs(data, "treatments"), local(data.annex("treatments").tested)
+    rows, marks = inputs(data, "treatments"), local(data.table("treatments").tested)
     assert rows.strata is not None
     if data.has_cells:
         keys, rate = np.column_stack([rows.population, rows.strata]), rows.label
-        sizes = np.asarray(data.tables()["treatments"].weight, float)
-        variance = as_columns(np.asarray(data.annex("treatments").noise, float))
+        sizes = np.asarray(data.table("treatments").weight, float)
+        variance = as_columns(np.asarray(data.table("treatments").noise, float))
         covariance = cell_covariances(rate, variance, sizes, data.encoding.kind == "arms")
         cells = CellRates(rows.x, rows.population, np.zeros(len(rate), np.int32), rate)
         return _rates(cells, Units(keys, sizes, rate, None, marks), covariance, data.encoding)
@@ -63,9 +63,9 @@ def with_cell_moments(
     data: SeparateLabels, model: PanelRates, scatter: Values, sizes: Values
 ) -> Rates:
     """From treatment rows, given their covariance and their effective number in each cell."""
-    annex, weight = local((data.annex("treatments"), data.tables()["treatments"].weight))
-    cell, keys = np.maximum(np.asarray(annex.unit), 0), np.asarray(data.units)
-    marks = None if annex.tested is None else np.bincount(cell, weight * annex.tested) > 0
+    table = local(data.table("treatments"))
+    cell, keys = np.maximum(np.asarray(table.unit), 0), np.asarray(data.units)
+    marks = None if table.tested is None else np.bincount(cell, table.weight * table.tested) > 0
     units = Units(keys, sizes, model.rate, None, marks)
     return _rates(model, units, _covariance_of_means(scatter, sizes), data.encoding)
 
@@ -98,7 +98,7 @@ class ProfileRows(NamedTuple):
         return ratio(mean(self.others * self.label, self.weight), mean(self.others**2, self.weight))
 
 
-def profile_rows(rows: Inputs, part: Values, own: Values, centre: Values) -> ProfileRows:
+def profile_rows(rows: Table, part: Values, own: Values, centre: Values) -> ProfileRows:
     """`part` is each row's share of its cell, and `own` that cell's rate."""
     others = ratio(own - part[:, None] * rows.label, 1 - part[:, None])
     return ProfileRows(rows.label - centre, others - centre, rows.weight * (part < 1))

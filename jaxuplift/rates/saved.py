@@ -90,7 +90,7 @@ class Units(NamedTuple):
     rows: Values  # (groups,): their effective number
     noise: Values  # (groups, treatments): the variance of their shrunk rates
     deviations: Values | None  # (groups, treatments, features): from the population's rates
-    tested: Values | None = None  # in a panel, as in the treatment table's annex
+    tested: Values | None = None  # in a panel, as in the treatment table
     # (groups,): of what a group's own rows add to its shrunk rates, the part that they add to all
     # groups of its population. None stands for 0.
     common: Values | None = None

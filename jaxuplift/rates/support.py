@@ -6,8 +6,8 @@ populations, and within the lower and upper half of each of the first columns.
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.sampling import thinned
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.values import Values, each, is_needed, pick, xp
@@ -24,7 +24,7 @@ _MISSING_ROWS = 20
 _PER_DOUBLING = 2  # rows, for twice the columns and so twice the chances (Bonferroni's correction)
 
 
-def fit_support(rows: Inputs, count: int) -> Support | None:
+def fit_support(rows: Table, count: int) -> Support | None:
     if not rows.x.shape[1]:
         return None
     x, population, weight = pick(

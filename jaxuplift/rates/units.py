@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.groups import group_forms, group_grams, group_sums, row_codes
 from jaxuplift.numerics.linalg import dot, ratio
 from jaxuplift.numerics.values import Values, each, xp
@@ -14,7 +14,7 @@ from jaxuplift.rates.saved import Design, Units
 
 
 def fit_units(
-    owner: Values, design: Design, rows: Inputs, fitted: Fitted, layout: Layout
+    owner: Values, design: Design, rows: Table, fitted: Fitted, layout: Layout
 ) -> tuple[Values | None, Fitted]:
     """The units' deviations from their `owner` population, and what is then `fitted` by unit.
 

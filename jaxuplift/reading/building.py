@@ -9,7 +9,7 @@ import numpy as np
 from jaxuplift.data import checks, treatments
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label
-from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table, check_complete
+from jaxuplift.data.tables import SeparateLabels, Table, check_complete
 from jaxuplift.numerics.tracing import is_traced
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import CellRates
@@ -67,7 +67,7 @@ def build(
     count, codes = cluster_codes([*given.values()]) if given else (0, [])
     clusters = dict(zip(given, codes, strict=True))
 
-    tables, annexes = {}, dict.fromkeys(TABLES, Annex())
+    tables = {}
     dropped = 0.0
     for (name, table), population in zip(raw.items(), populations, strict=True):
         x = checks.narrow(*table.x)
@@ -96,13 +96,13 @@ def build(
             None if codes is None else checks.on_device(codes, np.int32)
             for codes in (clusters.get(name), cell)
         )
-        tables[name] = Table(x, label, population, weight, cluster)
-        annexes[name] = Annex(table.controls, cell, strata=strata.get(name))
+        tables[name] = Table(
+            x, label, population, weight, cluster, table.controls, strata.get(name), cell=cell
+        )
 
     nested = bool(given) and are_nested(populations[: len(codes)], codes)
-    both = annexes["outcomes"], annexes["treatments"]
     found = tables.get("outcomes"), tables.get("treatments")
-    data = SeparateLabels(*found, encoding, count, both, rates, nested=nested, dropped=dropped)
+    data = SeparateLabels(*found, encoding, count, rates, nested=nested, dropped=dropped)
     if first:
         check_complete(data)
     if first and strata:

@@ -304,4 +304,4 @@ def _without_unknown_levels(
             )
         unknown |= own
     cell = checks.on_device(-unknown.astype(int), np.int32)
-    return data.map_annexes(lambda _, annex: annex._replace(cell=cell)) if unknown.any() else data
+    return data.with_fields("outcomes", cell=cell) if unknown.any() else data

@@ -35,7 +35,7 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
     host_only("Matching rows to cells", data)
     cells = data.rates.model if from_rates else inputs(data, "treatments")
     rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
-    listed, cell_x = np.asarray(data.annex("outcomes").cell) >= 0, np.asarray(cells.x)
+    listed, cell_x = np.asarray(data.table("outcomes").cell) >= 0, np.asarray(cells.x)
     x = np.asarray(rows.x)[:, shared]
     if listed.any():
         check_bands(data.encoding, x[listed], cell_x)
@@ -61,9 +61,7 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
         people = np.ones(len(cell_x)) if from_rates else np.asarray(data.both()[1].weight, float)
         _warn_of_unused_cells(data.encoding, pick((x, ours), listed), (cell_x, theirs), people)
     found = checks.on_device(cell, np.int32)
-    return data.map_annexes(
-        lambda name, annex: annex._replace(cell=found) if name == "outcomes" else annex
-    )
+    return data.with_fields("outcomes", cell=found)
 
 
 def unlisted_remedy(

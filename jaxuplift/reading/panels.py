@@ -133,9 +133,7 @@ def with_tested_cells(
 
 def _marked(data: SeparateLabels, name: str, marks: Any) -> SeparateLabels:
     marks = None if marks is None else checks.on_device(marks, bool)
-    return data.map_annexes(
-        lambda own, annex: annex._replace(tested=marks) if own == name else annex
-    )
+    return data.with_fields(name, tested=marks)
 
 
 def _check_clusters(data: SeparateLabels) -> None:

@@ -135,7 +135,7 @@ def with_units(data: SeparateLabels) -> SeparateLabels:
     """The data with the units that the treatment rows have, and each row's among them."""
     own = data.encoding.has_role("nested", "crossed", "period")
     keys = {
-        name: np.column_stack([table.population, np.asarray(data.annex(name).strata)[:, own]])
+        name: np.column_stack([table.population, np.asarray(data.table(name).strata)[:, own]])
         for name, table in data.tables().items()
     }
     if data.treatments is not None:
@@ -147,7 +147,7 @@ def with_units(data: SeparateLabels) -> SeparateLabels:
         return data
 
     found = {n: checks.on_device(positions_among(k, units), np.int32) for n, k in keys.items()}
-    data = data.map_annexes(lambda name, annex: annex._replace(unit=found[name]))
+    data = data.map(lambda name, table: table._replace(unit=found[name]))
     return dataclasses.replace(data, units=checks.on_device(units, np.int32))
 
 

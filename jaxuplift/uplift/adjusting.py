@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs, inputs, population_columns
+from jaxuplift.data.inputs import inputs, population_columns
 from jaxuplift.data.sampling import folds
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, fit_columns, widened
 from jaxuplift.numerics.least_squares import gram_inverse
@@ -171,10 +171,10 @@ def adjusted_for_features(
 
 
 def row_rates(
-    data: SeparateLabels, rates: Rates, rows: Inputs, grid: Grid, parameters: Parameters
+    data: SeparateLabels, rates: Rates, rows: Table, grid: Grid, parameters: Parameters
 ) -> PanelRowRates:
-    annex, shared = data.annex("outcomes"), np.array(data.encoding.shared_columns(), int)
-    group = np.maximum(np.asarray(annex.unit if annex.cell is None else annex.cell), 0)
+    shared = np.array(data.encoding.shared_columns(), int)
+    group = np.maximum(np.asarray(rows.unit if rows.cell is None else rows.cell), 0)
     assert isinstance(rates.model, CellRates | PanelRates)
     value, slope = panel_rates_at(
         rates.model, rows.x[:, shared], group, rows.population, rows.weight, parameters

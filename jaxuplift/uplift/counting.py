@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs, inputs
+from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Stream
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.learner.scaling import Columns
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.parameters import Parameters
@@ -74,7 +74,7 @@ def comparison_of_sums(data: SeparateLabels, stream: Stream | None, fitted: Rate
     return found._replace(thinning=extended(stream.thinning(grid.weight), 1))
 
 
-def _with_exact_means(rows: Inputs, stream: Stream | None) -> np.ndarray:
+def _with_exact_means(rows: Table, stream: Stream | None) -> np.ndarray:
     """The outcomes. Those of a sample are moved to the table's own means in each place."""
     y = np.asarray(rows.label)
     if stream is None:
@@ -84,7 +84,7 @@ def _with_exact_means(rows: Inputs, stream: Stream | None) -> np.ndarray:
 
 
 def _explained(
-    data: SeparateLabels, rows: Inputs, grid: Grid, sums: np.ndarray
+    data: SeparateLabels, rows: Table, grid: Grid, sums: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """What the columns of whole cells, such as a price, explain of regions by periods by values.
 

@@ -6,10 +6,10 @@ import jax
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.inputs import Inputs, inputs, separating_columns
+from jaxuplift.data.inputs import inputs, separating_columns
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.lever.centring import LEAST_OVERLAP
 from jaxuplift.numerics.linalg import effective_size, mean, ratio
 from jaxuplift.numerics.values import Values
@@ -77,7 +77,7 @@ def doubts_of_the_table(data: SeparateLabels, *, of_sums: bool = False) -> Itera
         yield from _few_events(outcomes, data)
 
 
-def _explained(outcomes: Inputs, label: Values) -> np.ndarray:
+def _explained(outcomes: Table, label: Values) -> np.ndarray:
     """The part of the label's variance that bins of each column explain."""
     kept = thinned(outcomes.weight, _EXAMINED_ROWS)
     label = label[kept] - label[kept].mean()
@@ -96,7 +96,7 @@ def _names(data: SeparateLabels, chosen: Values) -> str:
 
 
 def _not_identified(
-    rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
+    rows: ResidualizedRows, outcomes: Table, data: SeparateLabels, j: int, subject: str
 ) -> str:
     count, width = len(data.encoding.populations), outcomes.x.shape[1]
     if rows.panel is not None:
@@ -136,7 +136,7 @@ def _not_identified(
 
 
 def _unidentified_rows(
-    rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels, j: int, subject: str
+    rows: ResidualizedRows, outcomes: Table, data: SeparateLabels, j: int, subject: str
 ) -> Iterator[str]:
     unknown, uncovered = ~rows.identified[:, j], ~rows.covered
     if (part := mean(1.0 * unknown, outcomes.weight)) <= FEW:
@@ -184,7 +184,7 @@ def _dominant_weights(data: SeparateLabels) -> Iterator[str]:
                 break
 
 
-def _refuse_dominant_population(outcomes: Inputs, data: SeparateLabels) -> None:
+def _refuse_dominant_population(outcomes: Table, data: SeparateLabels) -> None:
     largest = np.bincount(outcomes.population, outcomes.weight).argmax()
     others = 1.0 * (outcomes.population != largest)
     if mean(others, outcomes.weight) < _LEAST_WEIGHT < others[outcomes.weight > 0].mean():
@@ -195,7 +195,7 @@ def _refuse_dominant_population(outcomes: Inputs, data: SeparateLabels) -> None:
         )
 
 
-def _few_events(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
+def _few_events(outcomes: Table, data: SeparateLabels) -> Iterator[str]:
     if not size_of_a_rare_event(outcomes):
         return
     y = outcomes.label[outcomes.weight > 0]
@@ -212,7 +212,7 @@ def _few_events(outcomes: Inputs, data: SeparateLabels) -> Iterator[str]:
 def _refuse_leaking_mean(rows: ResidualizedRows, data: SeparateLabels) -> None:
     table = data.outcome_table()
     # `residualize` has fitted the mean itself, or else has tested it.
-    if table.mean is None or table.residualized or data.annex("outcomes").lever is not None:
+    if table.mean is None or table.residualized or table.levers is not None:
         return
     supplied = rows.fixed.residuals(np.asarray(table.mean, float))
     within = rows.columns.only(rows.columns.nonlinear), rows.weight, rows.fold

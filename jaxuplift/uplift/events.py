@@ -1,14 +1,14 @@
 """An outcome with so few events that its residuals do not show its noise."""
 
-from jaxuplift.data.inputs import Inputs
 from jaxuplift.data.rarity import usual_values
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.linalg import dot, or_one, ratio
 from jaxuplift.numerics.values import Values, xp
 
 _FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
 
 
-def size_of_a_rare_event(outcomes: Inputs) -> Values:
+def size_of_a_rare_event(outcomes: Table) -> Values:
     """How far the outcome departs from its usual value, if it seldom does, and otherwise 0.
 
     With no event at all, it is taken to be a flag.

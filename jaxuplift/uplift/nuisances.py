@@ -13,7 +13,7 @@ from jaxuplift.data.labels import positions
 from jaxuplift.data.sampling import folds
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import for_each_table, per_treatment
-from jaxuplift.data.tables import Annex, RowRates, SeparateLabels, Table, check_data
+from jaxuplift.data.tables import RowRates, SeparateLabels, Table, check_data
 from jaxuplift.learner.foreign import cross_predict, is_classifier, is_estimator
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import fit_columns
@@ -80,16 +80,13 @@ def with_nuisances(
                 warn(leak_message(f"{name.removesuffix('s')}_mean", "so it is not used"))
             else:
                 table = table._replace(mean=given)
-        return table._replace(gap=known[name][1]) if known else table
+        return table._replace(known=known[name][0], gap=known[name][1]) if known else table
 
-    def annexed(name: str, annex: Annex) -> Annex:
-        return annex._replace(known=known[name][0]) if known else annex
-
-    return data.map(attach).map_annexes(annexed)
+    return data.map(attach)
 
 
 def _checked_mean(given: Any, data: SeparateLabels, name: str) -> Array:
-    table, argument = data.tables()[name], f"{name.removesuffix('s')}_mean"
+    table, argument = data.table(name), f"{name.removesuffix('s')}_mean"
     is_chance = name == "treatments" and data.encoding.kind != "doses"
     if is_estimator(given):
         host_only(f"An estimator for {argument}", data)

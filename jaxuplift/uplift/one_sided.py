@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import line_basis, without
 from jaxuplift.numerics.linalg import mean, normalised, ratio
@@ -26,7 +25,7 @@ class OneSided(NamedTuple):
     bound: float  # on the first stage's relative bias
 
 
-def one_sided_columns(rows: ResidualizedRows, outcomes: Inputs, data: SeparateLabels) -> OneSided:
+def one_sided_columns(rows: ResidualizedRows, outcomes: Table, data: SeparateLabels) -> OneSided:
     shared = np.isin(np.arange(outcomes.x.shape[1]), data.encoding.shared_columns())
     own = ~shared & rows.columns.nonlinear[: len(shared)]
     if not own.any() or rows.panel is not None or data.assigned == "rows":

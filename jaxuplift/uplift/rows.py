@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs, placed, population_columns, separating_columns
+from jaxuplift.data.inputs import placed, population_columns, separating_columns
 from jaxuplift.data.rarity import MIN_GROUP, levelled
 from jaxuplift.data.sampling import folds
-from jaxuplift.data.tables import RowRates, SeparateLabels
+from jaxuplift.data.tables import RowRates, SeparateLabels, Table
 from jaxuplift.learner.confounding import NO_CONFOUNDING, Confounding, line_slopes
 from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.scaling import Columns, columns_of, fit_columns, linear_scaler
@@ -174,7 +174,7 @@ def cross_sectional_rows(
 
 
 def _less_baseline(
-    rows: Inputs, columns: Columns, fixed: FixedEffects, fold: Values, parameters: Parameters
+    rows: Table, columns: Columns, fixed: FixedEffects, fold: Values, parameters: Parameters
 ) -> Values:
     # The effects may dwarf the rest, and be noise to the learner.
     left = rows.label - parameters.by_place(
@@ -195,9 +195,7 @@ def effects_on(z: Values, label: Values, fixed: FixedEffects) -> Values:
     return fixed.fitted(label - dot(z, slopes))
 
 
-def fit_features(
-    rows: Inputs, encoding: Encoding, parameters: Parameters
-) -> tuple[Scaler, Columns]:
+def fit_features(rows: Table, encoding: Encoding, parameters: Parameters) -> tuple[Scaler, Columns]:
     """The features alone, as a model sees them. It may be saved, so it has nothing that is rare."""
     size = len(encoding.names)
     x, described = encoding.pooled(rows.x[:, :size]), parameters.of_table["described"][:size]

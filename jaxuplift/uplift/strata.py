@@ -5,7 +5,7 @@ from scipy import special
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import line_basis, without
 from jaxuplift.numerics.linalg import ratio
@@ -37,7 +37,7 @@ def small_strata(encoding: Encoding) -> str:
     )
 
 
-def refuse_codes(rows: ResidualizedRows, outcomes: Inputs, encoding: Encoding) -> None:
+def refuse_codes(rows: ResidualizedRows, outcomes: Table, encoding: Encoding) -> None:
     """Whole numbers that group the populations enter as a slope. Do the groups explain the rest?
 
     The test is a one-way analysis of variance of the populations' mean residuals.

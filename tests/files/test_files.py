@@ -14,7 +14,8 @@ import pytest
 import jaxuplift as ju
 from jaxuplift import learner
 from jaxuplift import rates as rate_fits
-from jaxuplift.data.inputs import Inputs, inputs
+from jaxuplift.data.inputs import inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.files import archive, tags
 from jaxuplift.numerics.groups import group_products
 from jaxuplift.rates.at_rows import rates_at, rates_at_outcomes
@@ -117,7 +118,7 @@ def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(
     # The shared step is now part of each population's own. Its centre is the same for all at one x.
     x, site = np.zeros((2, len(rates.encoding.names))), np.arange(2)
     cell = np.flatnonzero(rates.model.segment == 0)[:2] if name == "doses" else None
-    pair = rates_at(rates, Inputs(x, np.zeros(2), site, np.ones(2), None), cell)
+    pair = rates_at(rates, Table(x, np.zeros(2), site, np.ones(2), None), cell)
     old = saved_errors(SECOND / f"{name}.npz")
     own_steps = np.einsum(
         "rjf,rf->rj", old["step"][pair.group], pair.design[:, : old["step"].shape[2]]
@@ -154,7 +155,7 @@ def test_rates_of_format_2_give_the_releases_average(
 def test_rates_of_format_3_keep_their_meaning(monkeypatch):
     double_constants(monkeypatch, learner, rate_fits)
     x, wave = np.array([[30.0], [44], [46], [60]]), np.array([0, 1, 1, 0])
-    rows = Inputs(x, np.zeros(4), wave, np.ones(4), None)
+    rows = Table(x, np.zeros(4), wave, np.ones(4), None)
     found = rates_at(jax.device_get(ju.load(THIRD / "rates.npz")), rows)
     found = found._asdict() | found.rates._asdict()
     for part, values in json.loads((THIRD / "expected.json").read_text()).items():
@@ -195,7 +196,7 @@ def test_rates_of_a_panel_keep_their_meaning(monkeypatch):
         jax.device_get(data.rates.model), rows.x, rows.unit, rows.population, rows.weight
     )
     assert relative(found[:, 0], wanted.rate.to_numpy()) < 1e-3
-    assert np.array_equal(data.annex("outcomes").tested, (wanted.k < 2) & (wanted.week > 2))
+    assert np.array_equal(data.table("outcomes").tested, (wanted.k < 2) & (wanted.week > 2))
 
 
 def test_released_rates_with_no_features_give_the_wald_ratio(key):

@@ -1,7 +1,7 @@
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.lever.fixed_effects import fixed_effects
 
 
@@ -13,7 +13,7 @@ def test_group_means_give_the_least_squares_fit_and_its_leverage():
     fixed = fixed_effects(
         z,
         np.array([True, False, True, True]),
-        Inputs(z, y, k, weight, None),
+        Table(z, y, k, weight, None),
         Encoding((), (*range(9),)),
     )
 

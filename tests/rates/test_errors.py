@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.rates.at_rows import rates_at
 
 COUNT, ROWS, COLUMNS = 3000, 6, 3
@@ -23,7 +23,7 @@ def test_the_covariance_and_the_own_bias_of_tiny_populations_are_the_real_ones(k
     (x, rate), (other_x, truth) = table(), table()
     doses = ju.separate_labels(treatments=(x, rate + rng.normal(size=len(k)), k), dose=True)
     rates = jax.device_get(ju.fit_rates(key, doses))
-    found = rates_at(rates, Inputs(other_x, truth, k, np.ones(len(k)), None))
+    found = rates_at(rates, Table(other_x, truth, k, np.ones(len(k)), None))
     error = (found.rates.own + found.step)[:, 0] - truth
     stated = np.einsum("ri,rij,rj->r", found.design, rates.errors.covariance[k], found.design)
     assert stated.mean() == pytest.approx(np.mean(error**2), rel=0.1)
@@ -44,7 +44,7 @@ def test_the_own_bias_is_near_the_real_one_at_each_x(key):
     level, (x, other_x) = rng.normal(size=COUNT)[k], 1.0 * rng.integers(2, size=(2, len(k), 1))
     t = (5 + level) * (1 + x[:, 0]) + 2 * rng.normal(size=len(k))
     rates = jax.device_get(ju.fit_rates(key, ju.separate_labels(treatments=(x, t, k), dose=True)))
-    found = rates_at(rates, Inputs(other_x, t, k, np.ones(len(k)), None))
+    found = rates_at(rates, Table(other_x, t, k, np.ones(len(k)), None))
     error = (found.rates.own + found.step)[:, 0] - (5 + level) * (1 + other_x[:, 0])
     for rows in (other_x[:, 0] == 0, other_x[:, 0] == 1):
         seen = np.mean(found.rates.apart()[rows, 0] * error[rows])

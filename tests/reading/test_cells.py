@@ -208,7 +208,7 @@ def dose_variance(totals, people=1000, **options):
     report = pd.DataFrame({"k": range(len(totals)), "total": totals, "people": people})
     side = ju.cells(report, "total", "people", **options)
     data = ju.from_frames(None, side, population="k", features=[], dose=True)
-    return np.asarray(data.annexes[1].noise)[np.argsort(data.treatments.population), 0]
+    return np.asarray(data.treatments.noise)[np.argsort(data.treatments.population), 0]
 
 
 def test_only_a_count_of_events_has_poisson_variance():
@@ -256,5 +256,5 @@ def test_cells_of_one_person_have_the_variance_of_cells_like_them(sizes):
         {"judge": judge, "day": day, "t": rng.binomial(people, rate), "n": people}
     )
     data = ju.from_frames(None, ju.cells(report, "t", "n"), population="judge", strata="day")
-    found = data.annex("treatments").noise[:, 0] * data.treatments.weight
+    found = data.table("treatments").noise[:, 0] * data.treatments.weight
     assert np.mean(found) == pytest.approx(np.mean(rate * (1 - rate)), rel=0.07)

@@ -29,7 +29,7 @@ def read(report, sales=SALES, *, bands=None, unlisted=None, **options):
 
 def rates(data):
     """At each outcome row, with NaN where it has no cell."""
-    cell = np.asarray(data.annex("outcomes").cell)
+    cell = np.asarray(data.table("outcomes").cell)
     return np.where(cell >= 0, np.asarray(data.treatments.label)[cell], np.nan)
 
 
@@ -41,7 +41,7 @@ def test_bands_are_added_up_whether_or_not_the_outcomes_have_them():
     by_hand = read(BY_REGION.reset_index())
     for found in read(CLEAN, SALES.drop(columns="age"), bands="age"), read(CLEAN, bands=["age"]):
         assert_rates(found, REGION_RATES)
-        np.testing.assert_allclose(found.annexes[1].noise, by_hand.annexes[1].noise, rtol=1e-6)
+        np.testing.assert_allclose(found.treatments.noise, by_hand.treatments.noise, rtol=1e-6)
     assert read(CLEAN, bands="age", extra_features=["age"]).encoding.shared_names == ()
     assert_rates(read(CLEAN), CELL_RATES)
 
@@ -60,7 +60,7 @@ def test_the_noise_of_bands_adds_up():
     found, wanted = (
         ju.from_frames(None, side, population="region", features=[]) for side in (reach, by_hand)
     )
-    np.testing.assert_allclose(found.annexes[1].noise, wanted.annexes[1].noise, rtol=1e-6)
+    np.testing.assert_allclose(found.treatments.noise, wanted.treatments.noise, rtol=1e-6)
 
 
 def test_a_band_cannot_also_be_a_feature():
@@ -134,10 +134,10 @@ def test_unlisted_cells_have_the_declared_value(report, library):
 def test_an_unlisted_cell_is_a_listed_zero():
     even = CLEAN.assign(people=3000)
     found, wanted = read(even[even.reached > 0], unlisted=0), read(even)
-    ours, theirs = (np.asarray(data.annexes[0].cell) for data in (found, wanted))
+    ours, theirs = (np.asarray(data.outcomes.cell) for data in (found, wanted))
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a[ours], b[theirs], rtol=1e-6),
-        *((data.treatments, data.annexes[1]) for data in (found, wanted)),
+        *(data.treatments for data in (found, wanted)),
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import jaxuplift as ju
 from benchmarks.problems import sparse_among
 from benchmarks.wide import with_stores
-from jaxuplift.data.inputs import Inputs
+from jaxuplift.data.tables import Table
 from jaxuplift.rates.curves import columns_by_slope
 from jaxuplift.rates.support import find_holes, fit_support
 from tests.helpers import jit_once, labels, rmse, textbook_error, within
@@ -50,9 +50,7 @@ def test_only_columns_that_beat_chance_go_first_in_the_rates(populations):
     rng = np.random.default_rng(0)
     z, k = rng.normal(size=(4000, 500)), np.arange(4000) % populations
     residual = 7 * (rng.normal(size=4000) + (-1) ** k * (0.3 * z[:, 400] + 0.2 * z[:, 300]))
-    order = columns_by_slope(
-        residual[:, None], z, Inputs(z, k, k, np.ones(4000), None), populations
-    )
+    order = columns_by_slope(residual[:, None], z, Table(z, k, k, np.ones(4000), None), populations)
     assert order[:2].tolist() == [400, 300]
     # One idle column is expected to pass, and over five would pass in one draw of 1,700.
     assert np.all(np.diff(order[7:]) > 0)
@@ -78,7 +76,7 @@ def test_many_columns_give_no_holes_by_chance_and_hide_no_real_one(rows, width):
     treated, other = ((rng.normal(size=(n, width)), np.arange(n) % 2, np.ones(n)) for n in rows)
     x, population, weight = treated
     x[:, 150] = np.minimum(x[:, 150], 1.5)
-    holes = find_holes(fit_support(Inputs(x, weight, population, weight, None), 2), *other)
+    holes = find_holes(fit_support(Table(x, weight, population, weight, None), 2), *other)
     assert np.flatnonzero(holes.any(axis=(1, 2))).tolist() == [150]
 
 

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.inputs import Inputs, counted_by_population, inputs, population_columns
+from jaxuplift.data.inputs import counted_by_population, inputs, population_columns
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
-from jaxuplift.data.tables import RowRates, SeparateLabels
+from jaxuplift.data.tables import RowRates, SeparateLabels, Table
 from jaxuplift.learner.scaling import scaled, widened
 from jaxuplift.numerics.groups import (
     Tally,
@@ -52,7 +52,7 @@ class _Model(NamedTuple):
     deviations: Values | None = None  # the units'
     leverage: np.ndarray | None = None  # (units, treatments): that of a row with a count of 1
 
-    def rows(self, batch: Batch) -> Inputs:
+    def rows(self, batch: Batch) -> Table:
         rows = inputs(batch.data, "treatments")
         return rows._replace(weight=batch.weight() * self.scale[rows.population])
 
@@ -64,7 +64,7 @@ def large_rates(
     assert isinstance(start.model, Curves)
     rows = inputs(data, "treatments")
     sizes, totals, squares = stream.by_group(rows.population, count)
-    scale, weight = ratio(totals, squares), np.asarray(data.tables()["treatments"].weight, float)
+    scale, weight = ratio(totals, squares), np.asarray(data.table("treatments").weight, float)
     prior_rows = _prior_rows(start.model, counted_by_population(rows, count), data)
     rows = rows._replace(weight=weight * scale[rows.population])
     layout = layout_of(rows, data.encoding, data.units)._replace(prior_rows=prior_rows)
@@ -92,7 +92,7 @@ def large_rates(
     return dataclasses.replace(start, **changes), influence  # type: ignore[arg-type]
 
 
-def _prior_rows(curves: Curves, sample: Inputs, data: SeparateLabels) -> Values:
+def _prior_rows(curves: Curves, sample: Table, data: SeparateLabels) -> Values:
     """The layout's, from the sample's rows as they are, and not as those that they stand for."""
     layout = layout_of(sample._replace(copies=None), data.encoding, data.units)
     common = curves.common(scaled(curves.scaler, sample.x).z)
@@ -111,7 +111,7 @@ def _grams(model: _Model, batch: Batch) -> tuple[Values, PlaceMeans]:
 
 
 def _with_deviations(
-    model: _Model, rows: Inputs, layout: Layout, stream: Stream
+    model: _Model, rows: Table, layout: Layout, stream: Stream
 ) -> tuple[_Model, Fitted, Values]:
     """The model after the first pass, its fit to sigma points, and its number of instruments."""
     (grams, places), treatments = stream.total(functools.partial(_grams, model)), len(model.sizes)

@@ -12,7 +12,7 @@ import pyarrow as pa
 from jaxuplift.data import checks, treatments
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.large import Batch
-from jaxuplift.data.tables import TABLES, Annex, SeparateLabels, Table
+from jaxuplift.data.tables import TABLES, SeparateLabels, Table
 from jaxuplift.engines.interface import added, batch_rows
 from jaxuplift.numerics.values import Tree, pick
 from jaxuplift.reading.columns import Column, FrameEncoding, encode_contents
@@ -51,9 +51,7 @@ def identities(rows: Rows, cluster: np.ndarray | None, nested: bool) -> np.ndarr
 class Reader:
     plan: Plan
     keys: np.ndarray  # the places' words
-    population: np.ndarray  # these three have an entry for each place
-    is_kept: np.ndarray
-    annex: Annex
+    by_place: Table  # a row of the sample for each place, without its columns
     clusters: Clusters | None
     nested: bool
     # With fitted curves for rates: in each column, the words of the levels that they never met.
@@ -63,7 +61,8 @@ class Reader:
         assert isinstance(encoding, FrameEncoding)
         plan, table, dtype = self.plan, rows.table, jnp.result_type(float)
         place = _among(self.keys, plan.places(table), plan.table)
-        weight = (plan.weights(table) if weight is None else weight) * self.is_kept[place]
+        of_places = pick(self.by_place, place)
+        weight = (plan.weights(table) if weight is None else weight) * (of_places.weight > 0)
         cluster = None if self.clusters is None else self.clusters.codes(plan, table)
 
         def encoded(columns: tuple[Column, ...]) -> np.ndarray:
@@ -72,19 +71,20 @@ class Reader:
             return encode_contents(own, contents, len(table), plan.table, quiet=True)
 
         controls = encoded(encoding.controls)
-        annex = pick(self.annex, place)._replace(
+        own = of_places._replace(
+            x=encoded(encoding.columns),
+            label=np.asarray(self._labels(table, encoding), dtype),
+            weight=weight,
+            cluster=cluster,
             controls=controls if controls.shape[1] else None,
             identity=identities(rows, cluster, self.nested),
         )
         if self.unknown:
             marks = [np.isin(words_of(table[name]), own) for name, own in self.unknown.items()]
-            annex = annex._replace(cell=-np.any(marks, axis=0).astype(np.int32))
-        label = np.asarray(self._labels(table, encoding), dtype)
-        own = Table(encoded(encoding.columns), label, self.population[place], weight, cluster)
+            own = own._replace(cell=-np.any(marks, axis=0).astype(np.int32))
         first, second = (own if name == plan.table else None for name in TABLES)
-        annexes = (annex, Annex()) if second is None else (Annex(), annex)
         count = 0 if self.clusters is None else self.clusters.size()
-        data = SeparateLabels(first, second, encoding, count, annexes, nested=self.nested)
+        data = SeparateLabels(first, second, encoding, count, nested=self.nested)
         return Batch(data, place, len(self.keys))
 
     def _labels(self, table: Any, encoding: Encoding) -> Any:

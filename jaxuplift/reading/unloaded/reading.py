@@ -152,26 +152,24 @@ def _with_clusters(
 def _streamed(
     data: SeparateLabels, name: str, scanned: _Scanned, clusters: Clusters | None
 ) -> tuple[SeparateLabels, Stream]:
-    table, annex = jax.device_get((data.tables()[name], data.annex(name)))
+    table = jax.device_get(data.table(name))
     drawn, weight, enriched = scanned.sample.rows, scanned.sample.weight, scanned.sample.enriched
     keys, plan = scanned.census.places.keys, scanned.census.plan
     place, heaviest_last = np.searchsorted(keys, drawn.facts["place"]), np.argsort(weight)
     example = put(heaviest_last, place[heaviest_last], len(keys))
-    is_kept = table.weight[example] > 0
-    by_place = pick(annex._replace(controls=None), example)
+    by_place = pick(table._replace(x=table.x[:, :0], controls=None), example)
     unknown = {}
-    if annex.cell is not None and data.rates is not None and data.rates.support is not None:
+    if table.cell is not None and data.rates is not None and data.rates.support is not None:
         encoding, names = data.rates.encoding, data.rates.encoding.sources()
         columns = [names[flags[0]] for flags in encoding.categories()]
-        unknown = _unknown_levels(drawn.table.select(columns), annex.cell >= 0)
-    population = table.population[example]
-    reader = Reader(plan, keys, population, is_kept, by_place, clusters, data.nested, unknown)
+        unknown = _unknown_levels(drawn.table.select(columns), table.cell >= 0)
+    reader = Reader(plan, keys, by_place, clusters, data.nested, unknown)
 
     more = {
         "identity": jax.device_put(identities(scanned.rows(drawn), table.cluster, data.nested)),
         "copies": checks.on_device(np.where(weight > 0, ratio(weight, drawn.facts["weight"]), 1)),
     }
-    data = data.map_annexes(lambda own, annex: annex._replace(**more) if own == name else annex)
+    data = data.with_fields(name, **more)
     batches: tuple[Batch, ...] = ()
     if enriched is not None:
         rows = scanned.rows(enriched)
@@ -180,7 +178,7 @@ def _streamed(
             for own in parts_of(rows, data.encoding)
         )
     run = functools.partial(sum_batches, scanned.passes, reader)
-    powers = scanned.census.places.sums[:, :3].T * is_kept
+    powers = scanned.census.places.sums[:, :3].T * (by_place.weight > 0)
     return data, Stream(run, data.encoding, place, np.asarray(example), powers, batches)
 
 
