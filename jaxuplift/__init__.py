@@ -13,13 +13,6 @@ import inspect as _inspect
 
 from jaxuplift import reference, scenarios
 from jaxuplift.answers.average import average_uplift
-from jaxuplift.answers.bounds import (
-    Bound,
-    estimator_bound,
-    linear_bound,
-    rademacher_bound,
-    rademacher_complexity,
-)
 from jaxuplift.answers.diagnosis import Diagnosis, Populations
 from jaxuplift.answers.diagnostics import diagnose
 from jaxuplift.answers.evaluation import Calibration, Evaluation, compare, evaluate
@@ -47,20 +40,9 @@ from jaxuplift.data.large import LargeData
 from jaxuplift.data.sampling import split
 from jaxuplift.data.status import NumericalError, Status, UpliftWarning
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.estimators.closed_form import fit_minimax
-from jaxuplift.estimators.saddle import fit_saddle
-from jaxuplift.estimators.sweep import Sweep, select, summarize, sweep
-from jaxuplift.estimators.updates import (
-    Batch,
-    SaddleState,
-    SaddleUpdates,
-    batch,
-    batch_objective,
-    saddle_updates,
-)
 from jaxuplift.files.archive import load, save
 from jaxuplift.files.exchange import fit_rates
-from jaxuplift.models.bases import (
+from jaxuplift.minimax.bases import (
     ConstantBasis,
     FourierBasis,
     GaussianBasis,
@@ -69,16 +51,28 @@ from jaxuplift.models.bases import (
     fourier_basis,
     gaussian_basis,
 )
-from jaxuplift.models.model import History, Model, Report, predict
+from jaxuplift.minimax.bounds import (
+    Bound,
+    estimator_bound,
+    linear_bound,
+    rademacher_bound,
+    rademacher_complexity,
+)
+from jaxuplift.minimax.closed_form import fit_minimax
+from jaxuplift.minimax.merging import merge, sharded_moments, stream_moments
+from jaxuplift.minimax.model import History, Model, Report, predict
+from jaxuplift.minimax.moments import Moments, moments
+from jaxuplift.minimax.saddle import Saddle, objective, solve
+from jaxuplift.minimax.sweep import Sweep, select
+from jaxuplift.minimax.updates import (
+    Batch,
+    SaddleState,
+    SaddleUpdates,
+    batch,
+    batch_objective,
+    saddle_updates,
+)
 from jaxuplift.numerics.settings import entry_point as _entry_point
-from jaxuplift.paper.loss import held_out_loss
-from jaxuplift.paper.merging import merge
-from jaxuplift.paper.moments import Moments, moments
-from jaxuplift.paper.residuals import residualize
-from jaxuplift.paper.reweighting import effective_sizes, reweight
-from jaxuplift.paper.saddle import Saddle, objective, solve
-from jaxuplift.paper.streaming import sharded_moments, stream_moments
-from jaxuplift.paper.two_populations import fit_gap
 from jaxuplift.plots.explanations import plot_explanation
 from jaxuplift.plots.plots import (
     plot_calibration,
@@ -96,6 +90,9 @@ from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.frames import from_frames
 from jaxuplift.reading.reports.cells import Cells, cells
 from jaxuplift.reading.trials import split_trial
+from jaxuplift.stages.residualize import fit_gap, residualize
+from jaxuplift.stages.reweighting import effective_sizes, reweight
+from jaxuplift.stages.tuning import fit_saddle, held_out_loss, summarize, sweep
 from jaxuplift.uplift.automatic import fit
 from jaxuplift.uplift.nuisances import with_nuisances
 from jaxuplift.uplift.sources import cross_fit

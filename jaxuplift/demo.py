@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxuplift.answers.diagnostics import diagnose
 from jaxuplift.answers.evaluation import evaluate
-from jaxuplift.models.model import predict
+from jaxuplift.minimax.model import predict
 from jaxuplift.plots.drawing import pyplot
 from jaxuplift.plots.plots import plot_curve, plot_gap
 from jaxuplift.reading.arrays import separate_labels

@@ -5,8 +5,8 @@ import pytest
 from tests.helpers import ROOT
 
 LAYERS = [
-    *("numerics", "engines", "data", "models", "learner", "rates", "lever", "panels", "uplift"),
-    *("paper", "estimators", "answers", "reading", "files", "plots"),
+    *("numerics", "engines", "data", "minimax", "learner", "rates", "lever", "panels", "uplift"),
+    *("stages", "answers", "reading", "files", "plots"),
 ]
 PACKAGE = ROOT / "jaxuplift"
 EDGE_ONLY = {"narwhals", "matplotlib"}

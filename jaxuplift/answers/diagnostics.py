@@ -21,8 +21,8 @@ from jaxuplift.lever.centring import SMALL_LEVER
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, or_one, ratio
 from jaxuplift.panels.comparison import Comparison
-from jaxuplift.paper.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
 from jaxuplift.rates.support import FEW_POPULATIONS
+from jaxuplift.stages.reweighting import POOR_OVERLAP, effective_sizes, overlap, with_ratios
 from jaxuplift.uplift.doubts import doubts
 from jaxuplift.uplift.rows import policy_gap
 

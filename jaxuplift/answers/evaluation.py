@@ -21,7 +21,7 @@ from jaxuplift.data.printing import aligned, html_table, html_text
 from jaxuplift.data.supplied import at_outcome_rows
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_comparable
-from jaxuplift.models.model import Model, check_model, predict_rows
+from jaxuplift.minimax.model import Model, check_model, predict_rows
 from jaxuplift.numerics.groups import ranking
 from jaxuplift.numerics.linalg import mean, normalised
 from jaxuplift.numerics.values import Tree

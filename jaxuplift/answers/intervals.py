@@ -8,8 +8,8 @@ from jax import Array
 from jaxuplift.data import checks
 from jaxuplift.data.estimate import critical_value
 from jaxuplift.data.status import is_identified
-from jaxuplift.models.bases import Basis
-from jaxuplift.models.model import (
+from jaxuplift.minimax.bases import Basis
+from jaxuplift.minimax.model import (
     Model,
     as_result,
     check_model,

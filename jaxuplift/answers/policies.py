@@ -21,7 +21,7 @@ from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.supplied import at_outcome_rows, by_label, per_treatment
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.engines.choice import lazily, lazy_table
-from jaxuplift.models.model import Model, check_model, encoded_rows, needed_columns, predict_rows
+from jaxuplift.minimax.model import Model, check_model, encoded_rows, needed_columns, predict_rows
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import as_columns
 

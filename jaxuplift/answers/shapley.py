@@ -18,7 +18,7 @@ from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.printing import aligned, html_table, number
 from jaxuplift.data.progress import progress_bar
 from jaxuplift.data.status import warn
-from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.minimax.model import Model, check_model, encoded_rows, predict_rows
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.tracing import host_only
 

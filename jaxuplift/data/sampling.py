@@ -21,6 +21,8 @@ from jaxuplift.numerics.values import Values, is_needed, local, needed, xp
 # Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
 # would have too few to compare.
 _FEWEST_TO_SPLIT = 20
+# Of every cross-fit. Each fit sees three quarters of the rows, and more folds would add little.
+FOLDS = 4
 
 
 @compiled()

@@ -22,9 +22,9 @@ from jaxuplift.data.rarity import MIN_GROUP, is_rare
 from jaxuplift.files.migrations import migrated, migrated_rates
 from jaxuplift.files.tags import TAGS, VERSION, tag_of
 from jaxuplift.files.validation import check_learned, check_rates
-from jaxuplift.models.model import Model, predict_rows
+from jaxuplift.minimax.model import Model, predict_rows
+from jaxuplift.minimax.moments import Moments
 from jaxuplift.numerics.tracing import host_only
-from jaxuplift.paper.moments import Moments
 from jaxuplift.rates.fitting import Rates
 
 MAX_BYTES = 2**31

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from jaxuplift.answers.policies import Policy
 from jaxuplift.data.encoding import Encoding, Stratum
-from jaxuplift.estimators.networks import Linear, Network, Perceptron
 from jaxuplift.files.migrations import CalibratedErrors
-from jaxuplift.models import bases, learned
-from jaxuplift.models.model import History, Model, Report, Scope
-from jaxuplift.paper.moments import Moments, Sums
+from jaxuplift.minimax import bases, learned
+from jaxuplift.minimax.model import History, Model, Report, Scope
+from jaxuplift.minimax.moments import Moments, Sums
+from jaxuplift.minimax.networks import Linear, Network, Perceptron
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import (
     CellRates,

@@ -8,7 +8,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxuplift.models.learned import Features, Rules, Scaler, Terms
+from jaxuplift.minimax.learned import Features, Rules, Scaler, Terms
 from jaxuplift.rates.fitting import KnownRates, Rates
 from jaxuplift.rates.saved import (
     CellRates,

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.learner.problem import FOLDS
+from jaxuplift.data.sampling import FOLDS
 from jaxuplift.learner.sparsity import sparse_ridges
-from jaxuplift.models.learned import Kernel
+from jaxuplift.minimax.learned import Kernel
 from jaxuplift.numerics.least_squares import inverse
 from jaxuplift.numerics.linalg import apply, as_diagonals, diagonals, dot, ratio
 from jaxuplift.numerics.values import Values, xp

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.learner.scaling import Columns
+from jaxuplift.learner.columns import Columns
 from jaxuplift.numerics.least_squares import gram_inverse
 from jaxuplift.numerics.linalg import dot, effective_size, gram, mean, normalised, ratio
 from jaxuplift.numerics.values import Values, is_needed, xp

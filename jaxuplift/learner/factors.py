@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
-from jaxuplift.models.learned import look_up
+from jaxuplift.minimax.learned import look_up
 from jaxuplift.numerics.blocks import live_block
 from jaxuplift.numerics.groups import add_group_sums
 from jaxuplift.numerics.linalg import dot, ratio

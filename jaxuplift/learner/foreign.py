@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.learner.problem import FOLDS
+from jaxuplift.data.sampling import FOLDS
 from jaxuplift.numerics.linalg import mean
 
 

@@ -10,8 +10,8 @@ from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxuplift.learner.problem import Sample
-from jaxuplift.models.bases import expanded_gaussian
-from jaxuplift.models.learned import Kernel
+from jaxuplift.minimax.bases import expanded_gaussian
+from jaxuplift.minimax.learned import Kernel
 from jaxuplift.numerics.blocks import sum_live_blocks
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import add_ridge, dot, gram, ratio

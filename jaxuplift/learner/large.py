@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.data.sampling import thinned
+from jaxuplift.data.sampling import FOLDS, thinned
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.noise import Noise, clip_bound, debias_winsorized, excess_sums
-from jaxuplift.learner.problem import FOLDS, Problem, sample
+from jaxuplift.learner.problem import Problem, sample
 from jaxuplift.learner.refining import Refinable, refinable, refined
 from jaxuplift.learner.regression import Regression, by_fold, fold_grams, shifted, stacked
 from jaxuplift.learner.rules import RULES, fit_rules
-from jaxuplift.learner.scaling import Columns
-from jaxuplift.models.learned import Terms
+from jaxuplift.minimax.learned import Terms
 from jaxuplift.numerics.linalg import as_counts, gram, mean, or_one, ratio
 from jaxuplift.numerics.passes import row_sums
 from jaxuplift.numerics.values import Values, local, pick

@@ -7,11 +7,10 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data.sampling import thinned
-from jaxuplift.learner.scaling import Columns
+from jaxuplift.learner.columns import Columns
 from jaxuplift.numerics.blocks import padded_length
 from jaxuplift.numerics.values import Values, pick, xp
 
-FOLDS = 4
 # A sample has room for this many rows, or for four times as many, whatever it holds. Only a very
 # wide one gets less, so that its padding stays within the cells below.
 CAPACITY = 2**15

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.learner.problem import FOLDS
-from jaxuplift.models.learned import Rules, Terms, bin_columns
+from jaxuplift.data.sampling import FOLDS
+from jaxuplift.minimax.learned import Rules, Terms, bin_columns
 from jaxuplift.numerics.values import Values, pick
 
 _FACTORS = 6  # that are refined: the Gram matrix then takes about twice as long

@@ -12,8 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxuplift.data.sampling import sample_rows
+from jaxuplift.data.sampling import FOLDS, sample_rows
 from jaxuplift.learner.candidates import fit_candidates, stack_candidates
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.kernel import fit_kernel, usual_slope
 from jaxuplift.learner.noise import (
     Noise,
@@ -24,12 +25,12 @@ from jaxuplift.learner.noise import (
     excess_sums,
     winsorize,
 )
-from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem, sample
+from jaxuplift.learner.problem import CAPACITY, Problem, sample
 from jaxuplift.learner.rules import fit_rules
-from jaxuplift.learner.scaling import SAMPLE, Columns
 from jaxuplift.learner.screening import is_wide, line_of_all, screened
-from jaxuplift.models.bases import Basis
-from jaxuplift.models.learned import Kernel, Rules, Terms
+from jaxuplift.minimax.bases import Basis
+from jaxuplift.minimax.learned import Kernel, Rules, Terms
+from jaxuplift.minimax.scaling import SAMPLE
 from jaxuplift.numerics.groups import by_group
 from jaxuplift.numerics.linalg import as_counts, dot, gram, mean, or_one, ratio
 from jaxuplift.numerics.parameters import Parameters

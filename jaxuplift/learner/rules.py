@@ -9,10 +9,11 @@ import numpy as np
 import optax
 from jax import Array, lax
 
+from jaxuplift.data.sampling import FOLDS
 from jaxuplift.learner.factors import FOLD_AXIS, KEPT, Residuals, Rule, blank, update
-from jaxuplift.learner.problem import FOLDS, Sample
+from jaxuplift.learner.problem import Sample
 from jaxuplift.learner.shapes import BINS, LINE, WARP, dictionary
-from jaxuplift.models.learned import Rules, bin_columns
+from jaxuplift.minimax.learned import Rules, bin_columns
 from jaxuplift.numerics.blocks import map_live_blocks, sum_live_blocks
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import gram, ratio

@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.sampling import thinned
+from jaxuplift.data.sampling import FOLDS, thinned
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.noise import COLUMN_SHAPES, clipped
-from jaxuplift.learner.problem import CAPACITY, FOLDS, Problem
-from jaxuplift.learner.scaling import Columns
-from jaxuplift.models.learned import Terms
+from jaxuplift.learner.problem import CAPACITY, Problem
+from jaxuplift.minimax.learned import Terms
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import gram_inverse
 from jaxuplift.numerics.linalg import dot, mean, ratio

@@ -10,9 +10,9 @@ the rates barely differ, and also where one population has the place to itself.
 from typing import NamedTuple
 
 from jaxuplift.data.tables import RowRates
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, evaluate, held_out, regress
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.lever.lines import Line
 from jaxuplift.numerics.groups import sums_from_the_top

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from jaxuplift.data.tables import Table
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.confounding import (
     NO_CONFOUNDING,
     Confounding,
@@ -10,7 +11,6 @@ from jaxuplift.learner.confounding import (
     line_slopes,
     may_confound,
 )
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.numerics.least_squares import gram_inverse
 from jaxuplift.numerics.linalg import dot, gram, mean

@@ -12,8 +12,8 @@ from jaxuplift.answers.joint import Curve
 from jaxuplift.answers.lift_report import Lift
 from jaxuplift.answers.sensitivity import Sensitivity
 from jaxuplift.data.printing import number
-from jaxuplift.estimators.sweep import Sweep
-from jaxuplift.models.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.minimax.model import Model, check_model, encoded_rows, predict_rows
+from jaxuplift.minimax.sweep import Sweep
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import Values, as_columns
 from jaxuplift.plots.drawing import (

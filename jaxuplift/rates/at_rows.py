@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.tables import RowRates, SeparateLabels, Table
-from jaxuplift.learner.scaling import scaled
+from jaxuplift.learner.columns import scaled
 from jaxuplift.numerics.groups import group_forms, group_lines, group_sums
 from jaxuplift.numerics.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.numerics.parameters import Parameters

@@ -1,7 +1,7 @@
 """The rates of a report's cells. Nothing is held out: each cell's variance is known."""
 
 from jaxuplift.data.tables import Table
-from jaxuplift.learner.scaling import Columns
+from jaxuplift.learner.columns import Columns
 from jaxuplift.numerics.groups import row_codes
 from jaxuplift.numerics.linalg import mean, or_one, ratio
 from jaxuplift.numerics.values import Values, xp

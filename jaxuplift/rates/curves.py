@@ -10,10 +10,10 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.data.tables import RowRates, Table
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Regression, out_of_fold, regress
-from jaxuplift.learner.scaling import Columns
-from jaxuplift.models.learned import Scaler, Terms
+from jaxuplift.minimax.learned import Scaler, Terms
 from jaxuplift.numerics.groups import group_forms, group_lines, group_products, group_sums
 from jaxuplift.numerics.linalg import dot, mean, normalised, ratio, unit_columns
 from jaxuplift.numerics.values import Values, each, is_needed, needed, pick, xp

@@ -10,12 +10,11 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import counted_by_population, inputs, population_columns
 from jaxuplift.data.printing import aligned, html_table, html_text
 from jaxuplift.data.rarity import MIN_GROUP
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import SeparateLabels, Table
-from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import fit_columns
-from jaxuplift.models.learned import Scaler
+from jaxuplift.learner.columns import fit_columns
+from jaxuplift.minimax.learned import Scaler
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import diagonals, ratio
 from jaxuplift.numerics.tracing import is_traced

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.tables import Table
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.confounding import Confounding, find_confounding, line_slopes, may_confound
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.linalg import dot, mean, or_one, ratio
 from jaxuplift.numerics.values import Values, xp

@@ -13,12 +13,12 @@ import numpy as np
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import inputs, population_columns
 from jaxuplift.data.rarity import MIN_GROUP
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.status import STRONGEST
 from jaxuplift.data.tables import SeparateLabels, Table
-from jaxuplift.learner.problem import CAPACITY, FOLDS
+from jaxuplift.learner.columns import fit_columns
+from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Regression, regress
-from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.numerics.groups import group_products, group_sums
 from jaxuplift.numerics.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.numerics.values import Values, as_columns, each, local

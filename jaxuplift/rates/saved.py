@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data.tables import RowRates
+from jaxuplift.learner.columns import scaled
 from jaxuplift.learner.regression import evaluate
-from jaxuplift.learner.scaling import scaled
-from jaxuplift.models.learned import Scaler
+from jaxuplift.minimax.learned import Scaler
 from jaxuplift.numerics.groups import group_sums, row_codes
 from jaxuplift.numerics.linalg import apply, dot, gram, ratio
 from jaxuplift.numerics.parameters import Parameters

@@ -7,10 +7,10 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import inputs, population_columns
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.tables import SeparateLabels, Table
-from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import Columns, fit_columns, widened
+from jaxuplift.learner.columns import Columns, fit_columns
+from jaxuplift.minimax.scaling import with_width
 from jaxuplift.numerics.least_squares import gram_inverse
 from jaxuplift.numerics.linalg import mean
 from jaxuplift.numerics.parameters import Parameters
@@ -133,7 +133,7 @@ def adjusted_for_features(
     )
     columns = fit_columns(rows.x, rows.weight, described | prices, parameters=parameters)[1]
     columns = columns._replace(
-        nonlinear=columns.nonlinear | widened(prices & ~described, columns.z.shape[1])
+        nonlinear=columns.nonlinear | with_width(prices & ~described, columns.z.shape[1])
     )
     fold, z = np.asarray(folds(seed, data, "outcomes", FOLDS)), np.asarray(columns.z, float)
 

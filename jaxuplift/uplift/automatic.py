@@ -9,12 +9,12 @@ from jaxuplift.data.progress import progress_bar
 from jaxuplift.data.sampling import sample_rows
 from jaxuplift.data.status import Status, raise_on_failure
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.regression import Effort, Regression, evaluate, regress
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.learner.screening import leading_columns
-from jaxuplift.models.bases import Basis, ConstantBasis
-from jaxuplift.models.learned import Features, PerTreatment, Scaler, Terms
-from jaxuplift.models.model import Model, Report, Scope
+from jaxuplift.minimax.bases import Basis, ConstantBasis
+from jaxuplift.minimax.learned import Features, PerTreatment, Scaler, Terms
+from jaxuplift.minimax.model import Model, Report, Scope
 from jaxuplift.numerics.linalg import mean, or_one, ratio
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import Values, each, is_needed, local, pick, put, xp
@@ -138,7 +138,7 @@ def _scope(
 
 
 def _coarse_ends(scaler: Scaler, x: Values, weight: Values) -> tuple[Values, Values]:
-    """Each column's range, widened to ends that are nobody's value.
+    """Each column's range, with_width to ends that are nobody's value.
 
     From the middle knot, the distance to the outer knots grows by steps of √2 until it holds all.
     A column that the model does not use, although it varies, has no ends.

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 
+from jaxuplift.data.sampling import FOLDS
 from jaxuplift.learner.candidates import weight_of
-from jaxuplift.learner.problem import CAPACITY, FOLDS
+from jaxuplift.learner.columns import Columns
+from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, held_out, regress
 from jaxuplift.learner.rules import RULES
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.numerics.fixed_effects import factors
 from jaxuplift.numerics.groups import group_sums, row_codes

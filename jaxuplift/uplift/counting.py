@@ -5,7 +5,7 @@ import numpy as np
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Stream
 from jaxuplift.data.tables import SeparateLabels, Table
-from jaxuplift.learner.scaling import Columns
+from jaxuplift.learner.columns import Columns
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells

@@ -12,15 +12,14 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.data.inputs import inputs
-from jaxuplift.data.sampling import sample_rows
+from jaxuplift.data.sampling import FOLDS, sample_rows
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner.candidates import CANDIDATES, weight_of
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.noise import clipped
-from jaxuplift.learner.problem import FOLDS
 from jaxuplift.learner.regression import Regression, evaluate, feature_gram, out_of_fold
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.learner.screening import leading_columns
-from jaxuplift.models.learned import Kernel
+from jaxuplift.minimax.learned import Kernel
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import inverse
 from jaxuplift.numerics.linalg import add_ridge, apply, dot, mean, ratio

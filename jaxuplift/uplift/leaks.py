@@ -3,11 +3,10 @@
 import numpy as np
 
 from jaxuplift.data.inputs import inputs, population_columns
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.tables import SeparateLabels
-from jaxuplift.learner.problem import FOLDS
+from jaxuplift.learner.columns import Columns, fit_columns
 from jaxuplift.learner.regression import Effort, regress
-from jaxuplift.learner.scaling import Columns, fit_columns
 from jaxuplift.lever.fixed_effects import fixed_effects
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.values import Values, as_columns

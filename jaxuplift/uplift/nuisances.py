@@ -10,13 +10,12 @@ from jax import Array
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs, placed, population_columns
 from jaxuplift.data.labels import positions
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import for_each_table, per_treatment
 from jaxuplift.data.tables import RowRates, SeparateLabels, Table, check_data
+from jaxuplift.learner.columns import fit_columns
 from jaxuplift.learner.foreign import cross_predict, is_classifier, is_estimator
-from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.lever.fixed_effects import fixed_effects
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, normalised

@@ -10,11 +10,11 @@ import dataclasses
 import numpy as np
 
 from jaxuplift.data.inputs import inputs
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.tables import RowRates, SeparateLabels
-from jaxuplift.learner.problem import CAPACITY, FOLDS
+from jaxuplift.learner.columns import Columns
+from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, held_out, regress, shifted
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.centring import Lever, lever_of
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects

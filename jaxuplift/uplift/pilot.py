@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from jaxuplift.data.status import IDENTIFIED
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.problem import CAPACITY
 from jaxuplift.learner.regression import Effort, Fit, Regression, regress, shifted
 from jaxuplift.learner.rules import RULES
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.lever.first_stage import FirstStageRows
 from jaxuplift.numerics.least_squares import gram_inverse
 from jaxuplift.numerics.linalg import apply, diagonals, dot, mean, ratio

@@ -8,18 +8,18 @@ import numpy as np
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import placed, population_columns, separating_columns
 from jaxuplift.data.rarity import MIN_GROUP, levelled
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.tables import RowRates, SeparateLabels, Table
+from jaxuplift.learner.columns import Columns, columns_of, fit_columns
 from jaxuplift.learner.confounding import NO_CONFOUNDING, Confounding, line_slopes
-from jaxuplift.learner.problem import FOLDS
-from jaxuplift.learner.scaling import Columns, columns_of, fit_columns, linear_scaler
 from jaxuplift.lever.centring import Lever, fit_lever
 from jaxuplift.lever.first_stage import FirstStageRows, first_stage_rows, left_of_own_rate
 from jaxuplift.lever.fixed_effects import FixedEffects, fixed_effects
 from jaxuplift.lever.lines import line_of
 from jaxuplift.lever.strata import Taper, in_levels_with_a_lever, tapered
 from jaxuplift.lever.strength import strength
-from jaxuplift.models.learned import Scaler
+from jaxuplift.minimax.learned import Scaler
+from jaxuplift.minimax.scaling import linear_scaler
 from jaxuplift.numerics.linalg import diagonals, dot, mean, ratio
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.threads import concurrently

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from jaxuplift.data.sampling import FOLDS
 from jaxuplift.learner import large
-from jaxuplift.learner.problem import FOLDS, Problem
+from jaxuplift.learner.columns import fit_columns
+from jaxuplift.learner.problem import Problem
 from jaxuplift.learner.refining import refinable, refined
 from jaxuplift.learner.regression import Effort, evaluate, fold_grams, regress
-from jaxuplift.learner.scaling import fit_columns
 from jaxuplift.numerics.groups import ranking
 from tests.helpers import relative
 

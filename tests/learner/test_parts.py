@@ -2,15 +2,17 @@ import jax
 import numpy as np
 import pytest
 
+from jaxuplift.data.sampling import FOLDS
 from jaxuplift.learner.candidates import CANDIDATES, fit_candidates, stack_candidates
+from jaxuplift.learner.columns import Columns, scaled
 from jaxuplift.learner.kernel import evidence_gradient, fit_kernel
 from jaxuplift.learner.noise import clipped, debias_winsorized, excess_sums, winsorize
-from jaxuplift.learner.problem import FOLDS, Problem, sample
+from jaxuplift.learner.problem import Problem, sample
 from jaxuplift.learner.rules import fit_rules
-from jaxuplift.learner.scaling import LIMIT, Columns, fit_scaler, round_width, scaled
 from jaxuplift.learner.shapes import BINS, NOTHING, dictionary
 from jaxuplift.learner.sparsity import sparse_ridges
-from jaxuplift.models.learned import Kernel
+from jaxuplift.minimax.learned import Kernel
+from jaxuplift.minimax.scaling import LIMIT, fit_scaler, round_width
 
 ROWS = 4000
 RNG = np.random.default_rng(0)

@@ -1,8 +1,9 @@
 import numpy as np
 
-from jaxuplift.learner.problem import FOLDS
+from jaxuplift.data.sampling import FOLDS
+from jaxuplift.learner.columns import scaled
 from jaxuplift.learner.regression import Effort, evaluate, regress
-from jaxuplift.learner.scaling import fit_scaler, scaled
+from jaxuplift.minimax.scaling import fit_scaler
 
 ROWS = 6000
 RNG = np.random.default_rng(1)

@@ -1,9 +1,10 @@
 import numpy as np
 import pytest
 
-from jaxuplift.learner.problem import FOLDS, Problem
+from jaxuplift.data.sampling import FOLDS
+from jaxuplift.learner.columns import Columns
+from jaxuplift.learner.problem import Problem
 from jaxuplift.learner.regression import Effort, evaluate, regress
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.learner.screening import WIDE, leading_columns, line_of_all, screened
 
 ROWS, WIDTH = 4000, WIDE + 32

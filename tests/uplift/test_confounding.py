@@ -7,7 +7,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.learner import confounding
-from jaxuplift.learner.scaling import fit_scaler
+from jaxuplift.minimax.scaling import fit_scaler
 from jaxuplift.reading.unloaded import sampling
 from jaxuplift.uplift.sources import residualized_rows
 from tests.helpers import covers, standard_errors_from, unloaded

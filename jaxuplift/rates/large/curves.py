@@ -13,7 +13,8 @@ import numpy as np
 from jaxuplift.data.inputs import counted_by_population, inputs, population_columns
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import RowRates, SeparateLabels, Table
-from jaxuplift.learner.scaling import scaled, widened
+from jaxuplift.learner.columns import scaled
+from jaxuplift.minimax.scaling import with_width
 from jaxuplift.numerics.groups import (
     Tally,
     group_grams,
@@ -132,7 +133,7 @@ def _with_deviations(
 
     curves, phi, label = model.curves, points[:, :features], stand_ins.label
     varies = scaled(curves.scaler, rows.x[:1]).nonlinear
-    free = varies & ~widened(population_columns(rows, layout.populations), len(varies))
+    free = varies & ~with_width(population_columns(rows, layout.populations), len(varies))
     weights, absorbed = weight[:, None] + 0 * label, layout.absorbed()
     found, departure, leverage = fit_all_deviations(
         curves.design, phi, free, stand_ins, label, weights, layout.populations, False, absorbed

@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Batch, Stream
-from jaxuplift.data.sampling import folds
+from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.learner.columns import scaled
 from jaxuplift.learner.large import Sums, structure_of
-from jaxuplift.learner.problem import FOLDS, Problem
+from jaxuplift.learner.problem import Problem
 from jaxuplift.learner.regression import out_of_fold
-from jaxuplift.learner.scaling import scaled
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import diagonals, ratio
 from jaxuplift.numerics.values import Values, pick, stack

@@ -16,9 +16,9 @@ import numpy as np
 from jaxuplift.data.large import Batch, PlaceMeans, Stream
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.learner import large as learner
+from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.problem import Problem
 from jaxuplift.learner.regression import shifted
-from jaxuplift.learner.scaling import Columns
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.values import Values, pick, stack

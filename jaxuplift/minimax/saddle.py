@@ -13,11 +13,11 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.data.tables import TABLES
+from jaxuplift.minimax.moments import Moments
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import add_ridge, dot, ratio
 from jaxuplift.numerics.solvers import cholesky, solve_normal, unwhiten, whiten
 from jaxuplift.numerics.tracing import is_traced
-from jaxuplift.paper.moments import Moments
 
 _EVEN = 1e3  # features further apart in size lose digits in the solve that a grid shares
 _PIVOT = 16  # roundings of its diagonal entry, below which a pivot is noise

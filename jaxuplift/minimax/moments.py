@@ -15,8 +15,16 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.large import Batch, Data, LargeData
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import SeparateLabels, Table
-from jaxuplift.models.bases import Basis, as_pytree, basis_size, concatenate
-from jaxuplift.models.learned import PerTreatment
+from jaxuplift.minimax.bases import Basis, as_pytree, basis_size, concatenate
+from jaxuplift.minimax.labels import (
+    Labelled,
+    Layout,
+    labelled_tables,
+    population_scale,
+    residualized,
+    with_labels,
+)
+from jaxuplift.minimax.learned import PerTreatment
 from jaxuplift.numerics.blocks import gathered, round_size, sum_groups, unsharded
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import gram, ratio
@@ -24,14 +32,6 @@ from jaxuplift.numerics.settings import own_settings
 from jaxuplift.numerics.threads import concurrent_map, most_programs
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import Values, length, pick
-from jaxuplift.paper.signals import (
-    Layout,
-    Signals,
-    population_scale,
-    residualized,
-    signals,
-    sources,
-)
 
 MAX_SUMS = 2**27  # numbers in the sums of all populations
 _PADDED_NUMBERS = 2**19  # in x: a larger table is not worth copying to share its program
@@ -152,7 +152,7 @@ def moments(data: Data, basis: Basis, critic: Basis | None = None) -> Moments:
     """
     if isinstance(data, LargeData):
         return _of_all_rows(data, basis, critic)
-    rows, layout = sources(data)
+    rows, layout = labelled_tables(data)
     rows = {
         name: pad(s, round_size(len(s.x))) if s.x.size < _PADDED_NUMBERS else s
         for name, s in rows.items()
@@ -169,7 +169,7 @@ def _of_all_rows(data: LargeData, basis: Basis, critic: Basis | None) -> Moments
     bases = found.basis, found.critic
 
     def of_batch(batch: Batch) -> dict[str, Sums]:
-        rows, layout = sources(batch.data)
+        rows, layout = labelled_tables(batch.data)
         rows = {name: pad(own, round_size(len(batch.place))) for name, own in rows.items()}
         sums = moments_of(batch.data, rows, layout, *bases).sums
         return jax.tree.map(lambda part: np.asarray(part, float), sums)
@@ -219,9 +219,9 @@ def _spans(rows: int, layout: Layout) -> list[Span]:
 
 @compiled("name", "layout", "size")
 def _span_sums(
-    name: str, source: Table, layout: Layout, basis: Basis, critic: Any, start: int, size: int
+    name: str, table: Table, layout: Layout, basis: Basis, critic: Any, start: int, size: int
 ) -> Sums:
-    return table_sums(name, source, layout, basis, critic, span=Span(start, size))
+    return table_sums(name, table, layout, basis, critic, span=Span(start, size))
 
 
 @compiled()
@@ -230,7 +230,7 @@ def _totals(parts: dict[str, list[Sums]]) -> tuple[dict[str, Sums], dict[str, Su
     return sums, optax.tree.zeros_like(sums)
 
 
-def _within(rows: Signals, span: Span) -> Signals:
+def _within(rows: Labelled, span: Span) -> Labelled:
     """The last span steps back to end at the last row, and gives no weight to rows before it."""
     if span.size == len(rows.x):
         return rows
@@ -242,7 +242,7 @@ def _within(rows: Signals, span: Span) -> Signals:
 
 def table_sums(
     name: str,
-    source: Table,
+    table: Table,
     layout: Layout,
     basis: Basis,
     critic: Basis | None,
@@ -251,8 +251,8 @@ def table_sums(
     span: Span | None = None,
 ) -> Sums:
     """One table's sums. With `part`, such as each row's fold, they gain a leading axis for it."""
-    source = unsharded(source)
-    rows = signals(name, source, layout)
+    table = unsharded(table)
+    rows = with_labels(name, table, layout)
     x, label, group, weight, mass, noise = rows if span is None else _within(rows, span)
     groups, axes, labels = layout.groups * parts, label.shape[1:], label[0].size
     group = group if part is None else layout.groups * part + group
@@ -291,7 +291,7 @@ def table_sums(
         both = jax.tree.map(lambda s: s[::2] + s[1::2], sums)
         return both._replace(cross=sums.gram[::2] - sums.gram[1::2])
 
-    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or source.residualized)
+    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or table.residualized)
     if name == "treatments" and critic is None and is_raw_flag:
         sums = lax.cond(_fixed_signs(label) > 0, by_sign, general)
     else:

@@ -9,7 +9,7 @@ from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.values import Values, as_columns
 
 
-class Signals(NamedTuple):
+class Labelled(NamedTuple):
     """One table's rows as the objective sees them."""
 
     x: Values
@@ -31,12 +31,12 @@ def on_lever(data: SeparateLabels) -> bool:
     return data.outcomes is not None and data.outcomes.levers is not None
 
 
-def sources(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
+def labelled_tables(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
     """The rows that give each table's moments. On the lever, the outcome rows give both."""
     check_data(data)
     doses = data.encoding.kind == "doses"
     if on_lever(data):
-        outcomes = _source(data, "outcomes", data.outcome_table())
+        outcomes = _pooled(data, data.outcome_table())
         return dict.fromkeys(TABLES, outcomes), Layout(1, doses)
     if data.encoding.strata:
         raise ValueError("Raw labels compare populations across strata. Call residualize first.")
@@ -47,11 +47,11 @@ def sources(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
             "Raw labels need treatment rows with every feature. For fitted rates or "
             "extra_features, call residualize first."
         )
-    found = {name: _source(data, name, table) for name, table in data.tables().items()}
+    found = {name: _pooled(data, table) for name, table in data.tables().items()}
     return found, Layout(len(data.encoding.populations), doses)
 
 
-def _source(data: SeparateLabels, name: str, table: Table) -> Table:
+def _pooled(data: SeparateLabels, table: Table) -> Table:
     return table._replace(x=data.encoding.pooled(table.x))
 
 
@@ -62,7 +62,7 @@ def residualized(data: SeparateLabels) -> tuple[str, ...]:
     return tuple(name for name, table in data.tables().items() if table.residualized)
 
 
-def signals(name: str, table: Table, layout: Layout) -> Signals:
+def with_labels(name: str, table: Table, layout: Layout) -> Labelled:
     is_outcomes = name == "outcomes"
     group = table.population
     weight = table.weight
@@ -71,11 +71,11 @@ def signals(name: str, table: Table, layout: Layout) -> Signals:
         weight, mass = weight * (table.cell >= 0), mass * (table.cell >= 0)
     if table.levers is not None:
         label, group = _lever_label(is_outcomes, table), jnp.zeros_like(group)
-        return Signals(table.x, label, group, weight, mass, jnp.zeros_like(label))
+        return Labelled(table.x, label, group, weight, mass, jnp.zeros_like(label))
     if table.residualized:
         residual, sign, variance = table.residuals()
         label = (1 if is_outcomes else 2) * sign * residual / variance
-        return Signals(table.x, label, group, weight, mass, label**2)
+        return Labelled(table.x, label, group, weight, mass, label**2)
     label = table.label if is_outcomes else 2 * table.label - 1
     columns = as_columns(label)
     if table.noise is not None:
@@ -86,7 +86,7 @@ def signals(name: str, table: Table, layout: Layout) -> Signals:
         noise = (columns - mean(columns, mass)[None]) ** 2
     if layout.groups == 2:
         label = (table.sign[:, None] * columns).reshape(label.shape)
-    return Signals(table.x, label, group, weight, mass, noise.reshape(label.shape))
+    return Labelled(table.x, label, group, weight, mass, noise.reshape(label.shape))
 
 
 def _lever_label(is_outcomes: bool, table: Table) -> Values:

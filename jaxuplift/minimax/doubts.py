@@ -7,8 +7,8 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.data.status import IDENTIFIED, is_identified, warn
+from jaxuplift.minimax.moments import Moments
 from jaxuplift.numerics.linalg import normalised, or_one, ratio
-from jaxuplift.paper.moments import Moments
 
 _RESOLVED = 1e-5  # of the largest eigenvalue: float32 leaves a smaller direction to rounding
 _MUCH_SHRINKAGE = 0.25

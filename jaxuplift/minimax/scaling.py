@@ -1,16 +1,11 @@
 """A monotone map that puts every column on one scale, whatever its unit, offset or tails."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 import numpy as np
 
 from jaxuplift.data.sampling import sample_rows
-from jaxuplift.models.learned import Scaler
-from jaxuplift.numerics.compiling import compiled
+from jaxuplift.minimax.learned import Scaler
 from jaxuplift.numerics.linalg import mean, ratio
-from jaxuplift.numerics.parameters import Parameters
-from jaxuplift.numerics.passes import map_blocks
 from jaxuplift.numerics.values import Values, each, interpolated, is_needed, normal_quantile, xp
 
 SAMPLE = 2048  # rows: enough to place the outer knots
@@ -23,25 +18,13 @@ _BEYOND = 1.5  # times the last segment: in a normal column, about where the sam
 _NARROWEST = 8  # columns: fewer would save little arithmetic, and compile more programs
 
 
-class Columns(NamedTuple):
-    """A table as the learner sees it: scaled, and widened with zeros to a round width."""
-
-    z: Values
-    nonlinear: Values  # whether each column may enter other than linearly
-
-    def only(self, kept: Values) -> "Columns":
-        """The table with every other column set to 0."""
-        kept = widened(kept, self.z.shape[1])
-        return Columns(self.z * kept[None], self.nonlinear & kept)
-
-
 def round_width(columns: int) -> int:
     """8, 16, 24, 32, 48, 64, 96 and so on, so that similar tables share compiled code."""
     step = max(_NARROWEST, 2 ** max(columns.bit_length() - 2, 0))
     return max(-(-columns // step), 1) * step
 
 
-def widened(array: Values, width: int) -> Values:
+def with_width(array: Values, width: int) -> Values:
     missing = width - array.shape[-1]
     return xp.pad(array, [(0, 0)] * (array.ndim - 1) + [(0, missing)]) if missing else array
 
@@ -68,7 +51,7 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     if group_size > 1:
         parts = _extended(*parts)
     width, dtype = round_width(x.shape[1]), jnp.result_type(float)
-    return Scaler(*(widened(part, width).astype(dtype) for part in parts))
+    return Scaler(*(with_width(part, width).astype(dtype) for part in parts))
 
 
 def _with_unseen_flags(
@@ -96,29 +79,10 @@ def _extended(knots: Values, values: Values) -> tuple[Values, Values]:
     return knots, xp.clip(values, -LIMIT, LIMIT)
 
 
-def fit_columns(
-    x: Values,
-    weight: Values,
-    linear: Values,
-    group_size: int = 1,
-    parameters: Parameters | None = None,
-) -> tuple[Scaler, Columns]:
-    """The scaler and the scaled table."""
-    scaler = (parameters or Parameters()).overall(
-        "scaler", lambda: linear_scaler(x, weight, linear, group_size)
-    )
-    return scaler, columns_of(scaler, x, linear)
-
-
 def linear_scaler(x: Values, weight: Values, linear: Values, group_size: int) -> Scaler:
     """`fit_scaler`, but the `linear` columns enter raw, and not as normal scores."""
     scaler = fit_scaler(x, weight, group_size)
     return _only_standardising(scaler, linear, x, weight) if is_needed(linear) else scaler
-
-
-def columns_of(scaler: Scaler, x: Values, linear: Values) -> Columns:
-    z, varies = scaled(scaler, x)
-    return Columns(z, varies & ~widened(linear, z.shape[1]))
 
 
 def _only_standardising(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
@@ -137,7 +101,7 @@ def _only_standardising(scaler: Scaler, chosen: Values, x: Values, weight: Value
     width = scaler.knots.shape[1]
     return Scaler(
         *(
-            xp.where(widened(chosen, width)[None], widened(new, width).astype(old.dtype), old)
+            xp.where(with_width(chosen, width)[None], with_width(new, width).astype(old.dtype), old)
             for new, old in zip(linear, scaler, strict=True)
         )
     )
@@ -165,13 +129,3 @@ def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values
     spread = xp.where(knots[-1:] > knots[:1], spread, 0)
     square = ratio(z - centre, spread) ** 2
     return ratio(values - centre, spread), xp.mean(square**2, axis=0)
-
-
-def scaled(scaler: Scaler, x: Values) -> Columns:
-    z = map_blocks(_scale, scaler, widened(x, scaler.knots.shape[1]))
-    return Columns(z, xp.asarray(scaler.values[-1]) > xp.asarray(scaler.values[0]))
-
-
-@compiled()
-def _scale(scaler: Scaler, x: Values) -> Values:
-    return scaler(x)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.estimators.networks import Network
-from jaxuplift.estimators.updates import Apply, output
-from jaxuplift.models.bases import as_pytree
+from jaxuplift.minimax.bases import as_pytree
+from jaxuplift.minimax.networks import Network
+from jaxuplift.minimax.updates import Apply, output
 
 _KEYWORDS = ("key", "rngs")  # by which Equinox and Flax take a key
 _LIBRARIES = ("flax", "equinox")

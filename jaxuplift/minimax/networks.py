@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxuplift.estimators.updates import Apply
-from jaxuplift.models.bases import Basis
-from jaxuplift.models.learned import Scaler
+from jaxuplift.minimax.bases import Basis
+from jaxuplift.minimax.learned import Scaler
+from jaxuplift.minimax.updates import Apply
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.values import as_columns
 

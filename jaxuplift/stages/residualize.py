@@ -1,6 +1,7 @@
-"""Residual labels and the policy gap for the paper's own case: two populations and one treatment.
+"""Residual labels for the paper's estimators.
 
-Unlike the lever, these need only one table at a time, which `summarize` and streams rely on.
+With two populations and one treatment, each table is residualized on its own, which `summarize`
+and streams rely on. Any other data get the lever of `fit` in place of the population's sign.
 """
 
 import dataclasses
@@ -12,26 +13,63 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.rarity import MIN_GROUP
-from jaxuplift.data.sampling import folds, seed_of
+from jaxuplift.data.sampling import FOLDS, folds, seed_of
 from jaxuplift.data.status import Status
-from jaxuplift.data.tables import SeparateLabels, Table, check_complete
-from jaxuplift.learner.problem import FOLDS
+from jaxuplift.data.tables import LeverLabels, SeparateLabels, Table, check_complete
+from jaxuplift.learner.columns import Columns, scaled
 from jaxuplift.learner.regression import Effort, regress
-from jaxuplift.learner.scaling import Columns, fit_scaler, scaled
-from jaxuplift.models.learned import Features, Scaler
-from jaxuplift.models.model import Model, check_model, predict_rows
-from jaxuplift.numerics.linalg import mean
+from jaxuplift.minimax.learned import Features, Scaler
+from jaxuplift.minimax.loss import LossRows
+from jaxuplift.minimax.model import Model, check_model, predict_rows
+from jaxuplift.minimax.scaling import fit_scaler
+from jaxuplift.numerics.least_squares import eigenpairs
+from jaxuplift.numerics.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import Values, local, xp
-from jaxuplift.paper.loss import LossRows
 from jaxuplift.uplift.baseline import fit_baseline
+from jaxuplift.uplift.doubts import warn_of_doubts
 from jaxuplift.uplift.leaks import refuse_leak
-from jaxuplift.uplift.rows import FEWEST_ROWS
-from jaxuplift.uplift.sources import refuse_gradient
+from jaxuplift.uplift.rows import FEWEST_ROWS, ResidualizedRows
+from jaxuplift.uplift.sources import refuse_gradient, residualized_rows
 
+_LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 _SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
 _GAP_EFFORT = Effort(kernel_steps=6, max_rules=6)
 _LEAST_SHARE = 0.1  # of a population's overall share: keeps v(x) away from zero
+
+
+def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
+    """Replace the paper's labels by residual ones, which carry far less noise.
+
+    Each table is regressed on x alone, out of fold. With ỹ, t̃ and s̃ the residuals of the labels and
+    of the population's sign, and v(x) the variance of that sign,
+
+        z = s̃·ỹ / v(x),    w = 2·s̃·t̃ / v(x).
+
+    The result is accepted wherever data is, and with two populations it may hold just one table.
+    With more populations or treatments, cells or fitted rates, the lever takes the place of s̃/v.
+
+    >>> ju.residualize(key, data).outcomes.residualized
+    True
+    """
+    check_complete(data, FEWEST_ROWS)
+    if data.is_papers_case:
+        return with_residual_labels(key, data)
+    rows = residualized_rows(key, data)
+    if not is_transformed((key, data)):
+        warn_of_doubts(rows, data)
+    return dataclasses.replace(_on_lever(rows, data), fitted=data.fitted)
+
+
+def _on_lever(rows: ResidualizedRows, data: SeparateLabels) -> SeparateLabels:
+    lever = rows.lever.value
+    scale = ratio(1.0, xp.sqrt(mean(lever**2, rows.weight)))[None]
+    values, vectors = eigenpairs(gram(lever * scale, normalised(rows.weight), lever * scale))
+    sizes = xp.sqrt(xp.where(values > _LEAST_LEVER * values[-1], values, 0))
+    whitened = rows.corrected().along((dot(ratio(vectors, sizes[None]), vectors.T) * scale)[None])
+    levers = LeverLabels(*map(checks.on_device, (lever, whitened.lever, whitened.response())))
+    baseline = checks.on_device(local(data.outcome_table().label) - rows.label)
+    return data.with_fields("outcomes", mean=baseline, levers=levers)
 
 
 def _with_residuals(

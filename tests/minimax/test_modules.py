@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.estimators.modules import as_player, in_training
+from jaxuplift.minimax.modules import as_player, in_training
 from tests.helpers import rmse
 
 

@@ -8,26 +8,24 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
-from jaxuplift.data.sampling import folds, seed_of
+from jaxuplift.data.sampling import FOLDS, folds, seed_of
 from jaxuplift.data.status import Status
-from jaxuplift.data.tables import SeparateLabels, Table, check_complete
-from jaxuplift.estimators.closed_form import linear_model
-from jaxuplift.estimators.moment_checks import warn_if_tables_differ
-from jaxuplift.learner.problem import FOLDS
-from jaxuplift.models.bases import Basis, has_bandwidth, widened
-from jaxuplift.models.model import Model
+from jaxuplift.data.tables import SeparateLabels, Table
+from jaxuplift.minimax.bases import Basis, has_bandwidth, widened
+from jaxuplift.minimax.closed_form import linear_model
+from jaxuplift.minimax.doubts import warn_if_tables_differ
+from jaxuplift.minimax.labels import Layout, labelled_tables, on_lever, residualized
+from jaxuplift.minimax.loss import LossRows
+from jaxuplift.minimax.model import Model
+from jaxuplift.minimax.moments import Moments, Sums, table_sums
+from jaxuplift.minimax.saddle import Saddle, solve_unchecked
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.tracing import is_transformed
-from jaxuplift.numerics.values import Values, local
-from jaxuplift.paper.loss import LossRows
-from jaxuplift.paper.moments import Moments, Sums, as_bases, table_sums
-from jaxuplift.paper.residuals import residualize
-from jaxuplift.paper.saddle import Saddle, solve_unchecked
-from jaxuplift.paper.signals import Layout, on_lever, residualized, sources
-from jaxuplift.paper.two_populations import fit_gap, gap_loss_rows
+from jaxuplift.numerics.values import Values
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
 _RIDGE_F = tuple(np.logspace(-6, 0, 13))
@@ -48,31 +46,44 @@ class Sweep(NamedTuple):
     ridge_g: Array
 
 
-def sweep(
+def penalty_grids(ridge_f: ArrayLike | None, ridge_g: ArrayLike | None) -> tuple[Array, Array]:
+    """The user's grids, checked, or else the default ones."""
+    return _grid(ridge_f, _RIDGE_F, "ridge_f"), _grid(ridge_g, _RIDGE_G, "ridge_g")
+
+
+def scale_grid(scales: ArrayLike | None, basis: Basis, critic: Basis | None) -> Array:
+    """The factors on the bandwidths. Bases that have none get the single factor 1."""
+    parts = jax.tree.leaves((basis, critic), is_leaf=has_bandwidth)
+    is_tunable = any(map(has_bandwidth, parts))
+    if scales is not None and not is_tunable:
+        raise ValueError("scales needs a Gaussian or Fourier basis, which has a bandwidth.")
+    grid = _grid(scales, _SCALES if is_tunable else (1.0,), "scales")
+    checks.within(grid, 0, np.inf, "scales")
+    return grid
+
+
+def fold_moments(
     key: Array,
     data: SeparateLabels,
     basis: Basis,
-    *,
-    critic: Basis | None = None,
-    scales: Any = None,
-    ridge_f: Any = None,
-    ridge_g: Any = None,
-) -> Sweep:
-    """Choose the bandwidth and both penalties of `fit_minimax` by four-fold cross-validation.
+    critic: Basis | None,
+    scales: Array,
+    scored: LossRows | None,
+) -> Moments:
+    """Moments whose sums have two leading axes, for the scale and the fold.
 
-    `scales` multiply every bandwidth in the basis and the critic. Each grid has a default. The
-    candidates are fitted to the labels as given, so `residualize` first. They are scored on
-    held-out outcome rows by the loss of `held_out_loss`.
-
-    >>> result = ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data))
-    >>> result.loss.shape
-    (7, 13, 3)
+    Args:
+        scored: the outcome rows with their lever, by which `select` will judge each candidate.
+            None if the data hold only the treatments.
     """
-    check_complete(data)
-    outcomes = data.outcome_table()
-    grids = _grid(ridge_f, _RIDGE_F, "ridge_f"), _grid(ridge_g, _RIDGE_G, "ridge_g")
-    gap = fit_gap(key, data) if outcomes.gap is None and data.is_papers_case else None
-    return _selected(summarize(key, data, basis, gap=gap, critic=critic, scales=scales), *grids)
+    tables, layout = labelled_tables(data)
+    sums = {}
+    for name, table in tables.items():
+        fold = folds(seed_of(key), data, "outcomes" if on_lever(data) else name, FOLDS)
+        losses = scored if name == "outcomes" else None
+        sums[name] = _fold_sums(name, table, layout, losses, fold, basis, critic, scales)
+    no_errors = optax.tree.zeros_like(sums)
+    return Moments(sums, no_errors, basis, critic, data.encoding, residualized(data), scales)
 
 
 def _grid(values: Any, default: tuple[float, ...], name: str) -> Array:
@@ -84,57 +95,10 @@ def _grid(values: Any, default: tuple[float, ...], name: str) -> Array:
     return checks.non_negative(grid, name)
 
 
-def summarize(
-    key: Array,
-    data: SeparateLabels,
-    basis: Basis,
-    *,
-    gap: Model | None = None,
-    critic: Basis | None = None,
-    scales: Any = None,
-) -> Moments:
-    """The first half of `sweep`: moments for each scale and fold, of one table or both.
-
-    With two populations, the outcome table needs `gap`, the treatment table's `fit_gap`. With
-    more, it needs a treatment side, such as fitted rates. Summaries can be saved and merged like
-    any moments, and `select` finishes the sweep.
-
-    >>> summary = ju.summarize(key, data, ju.LinearBasis(), gap=ju.fit_gap(key, data))
-    >>> ju.select(summary).model.alpha.shape
-    (5,)
-    """
-    check_complete(data, FOLDS)
-    if data.has_cells and not on_lever(data):
-        raise ValueError("Cells cannot be cut into folds. Call residualize first.")
-    basis, critic = as_bases(basis, critic)
-    tunable = any(map(has_bandwidth, jax.tree.leaves((basis, critic), is_leaf=has_bandwidth)))
-    if scales is not None and not tunable:
-        raise ValueError("scales needs a Gaussian or Fourier basis, which has a bandwidth.")
-    scales = _grid(scales, _SCALES if tunable else (1.0,), "scales")
-    checks.within(scales, 0, np.inf, "scales")
-    (rows, layout), sums = sources(data), {}
-    for name, source in rows.items():
-        scored = _loss_rows(key, data, gap) if name == "outcomes" else None
-        fold = folds(seed_of(key), data, "outcomes" if on_lever(data) else name, FOLDS)
-        sums[name] = _fold_sums(name, source, layout, scored, fold, basis, critic, scales)
-    zeros = optax.tree.zeros_like(sums)
-    return Moments(sums, zeros, basis, critic, data.encoding, residualized(data), scales)
-
-
-def _loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
-    if data.is_papers_case:
-        return gap_loss_rows(key, data, gap)
-    found = data if on_lever(data) else residualize(key, data)
-    table = local(found.outcome_table())
-    assert table.levers is not None
-    assert table.mean is not None
-    return LossRows(table.x, table.label - table.mean, table.levers.lever, table.mass)
-
-
 @compiled("name", "layout")
 def _fold_sums(
     name: str,
-    source: Table,
+    table: Table,
     layout: Layout,
     scored: LossRows | None,
     fold: Values,
@@ -144,7 +108,7 @@ def _fold_sums(
 ) -> Sums:
     def at_scale(scale: Array) -> Sums:
         phi = widened(basis, scale)
-        sums = table_sums(name, source, layout, phi, critic and widened(critic, scale), fold, FOLDS)
+        sums = table_sums(name, table, layout, phi, critic and widened(critic, scale), fold, FOLDS)
         return sums if scored is None else sums._replace(loss=scored.sums(phi, fold, FOLDS))
 
     return lax.map(at_scale, scales)
@@ -161,13 +125,13 @@ def select(summary: Moments, ridge_f: Any = None, ridge_g: Any = None) -> Sweep:
     """
     if not isinstance(summary, Moments) or summary.scales is None:
         raise ValueError("select takes the result of summarize, or a merge of several.")
-    grids = _grid(ridge_f, _RIDGE_F, "ridge_f"), _grid(ridge_g, _RIDGE_G, "ridge_g")
-    return _selected(summary, *grids, compare_tables=True)
+    return best_of(summary, *penalty_grids(ridge_f, ridge_g), compare_tables=True)
 
 
-def _selected(
+def best_of(
     summary: Moments, ridge_f: Array, ridge_g: Array, compare_tables: bool = False
 ) -> Sweep:
+    """The candidate with the least held-out loss, refitted on all folds."""
     assert summary.scales is not None
     loss, best, pooled, saddle = _select(summary, ridge_f, ridge_g)
     model = linear_model(pooled, saddle)

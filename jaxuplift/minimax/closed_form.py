@@ -9,14 +9,14 @@ from jax.typing import ArrayLike
 from jaxuplift.data import checks
 from jaxuplift.data.large import Data, LargeData
 from jaxuplift.data.status import raise_on_failure
-from jaxuplift.estimators.constrained import solve_within
-from jaxuplift.estimators.moment_checks import warn_if_tables_differ, warn_of_moments
-from jaxuplift.models.bases import Basis
-from jaxuplift.models.model import Model
+from jaxuplift.minimax.bases import Basis
+from jaxuplift.minimax.constrained import solve_within
+from jaxuplift.minimax.doubts import warn_if_tables_differ, warn_of_moments
+from jaxuplift.minimax.labels import labelled_tables
+from jaxuplift.minimax.model import Model
+from jaxuplift.minimax.moments import Moments, moments
+from jaxuplift.minimax.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
 from jaxuplift.numerics.tracing import is_traced, is_transformed
-from jaxuplift.paper.moments import Moments, moments
-from jaxuplift.paper.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
-from jaxuplift.paper.signals import sources
 
 
 def fit_minimax(
@@ -59,7 +59,7 @@ def fit_minimax(
         return linear_model(reduced, *solve_with_shrinkage(reduced, ridge_f, ridge_g))
     if len(data.encoding.treatments) > 1:
         raise ValueError("bounds takes one treatment.")
-    x = jnp.concatenate([source.x for source in sources(data)[0].values()])
+    x = jnp.concatenate([table.x for table in labelled_tables(data)[0].values()])
     saddle = solve_within(bare(reduced), reduced.basis, x, ridge_f, ridge_g, *_checked(bounds))
     return linear_model(reduced, saddle)
 

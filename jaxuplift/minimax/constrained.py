@@ -12,13 +12,13 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxuplift.data.status import Status, status_unless
-from jaxuplift.models.bases import Basis
+from jaxuplift.minimax.bases import Basis
+from jaxuplift.minimax.moments import Moments
+from jaxuplift.minimax.saddle import Saddle, eliminate_critic
 from jaxuplift.numerics.blocks import map_rows, sum_groups
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import add_ridge, dot, gram
 from jaxuplift.numerics.solvers import cholesky, unwhiten, whiten, whitener
-from jaxuplift.paper.moments import Moments
-from jaxuplift.paper.saddle import Saddle, eliminate_critic
 
 _MOST_STEPS = 400
 _ROUNDINGS = 500  # the tolerance on f, in roundings of its size: what a pass over the rows reaches

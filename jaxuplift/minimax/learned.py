@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxuplift.models.bases import expanded_gaussian
+from jaxuplift.minimax.bases import expanded_gaussian
 from jaxuplift.numerics.linalg import dot, ratio
 from jaxuplift.numerics.values import Values
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
-from jaxuplift.models.bases import Basis, as_pytree, basis_size
+from jaxuplift.minimax.bases import Basis, as_pytree, basis_size
 from jaxuplift.numerics.blocks import sum_groups
 from jaxuplift.numerics.linalg import dot
 

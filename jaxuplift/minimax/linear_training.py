@@ -11,13 +11,13 @@ import optax
 from jax import Array, lax
 
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
-from jaxuplift.estimators.closed_form import linear_model
-from jaxuplift.estimators.updates import SaddleState, saddle_updates
-from jaxuplift.models.model import History, Model
+from jaxuplift.minimax.closed_form import linear_model
+from jaxuplift.minimax.model import History, Model
+from jaxuplift.minimax.moments import Moments
+from jaxuplift.minimax.saddle import check_solvable, eliminate_critic
+from jaxuplift.minimax.updates import SaddleState, saddle_updates
 from jaxuplift.numerics.linalg import add_ridge, dot
 from jaxuplift.numerics.solvers import cholesky, whiten, whitener
-from jaxuplift.paper.moments import Moments
-from jaxuplift.paper.saddle import check_solvable, eliminate_critic
 
 _CHECK_EVERY = 10
 _TOLERANCE = 1e-5  # of the whitened gradient: about what float32 can reach

@@ -10,16 +10,22 @@ import optax
 from jax import Array
 
 from jaxuplift.data.tables import TABLES, SeparateLabels
+from jaxuplift.minimax.labels import (
+    labelled_tables,
+    on_lever,
+    population_scale,
+    residualized,
+    with_labels,
+)
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.values import Values, as_columns
-from jaxuplift.paper.signals import on_lever, population_scale, residualized, signals, sources
 
 Apply = Any  # a callable pytree from parameters and rows to a value per row and treatment
 
 
 class Rows(NamedTuple):
     x: Values
-    label: Values  # z or w, with the axes of `Signals.label`
+    label: Values  # z or w, with the axes of `Labelled.label`
     r: Array  # the weight of Appendix I, whose mean is 1
 
 
@@ -45,11 +51,11 @@ def batch(data: SeparateLabels) -> Batch:
     >>> ju.batch(data).sample(key, 256).outcomes.x.shape
     (256, 5)
     """
-    found, layout = sources(data)
+    found, layout = labelled_tables(data)
     check_batchable(data)
 
     def rows(name: str) -> Rows:
-        x, label, group, weight, mass, _ = signals(name, found[name], layout)
+        x, label, group, weight, mass, _ = with_labels(name, found[name], layout)
         scale = population_scale(
             jax.ops.segment_sum(weight, group, layout.groups), name in residualized(data)
         )

@@ -12,14 +12,15 @@ from jaxuplift.data.large import Data, sample_of, stream_of
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import per_table
 from jaxuplift.data.tables import SeparateLabels, check_complete
-from jaxuplift.learner.scaling import fit_scaler, scaled
+from jaxuplift.learner.columns import scaled
+from jaxuplift.learner.density_ratio import density_ratio
+from jaxuplift.minimax.labels import residualized
+from jaxuplift.minimax.scaling import fit_scaler
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import normalised, ratio
 from jaxuplift.numerics.tracing import host_only, is_transformed
 from jaxuplift.numerics.values import Values, each, local, needed, put, xp
-from jaxuplift.paper.ratios import density_ratio
-from jaxuplift.paper.residuals import residualize
-from jaxuplift.paper.signals import residualized
+from jaxuplift.stages.residualize import residualize
 
 POOR_OVERLAP = 0.2  # the part of a sample's effective size that survives its density ratios
 # Each of so many largest populations gets a ratio of its own, if it has the rows. The rest of a

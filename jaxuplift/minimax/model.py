@@ -14,7 +14,7 @@ from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.printing import gap_line, number
 from jaxuplift.data.status import Status, raise_on_failure, warn
 from jaxuplift.engines.choice import lazily, lazy_table
-from jaxuplift.models.bases import Basis
+from jaxuplift.minimax.bases import Basis
 from jaxuplift.numerics.blocks import map_rows
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot

@@ -1,1 +1,0 @@
-"""The estimators that solve the paper's objective."""

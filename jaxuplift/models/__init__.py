@@ -1,1 +1,0 @@
-"""Bases, and the model that every estimator returns."""

@@ -1,1 +1,0 @@
-"""The paper's labels, weights, moments and saddle point."""
