@@ -10,13 +10,13 @@ from jaxuplift.data.estimate import Results, ratio_estimate
 from jaxuplift.data.inputs import inputs, placed, population_columns
 from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import mean, normalised, ratio
 from jaxuplift.numerics.values import Values
 from jaxuplift.panels.comparison import without_effects
 from jaxuplift.rates.support import FEW_POPULATIONS
 from jaxuplift.uplift.adjusting import plain_effects
 
-_ROUNDING = 1e-10  # of a variance: all that strata leave of a column that describes them
 FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
 
 
@@ -50,7 +50,7 @@ def _sample_moments(rows: Table, x: Values, encoding: Encoding) -> tuple[Values,
     between: Values | float = 0.0  # the variance of a column that describes whole strata
     if strata.codes:
         within, centre = strata.residuals(x), mean(x, rows.weight)
-        varies = mean(within**2, rows.weight) > _ROUNDING * mean(x**2, rows.weight)
+        varies = mean(within**2, rows.weight) > ROUNDING**2 * mean(x**2, rows.weight)
         between = (~varies * mean((x - centre) ** 2, rows.weight))[None]
         x = centre + varies * within
     size, first, second = (
@@ -80,7 +80,7 @@ def against_the_lever(scores: Scores, level: float) -> list[Results]:
         centred = values - mean(values.astype(float), weight)
         left = within(centred)
         variance = mean(left**2, weight)
-        return ratio(left, np.sqrt(variance * (variance > _ROUNDING * mean(centred**2, weight))))
+        return ratio(left, np.sqrt(variance * (variance > ROUNDING**2 * mean(centred**2, weight))))
 
     # Many populations differ a little by chance, even when their rates are drawn at random.
     is_many = len(data.encoding.populations) > FEW_POPULATIONS or rows.panel is not None

@@ -25,7 +25,7 @@ from jaxuplift.minimax.model import Model, check_model, encoded_rows, needed_col
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import as_columns
 
-_ROUNDING = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
+_OVERSPEND = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 # Returns within this part of the hurdle are tied. It is a thousand times float32's rounding, which
 # leaves room for sums that cancel, and far below any error of estimation.
 _TIED = 1e-4
@@ -166,7 +166,7 @@ def _within(policy: Policy, offers: _Offers, budget: float, least: float) -> Pol
         -offers.returns.ravel(), return_inverse=True, return_counts=True
     )
     levels, spend = -levels, np.bincount(position, offers.price.ravel())
-    slack = budget * (1 + _ROUNDING) - np.cumsum(spend)
+    slack = budget * (1 + _OVERSPEND) - np.cumsum(spend)
     if not np.any(slack < 0) or levels[first := int(np.argmax(slack < 0))] <= least:
         return policy
     tolerance = _tolerance(policy, levels[first])
@@ -227,7 +227,7 @@ def choose_policy(
     else:
         policy = Policy(uplift, model, 0.0, hurdle=-np.inf, tie=0.0, is_top=True)
         # Each row costs 1, and half a row more keeps rounding from dropping the last.
-        room = _top_count(top_share, top_rows, len(uplift)) / (1 + _ROUNDING) + 0.5
+        room = _top_count(top_share, top_rows, len(uplift)) / (1 + _OVERSPEND) + 0.5
         policy = _within(policy, policy.offers(uplift, costs), room, -np.inf)
     if not is_known.any():
         policy = policy._replace(hurdle=np.inf, tie=0.0)

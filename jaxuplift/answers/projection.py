@@ -14,10 +14,8 @@ from jaxuplift.answers.terms import Term
 from jaxuplift.data import checks
 from jaxuplift.data.estimate import Results, by_treatment
 from jaxuplift.data.large import Data
+from jaxuplift.numerics.least_squares import ROUNDING, principal_axes
 from jaxuplift.numerics.linalg import gram, mean, ratio
-
-_COLLINEAR = 1e-5  # an eigenvalue of the columns' correlations that float32 cannot tell from 0
-_ROUNDING = 1e-9  # of a column's mean square: all the variance that a constant one is left with
 
 
 def linear_projection(
@@ -103,12 +101,12 @@ def _line(sums: np.ndarray, origin: np.ndarray, names: list[str], target: str) -
     means = sums[0, 1:] / sums[0, 0]
     covariance = sums[1:, 1:] / sums[0, 0] - np.outer(means, means)
     variance = np.diag(covariance)[:-1]
-    spread = np.sqrt(variance * (variance > _ROUNDING * np.diag(sums)[1:-1] / sums[0, 0]))
-    sizes, directions = np.linalg.eigh(ratio(covariance[:-1, :-1], np.outer(spread, spread)))
-    if (tied := np.sum(directions[:, sizes < _COLLINEAR] ** 2, axis=1) > 1e-3).any():
+    spread = np.sqrt(variance * (variance > ROUNDING**2 * np.diag(sums)[1:-1] / sums[0, 0]))
+    axes = principal_axes(ratio(covariance[:-1, :-1], np.outer(spread, spread)), ROUNDING)
+    if (tied := np.sum(axes.directions[:, axes.lengths == 0] ** 2, axis=1) > 1e-3).any():
         listed = checks.show(names[i] for i in np.flatnonzero(tied))
         raise ValueError(
             f"Among the {target}, {listed} are constant or collinear. Leave one out of on=."
         )
-    solver = (directions / sizes) @ directions.T / np.outer(spread, spread)
+    solver = np.asarray(axes.inverse()) / np.outer(spread, spread)
     return _Line(origin + means[:-1], solver, means[-1], solver @ covariance[:-1, -1])

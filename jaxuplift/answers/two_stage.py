@@ -16,13 +16,13 @@ from jaxuplift.data.large import Data, sample_of
 from jaxuplift.data.tables import Table
 from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.groups import group_products, group_sums
-from jaxuplift.numerics.linalg import diagonals, gram, mean, or_one, ratio
+from jaxuplift.numerics.least_squares import ROUNDING, principal_axes
+from jaxuplift.numerics.linalg import diagonals, gram, mean, normalised, or_one, ratio
 from jaxuplift.numerics.values import Values
 from jaxuplift.rates.saved import CellRates, PanelRates
 from jaxuplift.uplift.rows import ResidualizedRows
 
 TARGET = "two-stage least squares"
-_ROUNDING = 1e-10  # of a variance: what float32 leaves of a column that others determine
 
 
 class _Regression(NamedTuple):
@@ -47,9 +47,8 @@ def _regression(effects: Factors, x: Values) -> _Regression:
     x = np.asarray(x, float) - mean(np.asarray(x, float), weight)
     x = x / or_one(np.sqrt(mean(x**2, weight)))
     within = effects.residuals(x)
-    values, vectors = np.linalg.eigh(gram(within, weight, within))
-    kept = values > _ROUNDING * weight.sum() * max(x.shape[1], 1)
-    return _Regression(effects, x, within, ratio(vectors, kept * values) @ vectors.T, kept.sum())
+    axes = principal_axes(gram(within, normalised(weight), within))
+    return _Regression(effects, x, within, axes.inverse() / weight.sum(), int(axes.rank()))
 
 
 class _FirstStage(NamedTuple):
@@ -84,7 +83,9 @@ def _from_table(rows: ResidualizedRows, given: Data) -> _FirstStage:
     def error(on_outcomes: Values, uplift: Values) -> tuple[Values | float, Pulls | None]:
         exposure = np.zeros((len(sums), len(uplift)))
         exposure[:count] = group_sums(on_outcomes, rows.fixed.population, count)
-        ridge = _ROUNDING * np.concatenate(full.effects.totals)[:, None]  # the sums need not agree
+        ridge = (
+            ROUNDING**2 * np.concatenate(full.effects.totals)[:, None]
+        )  # the sums need not agree
         on_t = np.sum(full.effects.at_rows(full.effects.solve(exposure, ridge=ridge)), axis=0)
         on_t = weight[:, None] * (on_t - full.within @ (full.solver @ gram(full.x, weight, on_t)))
         if data.has_cells:
@@ -153,7 +154,7 @@ def two_stage(
     size = np.sqrt(mean(np.asarray(first.predicted, float) ** 2, weight))
     d, y = second.residuals(ratio(first.predicted, size)), second.residuals(outcomes.label[:, None])
     matrix = gram(d, weight, d)
-    if np.linalg.eigvalsh(matrix)[0] <= _ROUNDING * weight.sum():
+    if np.linalg.eigvalsh(matrix)[0] <= ROUNDING**2 * weight.sum():
         unknown = ratio_estimate(0, 0, np.zeros((2, 2)), TARGET, level, np.inf)
         return [unknown] * len(size), [0.0] * len(size)
     on_outcomes = np.linalg.solve(matrix, d.T * weight) / size[:, None]

@@ -15,7 +15,9 @@ from jaxuplift.numerics.values import Values, xp
 
 _GRID_STEPS = 6  # the stack is a mean over mixtures, so a coarse grid of them is enough
 _LEAST_VARIANCE = 1e-4  # of the label's, so that an exact fit leaves the softmax finite
-_ROUNDING = 1e-6  # of the diagonal: keeps a matrix definite when rounding outgrows the unit prior
+_LEAST_RIDGE = (
+    1e-6  # of the diagonal: keeps a matrix definite when rounding outgrows the unit prior
+)
 
 
 class Candidate(NamedTuple):
@@ -62,7 +64,9 @@ def fit_candidates(held: Values, kernel: Kernel) -> Values:
         left = train[:, :size, -1] - apply(train[:, :size, :-1], rules)
         if (prior := (size, candidate.sparse)) not in solvers:
             ridge = sparse_ridges(matrix, left, kernel.slopes) if candidate.sparse else 1
-            solvers[prior] = inverse(matrix + as_diagonals(ridge + _ROUNDING * diagonals(matrix)))
+            solvers[prior] = inverse(
+                matrix + as_diagonals(ridge + _LEAST_RIDGE * diagonals(matrix))
+            )
         fits.append(rules + xp.pad(apply(solvers[prior], left), ((0, 0), (0, features - size))))
     return xp.stack(fits, axis=1)
 

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.learner.columns import Columns
-from jaxuplift.numerics.least_squares import gram_inverse
-from jaxuplift.numerics.linalg import dot, effective_size, gram, mean, normalised, ratio
+from jaxuplift.numerics.least_squares import regression_slopes
+from jaxuplift.numerics.linalg import dot, effective_size, mean, normalised, ratio
 from jaxuplift.numerics.values import Values, is_needed, xp
 
 _FEW_COLUMNS = 32  # whose bias is under half a standard error on all but a few hundred rows
@@ -21,7 +21,7 @@ _LARGEST_SCORE = 3.0  # of one column, in standard errors: a few strong ones are
 # Standard errors, by which a sum over the columns must stand out. Chance passes in one table in 15,
 # and then costs only the line's information. What stays under it is a small bias.
 _STANDS_OUT = 2.2
-_ROUNDING = 1e-3  # of a column's spread: all that fixed effects leave of one that they explain
+_ABSORBED = 1e-3  # of a column's spread: all that fixed effects leave of one that they explain
 _FLIPS = 64  # random signs for the rows, which show chance however the columns are correlated
 
 
@@ -96,5 +96,5 @@ def _scores(z: Values, values: Values, signs: Values) -> Values:
 def line_slopes(within: Values, weight: Values, values: Values) -> Values:
     """Columns by values. `within` is what the fixed effects leave of the columns."""
     part = normalised(weight)
-    within = within * (mean(within**2, part) > _ROUNDING**2)[None]
-    return dot(gram_inverse(within, part), gram(within, part, values))
+    within = within * (mean(within**2, part) > _ABSORBED**2)[None]
+    return regression_slopes(within, part, values)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.sampling import sample_rows, thinned
-from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.least_squares import ROUNDING, inverse
 from jaxuplift.numerics.linalg import add_ridge, as_counts, dot, gram, mean
 from jaxuplift.numerics.passes import row_values
 from jaxuplift.numerics.values import Values, iterate, sigmoid, xp
@@ -16,7 +16,6 @@ _BUMP_HEIGHT = 4.0  # gives a bump about the variance of a column
 _LOG_RANGE = (-12.0, 4.0)  # no row may stand for more than some fifty
 _NEWTON_STEPS = 8
 _LEAST_CURVATURE = 0.02  # of the logistic loss, which keeps a step short where samples are apart
-_ROUNDING = 1e-5  # of the diagonal: keeps the Hessian definite in float32
 # The prior precision of the intercept, and at first of the columns, their squares and the bumps.
 _PRECISIONS = np.array([0.1, 10.0, 100.0, 1000.0])
 _PRECISION_RANGE = (0.5, 1e6)
@@ -57,7 +56,7 @@ def density_ratio(z: Values, weight: Values, target: Values, target_weight: Valu
         chance = sigmoid(offset + dot(design, coefficients.astype(z.dtype)))
         curvature = count * xp.maximum(chance * (1 - chance), _LEAST_CURVATURE)
         hessian = gram(design, curvature.astype(z.dtype), design)
-        covariance = inverse(add_ridge(hessian, precision + _ROUNDING * xp.diag(hessian)))
+        covariance = inverse(add_ridge(hessian, precision + ROUNDING * xp.diag(hessian)))
         gradient = (
             dot((count * (label - chance)).astype(z.dtype), design) - precision * coefficients
         )

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxuplift.data.sampling import thinned
 from jaxuplift.learner.problem import CAPACITY, Problem
-from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.least_squares import ROUNDING, inverse
 from jaxuplift.numerics.linalg import add_ridge, dot, gram, mean, or_one, ratio
 from jaxuplift.numerics.passes import row_values
 from jaxuplift.numerics.values import Values, iterate, pick, xp
@@ -95,7 +95,7 @@ def _huber_line(rows: Problem) -> Values:
     design = xp.column_stack([xp.ones(len(rows.z)), rows.z]) * rows.multiplier[:, None]
     ridge = _HUBER_RIDGE * mean(rows.multiplier**2, rows.weight) * (np.arange(design.shape[1]) > 0)
     matrix = gram(design, rows.weight, design)
-    solver = inverse(add_ridge(matrix, ridge + 1e-5 * or_one(xp.diag(matrix))))
+    solver = inverse(add_ridge(matrix, ridge + ROUNDING * or_one(xp.diag(matrix))))
 
     def refit(coefficients: Values) -> Values:
         fitted = dot(design, coefficients)

@@ -20,7 +20,7 @@ _KNOTS = 7
 _BEND = 0.2  # the prior size of a spline, as a part of its factor's range
 # The sizes of the prior, among which held-out rows choose. At 0, the rules stay as they are.
 _PRIORS = (0.0, 0.03, 0.1, 0.3, 1.0, 3.0)
-_ROUNDING = 1e-6  # of the diagonal of a Gram matrix that was summed in float32
+_LEAST_RIDGE = 1e-6  # of the diagonal of a Gram matrix that was summed in float32
 
 
 class Refinable(NamedTuple):
@@ -94,7 +94,7 @@ def _fitted(held: np.ndarray, kernel: int, prior: float) -> np.ndarray:
     scale[:, kernel : kernel + FOLDS] *= np.eye(FOLDS)
     scale[:, -1] = 0
     matrix = scale[:, :, None] * train * scale[:, None]
-    matrix = matrix + np.eye(size) * (1 + _ROUNDING * matrix)
+    matrix = matrix + np.eye(size) * (1 + _LEAST_RIDGE * matrix)
     return (
         start
         - scale * np.linalg.solve(matrix, scale[:, :, None] * train @ start[:, :, None])[:, :, 0]

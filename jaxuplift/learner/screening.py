@@ -15,7 +15,7 @@ from jaxuplift.learner.noise import COLUMN_SHAPES, clipped
 from jaxuplift.learner.problem import CAPACITY, Problem
 from jaxuplift.minimax.learned import Terms
 from jaxuplift.numerics.groups import group_sums
-from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.least_squares import regression_slopes
 from jaxuplift.numerics.linalg import dot, mean, ratio
 from jaxuplift.numerics.values import Values, iterate, pick, xp
 
@@ -47,7 +47,7 @@ def screened(problem: Problem, columns: Columns) -> tuple[Values, Columns]:
 
 def _less_line(rows: Problem, z: Values) -> Values:
     design = xp.column_stack([xp.ones(len(z)), z]) * rows.multiplier[:, None]
-    slopes = dot(gram_inverse(design, rows.weight), dot(rows.weight * rows.label, design))
+    slopes = regression_slopes(design, rows.weight, rows.label)
     return clipped(rows.label - dot(design, slopes), rows.weight)
 
 

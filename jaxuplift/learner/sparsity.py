@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.least_squares import ROUNDING, inverse
 from jaxuplift.numerics.linalg import apply, as_diagonals, diagonals
 from jaxuplift.numerics.values import Values, iterate, xp
 
@@ -11,7 +11,6 @@ from jaxuplift.numerics.values import Values, iterate, xp
 _SHARES, _SIZES = (grid.ravel() for grid in np.meshgrid([0.03, 0.15, 0.5, 0.97], [0.02, 0.06, 0.2]))
 _ROUNDS = 3  # in which correlated columns settle which of them gets the slope
 _LEAST_KEPT, _MOST_KEPT = 1e-4, 0.9999  # of a slope's estimate, so that its ridge is finite
-_ROUNDING = 1e-5  # of the diagonal: keeps a matrix definite in float32
 
 
 def sparse_ridges(matrix: Values, vector: Values, slopes: Values) -> Values:
@@ -22,7 +21,7 @@ def sparse_ridges(matrix: Values, vector: Values, slopes: Values) -> Values:
     used, scale = slopes > 0, xp.where(slopes > 0, slopes, 1)[None]
 
     def update(ridge: Values) -> Values:
-        lift = _ROUNDING * diagonals(matrix)
+        lift = ROUNDING * diagonals(matrix)
         covariance = inverse(matrix + as_diagonals(ridge + lift))
         own = diagonals(covariance)
         # What the rows say of each slope without its own prior, when the others keep theirs.

@@ -10,12 +10,10 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.tables import Table
 from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.groups import group_sums
-from jaxuplift.numerics.least_squares import eigenpairs, orthonormal
+from jaxuplift.numerics.least_squares import ROUNDING, orthonormal, principal_axes
 from jaxuplift.numerics.linalg import dot, gram, normalised, ratio
 from jaxuplift.numerics.values import Values, as_columns, needed, xp
 
-# Of a column's standard deviation: with less left within the strata, it describes whole strata.
-_ROUNDING = 3e-3
 _LEAST_LEFT = 0.01  # a row with less has no lever either
 
 
@@ -70,8 +68,8 @@ def fixed_effects(z: Values, chosen: Values, rows: Table, encoding: Encoding) ->
     means = basis = orthonormal(means_of(z[:, kept] * chosen[None, kept]), shares)
     if strata.codes and len(kept):
         within = strata.residuals(basis[population])
-        values, vectors = eigenpairs(gram(within, weight, within))
-        whitener = ratio(vectors, xp.sqrt(xp.where(values > _ROUNDING**2, values, 0))[None])
+        # Making the basis orthonormal has magnified the rounding of any column of whole strata.
+        whitener = principal_axes(gram(within, weight, within), ROUNDING).whitener()
         basis, means = dot(basis, whitener), dot(means_of(within), whitener)
     absorbed = strata.only(encoding.has_role("nested")).rank()
     return FixedEffects(population, weight, basis, means, strata, absorbed)

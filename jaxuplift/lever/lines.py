@@ -12,8 +12,8 @@ from jaxuplift.learner.confounding import (
     may_confound,
 )
 from jaxuplift.lever.fixed_effects import FixedEffects
-from jaxuplift.numerics.least_squares import gram_inverse
-from jaxuplift.numerics.linalg import dot, gram, mean
+from jaxuplift.numerics.least_squares import regression_slopes
+from jaxuplift.numerics.linalg import dot, mean
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.values import Values, as_columns, xp
 
@@ -57,7 +57,7 @@ def line_of(
     def found() -> Confounding:
         contrast, label = fixed.residuals(apart), fixed.residuals(rows.label[:, None])
         label = label - mean(label, fixed.weight)[None]
-        slope = dot(gram_inverse(contrast, fixed.weight), gram(contrast, fixed.weight, label))
+        slope = regression_slopes(contrast, fixed.weight, label)
         label, absorbed = label - dot(contrast, slope), fixed.strata.rank()
         return find_confounding(columns, contrast, label, fixed.weight, absorbed, rows.copies)
 

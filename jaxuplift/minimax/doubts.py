@@ -8,9 +8,9 @@ from scipy import special
 
 from jaxuplift.data.status import IDENTIFIED, is_identified, warn
 from jaxuplift.minimax.moments import Moments
+from jaxuplift.numerics.least_squares import ROUNDING, principal_axes
 from jaxuplift.numerics.linalg import normalised, or_one, ratio
 
-_RESOLVED = 1e-5  # of the largest eigenvalue: float32 leaves a smaller direction to rounding
 _MUCH_SHRINKAGE = 0.25
 # The tables differ if a second moment of the leading whitened features does by so much, and by so
 # many times one over the root of the rows.
@@ -25,9 +25,8 @@ def _totals(moments: Moments, table: str) -> Any:
 def _whitener(gram: np.ndarray) -> np.ndarray:
     """Directions, the leading one first, along which ψ is uncorrelated and of unit size."""
     scale = ratio(1.0, np.sqrt(np.diag(gram)))
-    spread, directions = np.linalg.eigh(gram * np.outer(scale, scale))
-    kept = np.flatnonzero(spread > _RESOLVED * spread[-1])[::-1]
-    return scale[:, None] * directions[:, kept] / np.sqrt(spread[kept])
+    axes = principal_axes(gram * np.outer(scale, scale), ROUNDING)  # the sums may be float32's
+    return scale[:, None] * np.asarray(axes.whitener())[:, np.flatnonzero(axes.lengths)[::-1]]
 
 
 def moment_strength(moments: Moments) -> float:

@@ -7,6 +7,7 @@ from scipy import linalg
 
 from jaxuplift.data.status import STRONGEST, is_identified
 from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import mean, normalised, or_one, ratio
 from jaxuplift.numerics.values import Values
 from jaxuplift.panels.biases import Bias, placebo_test, selection
@@ -18,7 +19,6 @@ from jaxuplift.panels.placebos import RegionErrors, RegionParts, region_errors
 from jaxuplift.panels.two_way import TwoWay, two_way
 from jaxuplift.rates.fitting import Rates
 
-_ROUNDING = 1e-5  # of the rates that a contrast adds up: what float32 leaves where they cancel
 _NO_PART = 1e-3  # of the largest weight on a tested region: one with less is not in the estimate
 
 
@@ -91,7 +91,7 @@ class Comparison(NamedTuple):
             return varies * np.stack([effects.weight * effects.residuals(rate) for rate in rates])
         size = self.grid.size * self.grid.tested
         so_far = np.abs(np.cumsum(size[:, :, None] * self.added, axis=1))
-        so_far = self.own * (ratio(so_far, so_far.max(axis=(0, 1))) + _ROUNDING**2)
+        so_far = self.own * (ratio(so_far, so_far.max(axis=(0, 1))) + ROUNDING**2)
         return np.moveaxis(ratio(so_far, so_far.sum(axis=2, keepdims=True)), 2, 0) * size
 
     def own_bias(self, effects: TwoWay) -> np.ndarray:
@@ -121,10 +121,10 @@ class Comparison(NamedTuple):
 
         response = applied(contrasts, grid.means(self.treatment)) - own_bias
         gross = applied(np.abs(contrasts), np.abs(grid.means(self.rates.value)))
-        response = response * (np.abs(response) > _ROUNDING * gross)
+        response = response * (np.abs(response) > ROUNDING * gross)
         left = or_one(np.abs(contrasts).sum(axis=(1, 2)))
         right = np.tile(or_one(mean(np.abs(self.rates.value), grid.weight)), len(parts))
-        solver = np.linalg.pinv(response / np.outer(left, right), _ROUNDING) / np.outer(right, left)
+        solver = np.linalg.pinv(response / np.outer(left, right), ROUNDING) / np.outer(right, left)
         contrasts = np.tensordot(solver, contrasts, 1)
         is_solved = np.isclose(np.diag(solver @ response), 1, 1e-3)[: len(targets)]
         value = np.tensordot(contrasts, self.cell_outcomes(), 2)
@@ -239,7 +239,7 @@ def compared(
         )
         kriging = fit_kriging(values, actual - without, grid.size, grid.tested)
         added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
-        added = added * (np.abs(added).max(axis=(0, 1)) > _ROUNDING * gross)
+        added = added * (np.abs(added).max(axis=(0, 1)) > ROUNDING * gross)
         choice = selection(kriging, actual, grid.tested, [*budgets])
         found = Comparison(
             grid=grid,

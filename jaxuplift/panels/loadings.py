@@ -15,7 +15,7 @@ from jaxuplift.numerics.linalg import ratio
 _MOST_COMPONENTS = 32  # more did not lower the error on any real panel
 # The prior's variance beside the noise's, for a loading of unit size, times the controls' number.
 _PRIORS = np.array([0, 0.1, 0.3, 1, 3, 10])
-_ROUNDING = 1e-12  # beside 1, in float64
+_LEAST_LEFT = 1e-12  # beside 1, in float64
 
 
 def principal_loadings(innovations: np.ndarray, distance: np.ndarray) -> np.ndarray:
@@ -63,7 +63,7 @@ def fit_prior(loadings: np.ndarray, free: np.ndarray, later: np.ndarray) -> Prio
     def held_out(priors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each control's error and its precision, under one prior or under a prior for each."""
         fitted = 1 - 1 / (1 + priors[..., None] * signal)
-        precision = np.maximum(left - np.sum(fitted * directions**2, axis=1), _ROUNDING)
+        precision = np.maximum(left - np.sum(fitted * directions**2, axis=1), _LEAST_LEFT)
         return (later - np.sum(fitted * directions * along, axis=1)) / precision, precision
 
     def chosen(deviances: np.ndarray) -> np.ndarray:
@@ -72,13 +72,13 @@ def fit_prior(loadings: np.ndarray, free: np.ndarray, later: np.ndarray) -> Prio
         return share / (1 - share)
 
     ratios = 1 + np.outer(_PRIORS, signal)
-    squares = np.maximum(1 - (1 - 1 / ratios) @ along**2, _ROUNDING)
+    squares = np.maximum(1 - (1 - 1 / ratios) @ along**2, _LEAST_LEFT)
     log_volume = np.log(ratios).sum(axis=1)
     prior = chosen(freedom * np.log(squares) + log_volume)
 
     # The same choice without each control, as controls by candidates.
     errors, precisions = np.stack([held_out(candidate) for candidate in _PRIORS], axis=2)
-    others = np.maximum(squares - precisions * errors**2, _ROUNDING)
+    others = np.maximum(squares - precisions * errors**2, _LEAST_LEFT)
     priors = chosen((freedom - 1) * np.log(others) + log_volume + np.log(precisions))
     error, precision = held_out(prior)
     optimism = ratio(precision @ held_out(priors)[0] ** 2, precision @ error**2)

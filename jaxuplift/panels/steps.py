@@ -8,7 +8,7 @@ from jaxuplift.panels.shocks import carried_forward
 _FEWEST_PERIODS = 4  # which have three changes
 _LONGEST_WINDOW = 7  # periods on each side of a step: a week of days
 _MOST = 2.5  # times a region's usual amount, beyond which one period's spike counts no further
-_ROUNDING = 1e-6  # of a squared relative change, in float32
+_NO_CHANGE = 1e-6  # of a squared relative change, in float32
 # By chance, the largest of many mean squares of n values is within about exp(this / √n) of the
 # third. Simulated budgets with no test seldom pass that, nor the second number if it is larger.
 _BY_CHANCE, _LEAST_RATIO = 4.2, 1.7
@@ -38,6 +38,6 @@ def common_step(amounts: np.ndarray, is_listed: np.ndarray) -> int | None:
         for _ in range(2):
             others[np.abs(step - step[others.argmax()]) < window] = 0
         by_chance = max(np.exp(_BY_CHANCE / np.sqrt(regions)), _LEAST_RATIO)
-        if spread.max() > by_chance * others.max() + _ROUNDING:
+        if spread.max() > by_chance * others.max() + _NO_CHANGE:
             return int(step[spread.argmax()])
     return None

@@ -12,7 +12,7 @@ from scipy.sparse import linalg
 from jaxuplift.data.status import NumericalError
 from jaxuplift.numerics.linalg import mean, or_one, ratio
 
-_ROUNDING = 1e-11  # relative, in float64. As a ridge, it lets the effects be collinear
+_TOLERANCE = 1e-11  # relative, in float64. As a ridge, it lets the effects be collinear
 _NEAR_ENOUGH = 1e6  # times that: a search that stalls there is still beyond float32's digits
 
 
@@ -46,12 +46,12 @@ class TwoWay(PeriodRegressions):
 
         def profiled(effects: np.ndarray) -> np.ndarray:
             slopes = self.slopes(weight.T @ (x * effects[:, None]))
-            return (1 + _ROUNDING) * totals * effects - np.sum(x * (weight @ slopes), axis=1)
+            return (1 + _TOLERANCE) * totals * effects - np.sum(x * (weight @ slopes), axis=1)
 
         root, shape = np.sqrt(totals), (len(x), len(x))
         operator = linalg.LinearOperator(shape, lambda v: profiled(v / root) / root, dtype=float)
         left = np.sum(sums - weight * self.within_periods(sums), axis=1) / root
-        enough = _ROUNDING * np.linalg.norm(np.abs(sums).sum(axis=1) / root)
+        enough = _TOLERANCE * np.linalg.norm(np.abs(sums).sum(axis=1) / root)
         solution, has_failed = linalg.cg(operator, left, rtol=0, atol=enough) if enough else (0, 0)
         if has_failed and np.linalg.norm(operator @ solution - left) > _NEAR_ENOUGH * enough:
             raise NumericalError(
@@ -87,7 +87,7 @@ def two_way(weight: np.ndarray, level: np.ndarray) -> TwoWay:
     spread = np.sqrt(mean(centred**2, totals))
     varies = spread > np.finfo(np.float32).eps * np.abs(level).max()
     x = np.column_stack([np.ones(len(level)), ratio(centred, varies * spread)])
-    return TwoWay(weight, x, np.linalg.pinv(grams(weight, x), _ROUNDING, hermitian=True))
+    return TwoWay(weight, x, np.linalg.pinv(grams(weight, x), _TOLERANCE, hermitian=True))
 
 
 def with_loadings(effects: TwoWay, loadings: np.ndarray, periods: np.ndarray) -> PeriodRegressions:

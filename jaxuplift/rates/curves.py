@@ -40,7 +40,7 @@ _STEP_SHARPNESS = 4.0
 _FLAT = 0.05  # a common curve that varies by less than this part of t's spread is no guide
 # Below this part of t's size, its variation may be rounding. Steps along that would get huge
 # coefficients, and mean something else at another precision.
-_ROUNDING = 1e-4
+_CONSTANT = 1e-4
 
 
 class Fitted(NamedTuple):
@@ -75,7 +75,7 @@ def fit_design(columns: Columns, rows: Table, common: Values, count: int, kept_f
         residual = ratio(rows.label - common, total[None])
         chosen = columns_by_slope(residual, columns.z, rows, count)[:kept]
     sharpness = ratio(_STEP_SHARPNESS, xp.maximum(spread, _FLAT * total))
-    sharpness = sharpness * (spread > _ROUNDING * xp.hypot(centre, total))
+    sharpness = sharpness * (spread > _CONSTANT * xp.hypot(centre, total))
     size = xp.sqrt(centre**2 + spread**2)
     return Design(size, centre[None] + steps[:, None] * spread[None], sharpness, chosen)
 

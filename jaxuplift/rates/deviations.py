@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.numerics.groups import group_grams
-from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.least_squares import ROUNDING, inverse
 from jaxuplift.numerics.linalg import add_ridge, apply, as_diagonals, diagonals, dot, or_one, ratio
 from jaxuplift.numerics.values import Values, iterate, xp
 
@@ -22,7 +22,6 @@ _FIRST_PRIOR, _ROUNDS = 0.03, 12
 _POOLING = 8.0
 _SHARED_RIDGE = 1e-3  # of the information in μ: keeps collinear features from cancelling wildly
 _LEAST = 1e-7  # of the label's variance: the floor of λ and of the noise
-_ROUNDING = 1e-5  # of the diagonal: keeps a matrix definite in float32
 
 
 class Absorbed(NamedTuple):
@@ -68,7 +67,7 @@ def fit_deviations(
     contrasts = ratio(xp.maximum(present - 1.0 - absorbed.contrasts, 0), 1.0 * present)
 
     def solve(prior: Values, noise: Values) -> Deviations:
-        ridge = (noise / prior)[None] + _ROUNDING * diagonals(matrix)
+        ridge = (noise / prior)[None] + ROUNDING * diagonals(matrix)
         solver = inverse(matrix + as_diagonals(ridge))
         # Each population informs μ by what its own coefficients do not take up.
         left = ridge[:, :, None] * solver

@@ -17,7 +17,7 @@ from jaxuplift.numerics.groups import (
     group_sums,
     row_codes,
 )
-from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.least_squares import ROUNDING, design_effect, inverse
 from jaxuplift.numerics.linalg import (
     as_diagonals,
     diagonals,
@@ -71,7 +71,9 @@ class ResidualSums(NamedTuple):
     def solver(self) -> Values:
         features = self.grams.shape[1]
         ridge = _STEP_RIDGE * features * (np.arange(features) > 0) * xp.diag(self.pooled())
-        return inverse(self.grams + as_diagonals(ridge[None] + 1e-5 * diagonals(self.grams) + 1e-9))
+        return inverse(
+            self.grams + as_diagonals(ridge[None] + ROUNDING * diagonals(self.grams) + 1e-9)
+        )
 
 
 def residual_sums(
@@ -183,13 +185,6 @@ def _design_effects(
     return design_effect(by_cluster, dot(scores, scores)), design_effect(
         by_pair, dot(scores, scores)
     )
-
-
-def design_effect(totals: Values, square: Values) -> Values:
-    """From the sums of some scores in each cluster, and the sum of their squares."""
-    present = xp.sum(totals != 0)
-    clustered = xp.sum(totals**2) * present / xp.maximum(present - 1, 1)
-    return xp.maximum(ratio(clustered, square), 1)
 
 
 def instruments(rows: Table, fitted: Fitted, count: int) -> Values:

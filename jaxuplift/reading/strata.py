@@ -14,6 +14,7 @@ from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
 from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.tracing import host_only, is_transformed
 from jaxuplift.numerics.values import as_columns
@@ -24,7 +25,6 @@ from jaxuplift.reading.populations import Given, Kind, are_nested, label_codes
 # the outcome rows then falls in a unit with no treatment row at all.
 _LONE_ROWS = 0.005
 _MOST_UNITS = 2**16  # each has a covariance matrix
-_NO_VARIATION = 1e-10  # of a variance: float32's rounding
 
 
 def with_strata(encoding: Known, names: Sequence[Any]) -> Known:
@@ -177,4 +177,4 @@ def _varies(strata: Any, values: Any) -> bool:
     left, size = (
         mean(as_columns(v) ** 2, strata.weight) for v in (strata.residuals(values), values)
     )
-    return bool(np.any(left > _NO_VARIATION * size))
+    return bool(np.any(left > ROUNDING**2 * size))

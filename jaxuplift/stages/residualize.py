@@ -22,7 +22,7 @@ from jaxuplift.minimax.learned import Features, Scaler
 from jaxuplift.minimax.loss import LossRows
 from jaxuplift.minimax.model import Model, check_model, predict_rows
 from jaxuplift.minimax.scaling import fit_scaler
-from jaxuplift.numerics.least_squares import eigenpairs
+from jaxuplift.numerics.least_squares import principal_axes
 from jaxuplift.numerics.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import Values, local, xp
@@ -64,9 +64,9 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
 def _on_lever(rows: ResidualizedRows, data: SeparateLabels) -> SeparateLabels:
     lever = rows.lever.value
     scale = ratio(1.0, xp.sqrt(mean(lever**2, rows.weight)))[None]
-    values, vectors = eigenpairs(gram(lever * scale, normalised(rows.weight), lever * scale))
-    sizes = xp.sqrt(xp.where(values > _LEAST_LEVER * values[-1], values, 0))
-    whitened = rows.corrected().along((dot(ratio(vectors, sizes[None]), vectors.T) * scale)[None])
+    correlation = gram(lever * scale, normalised(rows.weight), lever * scale)
+    axes = principal_axes(correlation, _LEAST_LEVER)
+    whitened = rows.corrected().along((dot(axes.whitener(), axes.directions.T) * scale)[None])
     levers = LeverLabels(*map(checks.on_device, (lever, whitened.lever, whitened.response())))
     baseline = checks.on_device(local(data.outcome_table().label) - rows.label)
     return data.with_fields("outcomes", mean=baseline, levers=levers)

@@ -11,7 +11,7 @@ from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.learner.columns import Columns, fit_columns
 from jaxuplift.minimax.scaling import with_width
-from jaxuplift.numerics.least_squares import gram_inverse
+from jaxuplift.numerics.least_squares import gram_inverse, regression_slopes
 from jaxuplift.numerics.linalg import mean
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.values import Values, local
@@ -24,7 +24,7 @@ from jaxuplift.rates.fitting import Rates
 from jaxuplift.rates.saved import CellRates, PanelRates, panel_rates_at
 from jaxuplift.uplift.baseline import fit_baseline
 
-_ROUNDING = 1e-6  # of a column's variance: with less left by the effects, it describes them
+_ABSORBED = 1e-6  # of a column's variance: with less left by the effects, it describes them
 _MOVED = 1e-3  # and with more in a tested row, it has changed there
 _FEW_ROWS = 0.01  # of the tested rows: a rarer level of people may be there alone by chance
 
@@ -63,15 +63,14 @@ class Untested(NamedTuple):
 
     def slopes(self, values: np.ndarray) -> np.ndarray:
         columns = self.within * self.varies
-        products = (self.weight[:, None] * columns).T @ self.residuals(values)
-        return gram_inverse(columns, self.weight) @ products
+        return np.asarray(regression_slopes(columns, self.weight, self.residuals(values)))
 
     def residuals(self, values: np.ndarray) -> np.ndarray:
         return without_effects(values, self.grid, self.effects)
 
     def of_cells(self) -> np.ndarray:
         """Whether each column is the same throughout every cell, as a price is."""
-        return mean(self.grid.within_cells(self.z) ** 2, self.grid.weight) <= _ROUNDING
+        return mean(self.grid.within_cells(self.z) ** 2, self.grid.weight) <= _ABSORBED
 
     def slope_errors(self, values: np.ndarray) -> np.ndarray:
         """What the errors of those columns' slopes put into the cells, as independent patterns.
@@ -91,7 +90,7 @@ class Untested(NamedTuple):
     def check_controls(self, encoding: Encoding) -> None:
         """What a column does to the outcome cannot be learned if only the tested cells show it."""
         is_tested = (self.grid.weight > 0) & (self.weight == 0)
-        is_level = mean(self.within**2, self.weight) <= _ROUNDING
+        is_level = mean(self.within**2, self.weight) <= _ABSORBED
         moves = mean(1.0 * (self.within**2 > _MOVED), self.grid.weight * is_tested)
         stuck = np.flatnonzero(is_level & (moves > np.where(self.of_cells(), 0, _FEW_ROWS)))
         if names := [encoding.sources()[i] for i in stuck if i >= len(encoding.names)]:
@@ -111,7 +110,7 @@ class Untested(NamedTuple):
 def untested_rows(columns: Columns, y: np.ndarray, grid: Grid) -> Untested:
     effects, z = plain_effects(grid, y), np.asarray(columns.z, float)
     weight, within = grid.weight * ~grid.at_rows(grid.tested), without_effects(z, grid, effects)
-    varies = np.asarray(columns.nonlinear) & (mean(within**2, weight) > _ROUNDING)
+    varies = np.asarray(columns.nonlinear) & (mean(within**2, weight) > _ABSORBED)
     return Untested(grid, effects, weight, z, within, varies)
 
 
@@ -156,7 +155,7 @@ def adjusted_for_features(
         outcome = outcome - fit_baseline(columns.only(varies), left, counted, fold, parameters)
 
     of_people = parameters.overall(
-        "of people", lambda: varies & (mean(grid.within_cells(z) ** 2, untested.weight) > _ROUNDING)
+        "of people", lambda: varies & (mean(grid.within_cells(z) ** 2, untested.weight) > _ABSORBED)
     )
 
     def lines_by_period() -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxuplift.learner.rules import RULES
 from jaxuplift.lever.fixed_effects import FixedEffects
 from jaxuplift.numerics.fixed_effects import factors
 from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import as_counts, dot, mean, ratio
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.values import Values, each, is_needed, xp
@@ -19,7 +20,6 @@ from jaxuplift.numerics.values import Values, each, is_needed, xp
 # What a longer search would add is a small part of the outcome's noise.
 _FIRST = Effort(kernel_steps=5, max_rules=5, search_rows=CAPACITY, after_line=True, robust=True)
 _SECOND = Effort(kernel_steps=4, max_rules=RULES, search_rows=CAPACITY)
-_ROUNDING = 1e-5  # of a column's spread: what a cell's mean leaves of rows that are equal
 _HAS_STEPS = 0.5  # the weight of rules in the first fit, from which a second is worth its time
 
 
@@ -94,7 +94,7 @@ def _random_slopes(
     def on_column(values: Values) -> tuple[Values, Values]:
         column = xp.asarray(values[:, None], float)
         within = (column - cells.means(column, 0))[:, 0]
-        within = within * (xp.abs(within) > _ROUNDING)
+        within = within * (xp.abs(within) > ROUNDING)
         cross, square = (
             group_sums(weight * within * v, level * FOLDS + fold, count * FOLDS).reshape(-1, FOLDS)
             for v in (residual, within)

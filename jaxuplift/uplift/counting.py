@@ -6,6 +6,7 @@ from jaxuplift.data.inputs import inputs
 from jaxuplift.data.large import Stream
 from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.learner.columns import Columns
+from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells
@@ -16,15 +17,13 @@ from jaxuplift.panels.two_way import two_way
 from jaxuplift.rates.fitting import Rates
 from jaxuplift.uplift.adjusting import row_rates, untested_rows
 
-_ROUNDING = 1e-5  # relative, in float32
-
 
 def counts_rows(data: SeparateLabels) -> bool:
     """Whether the lift must compare sums. If no region's size changes, the means say the same."""
     if data.rows == "fixed":
         return False
     size = on_the_grid(data, np.asarray(data.outcome_table().weight, float))
-    changes = (size > 0) & (size < (1 - _ROUNDING) * size.max(axis=1, keepdims=True))
+    changes = (size > 0) & (size < (1 - ROUNDING) * size.max(axis=1, keepdims=True))
     return bool(changes.any()) or zero_cells(data) is not None
 
 
@@ -97,7 +96,7 @@ def _explained(
         return 0 * sums, sums[:, :, :0]
     x = x - x[grid.weight > 0].mean(axis=0)
     z = ratio(x, x[grid.weight > 0].std(axis=0))
-    of_cells = np.abs(grid.within_cells(z)[grid.weight > 0]).max(axis=0) < _ROUNDING
+    of_cells = np.abs(grid.within_cells(z)[grid.weight > 0]).max(axis=0) < ROUNDING
     by_cell = grid._replace(
         cell=np.flatnonzero(recorded),
         weight=np.ones(recorded.sum()),

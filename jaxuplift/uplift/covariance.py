@@ -21,7 +21,7 @@ from jaxuplift.learner.regression import Regression, evaluate, feature_gram, out
 from jaxuplift.learner.screening import leading_columns
 from jaxuplift.minimax.learned import Kernel
 from jaxuplift.numerics.groups import group_sums
-from jaxuplift.numerics.least_squares import inverse
+from jaxuplift.numerics.least_squares import ROUNDING, clustered_variance, inverse
 from jaxuplift.numerics.linalg import add_ridge, apply, dot, mean, ratio
 from jaxuplift.numerics.passes import row_sums
 from jaxuplift.numerics.values import Values, each, is_needed, local, pick, xp
@@ -96,7 +96,7 @@ def _level_variance(fitted: CrossFit, lever: Values, data: SeparateLabels) -> _L
         return _Level(variance, freedom, xp.zeros((), bool))
     present = xp.sum(group_sums(rows.weight, cluster, data.clusters) > 0)
     totals = group_sums(scores, cluster, data.clusters)
-    clustered = dot(totals, totals) * present / xp.maximum(present - 1, 1)
+    clustered = clustered_variance(totals, present)
     # The clusters see the populations' effects too, so the two are rivals and not terms.
     freedom = xp.minimum(freedom, present - 1)
     return _Level(xp.maximum(clustered, variance), freedom, clustered > variance)
@@ -145,7 +145,7 @@ def _sandwich(
         shock = ratio(grid.at_rows(grid.means(pilot.residual)), size * pilot.noise)
         meat = meat + _clustered_gram(kernel, z, rows.weight * lever * shock, rows.fixed.population)
 
-    bread = inverse(add_ridge(information, 1 + 1e-5 * xp.diag(information)))
+    bread = inverse(add_ridge(information, 1 + ROUNDING * xp.diag(information)))
     # The intercept gives way so that the level, which has its own term, stays as it is.
     on_level = ratio(information[0], information[0, 0])
     shape = bread - xp.outer(np.arange(len(bread)) == 0, dot(on_level, bread))

@@ -23,17 +23,11 @@ from jaxuplift.numerics.groups import (
     group_sums,
     tally,
 )
+from jaxuplift.numerics.least_squares import design_effect
 from jaxuplift.numerics.linalg import as_diagonals, diagonals, mean, or_one, ratio
 from jaxuplift.numerics.values import Values, pick
 from jaxuplift.rates.curves import Fitted, fit_all_deviations, mix_of, one_less
-from jaxuplift.rates.errors import (
-    Influence,
-    ResidualSums,
-    design_effect,
-    errors_of,
-    instruments,
-    residual_sums,
-)
+from jaxuplift.rates.errors import Influence, ResidualSums, errors_of, instruments, residual_sums
 from jaxuplift.rates.fitting import Rates, learn_rates
 from jaxuplift.rates.layout import Layout, layout_of
 from jaxuplift.rates.saved import Curves, FirstStage, Mix, Units, curves_at, line_at
