@@ -153,7 +153,7 @@ def _regions(scores: Scores, panel: Comparison) -> Populations:
 def _warnings(found: Diagnosis, data: SeparateLabels) -> tuple[str, ...]:
     sizes, many = found.effective_sizes, len(data.encoding.populations) > 2
     if (
-        data.has_cells and not np.asarray(data.table("treatments").noise).any()
+        data.has_cells and not np.asarray(data.table_of("treatments").noise).any()
     ):  # exact rates are no sample
         sizes = {sample: size for sample, size in sizes.items() if sample[0] == "outcomes"}
     fewest = min(sizes.values())

@@ -28,7 +28,7 @@ def groups_of(data: SeparateLabels, by: Any) -> Groups:
         codes = np.asarray(data.outcome_table().population)
         groups = Groups(str(by), [*data.encoding.populations], codes)
     elif isinstance(by, str) and by in (names := [stratum.name for stratum in strata]):
-        codes = np.asarray(data.table("outcomes").strata)[:, names.index(by)]
+        codes = np.asarray(data.table_of("outcomes").strata)[:, names.index(by)]
         groups = Groups(by, [*strata[names.index(by)].levels], codes)
     elif isinstance(by, str):
         groups = Groups(by, *_by_column(data, x, by))

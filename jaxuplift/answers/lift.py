@@ -38,7 +38,7 @@ def lift(key: Array, data: Data, *, level: float = 0.95) -> Any:
     check_complete(sample := sample_of(data))
     treatments, is_panel = range(len(data.encoding.treatments)), data.encoding.is_panel
     of_sums = is_panel and counts_rows(sample)
-    if of_sums or sample.table("outcomes").tested is not None:
+    if of_sums or sample.table_of("outcomes").tested is not None:
         comparison = panel_comparison(key, data)
         for doubt in (
             *panel_doubts(comparison, sample),
@@ -62,7 +62,7 @@ def _assumptions(data: SeparateLabels) -> Iterator[str]:
             "The total counts any change in the number of rows, such as new customers. If they "
             'are a sample or a roster, pass rows="fixed".'
         )
-    if data.table("outcomes").tested is None:
+    if data.table_of("outcomes").tested is None:
         yield (
             "The budget was always on, so there was no test. This assumes that its ups and downs "
             "did not follow each region's demand, that its return is the same at every amount, "

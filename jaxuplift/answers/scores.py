@@ -90,7 +90,7 @@ class Scores:
             return "squared-gap-weighted"
         identified = self.fitted.rows.identified[:, treatments].all(axis=1)
         mass = self.mass * within
-        cell = self.data.table("outcomes").cell
+        cell = self.data.table_of("outcomes").cell
         unlisted = cell is not None and mass @ (np.asarray(cell) < 0) > 0
         unlisted = unlisted or self.data.dropped > 0
         # On a few rows, the model may stand in for the data.
@@ -202,7 +202,7 @@ class Scores:
         index = np.flatnonzero(term.within * self.mass)
         part, on_outcome = normalised((term.within * self.mass)[index]), term.score.on_outcome
         weights = part * (on_outcome[index] - part @ on_outcome[index])
-        copies = self.data.table("outcomes").copies
+        copies = self.data.table_of("outcomes").copies
         copies = np.ones(len(index)) if copies is None else np.asarray(copies)[index]
         own = self._weighted_values(term, index) @ pull / (1 - self.leverage[index]) / copies**0.5
         rows = put(own * np.sqrt(ratio(variance, own @ own)), index, len(self.mass))

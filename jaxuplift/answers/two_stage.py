@@ -138,7 +138,7 @@ def two_stage(
     """For each treatment, the estimate with its robust error, and the first stage's classical F."""
     data = sample_of(given)
     has_rate = rows.rates.first_stage.rows[rows.fixed.population] > 0
-    if (cell := data.table("outcomes").cell) is not None:
+    if (cell := data.table_of("outcomes").cell) is not None:
         has_rate = has_rate & (np.asarray(cell) >= 0)
     source = linear_table(given, "outcomes", has_rate if rows.panel is None else rows.weight > 0)
     outcomes, weight = source.rows, source.rows.weight

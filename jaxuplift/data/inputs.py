@@ -14,7 +14,7 @@ _ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one
 
 def inputs(data: SeparateLabels, name: str) -> Table:
     """One table's rows, `counted`. The treatments' label is rows by treatments, even for one."""
-    rows = data.table(name).counted()
+    rows = data.table_of(name).counted()
     return rows if name == "outcomes" else rows._replace(label=as_columns(rows.label))
 
 

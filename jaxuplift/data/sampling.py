@@ -52,7 +52,7 @@ def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
 
     They do not depend on the other table, on the order of the labels, or on rows of no weight.
     """
-    table, identity = data.table(name), data.table(name).identity
+    table, identity = data.table_of(name), data.table_of(name).identity
     counted = local(table.weight) > 0
     if identity is not None:
         seed, position = seed[TABLES.index(name)], local(identity)

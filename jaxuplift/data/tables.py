@@ -154,7 +154,7 @@ class SeparateLabels:
         """The tables that are present, by name."""
         return {name: getattr(self, name) for name in TABLES if getattr(self, name) is not None}
 
-    def table(self, name: str) -> Table:
+    def table_of(self, name: str) -> Table:
         return self.tables()[name]
 
     def map(self, change: Callable[[str, Table], Table]) -> "SeparateLabels":

@@ -21,7 +21,7 @@ _FEW_POOLED, _DIFFER = 0.1, 3.5
 
 
 def without_rare_values(data: SeparateLabels) -> SeparateLabels:
-    table = data.table("treatments")
+    table = data.table_of("treatments")
 
     def on_host(matrix: Values) -> Values:
         return checks.on_device(levelled(np.asarray(matrix), np.asarray(table.weight)))
@@ -32,7 +32,7 @@ def without_rare_values(data: SeparateLabels) -> SeparateLabels:
 
 def coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
     """The treatment table in an encoding of its own columns that names no rare level."""
-    table = data.table("treatments")
+    table = data.table_of("treatments")
 
     def coarsen(columns: list[Column], matrix: Any) -> tuple[list[Column], Any]:
         if not columns:
@@ -57,7 +57,7 @@ def _without_rare_levels(
     column: Column, flags: np.ndarray, data: SeparateLabels
 ) -> tuple[Column, np.ndarray]:
     """Rare levels are pooled. If the pool is rare too, its rows count as the commonest level."""
-    counted = np.asarray(data.table("treatments").weight) > 0
+    counted = np.asarray(data.table_of("treatments").weight) > 0
     people = MIN_GROUP * counted if data.has_cells else 1 * counted  # a cell is a group
     sizes = (people @ flags)[: len(column.levels)]
     common = np.flatnonzero(sizes >= MIN_GROUP)

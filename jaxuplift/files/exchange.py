@@ -46,7 +46,7 @@ def fit_rates(key: Array, data: Data) -> Rates:
     check_complete(data, FEWEST_ROWS)
     if data.treatments is None:
         raise ValueError("fit_rates needs the treatment table, which the data lack.")
-    if data.table("treatments").known is not None:
+    if data.table_of("treatments").known is not None:
         raise ValueError("A file cannot hold known policies. Leave them out, or use cells(rate=).")
     data = dataclasses.replace(data, outcomes=None)
     if data.has_cells:

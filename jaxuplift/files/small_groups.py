@@ -18,7 +18,7 @@ _MOST_LEFT_OUT = 0.5  # of the rows: without more, the rates would be of another
 
 
 def without_small_cells(data: SeparateLabels) -> SeparateLabels:
-    people = np.asarray(data.table("treatments").weight)
+    people = np.asarray(data.table_of("treatments").weight)
     # Exact rates that come with no sizes are a plan, and describe nobody.
     small = (people < MIN_GROUP) & np.any(people != 1)
     if small.any():
@@ -34,7 +34,7 @@ def without_small_cells(data: SeparateLabels) -> SeparateLabels:
 def _in_small_groups(data: Data) -> np.ndarray:
     """Whether each row's unit, or else its population, has in effect too few rows."""
     sample = sample_of(data)
-    table, unit = sample.table("treatments"), sample.table("treatments").unit
+    table, unit = sample.table_of("treatments"), sample.table_of("treatments").unit
     group = np.maximum(np.asarray(table.population if unit is None else unit), 0)
     mass = np.asarray(table.mass, float)
     total, square = (np.bincount(group, mass**power) for power in (1, 2))
@@ -46,7 +46,7 @@ def _in_small_groups(data: Data) -> np.ndarray:
 def without_small_groups(data: SeparateLabels) -> SeparateLabels:
     """Rows in memory, with small groups pooled or left out. If they are most, they stay."""
     data, small = _pooled_over_strata(data)
-    table = data.table("treatments")
+    table = data.table_of("treatments")
     counted = np.asarray(table.weight) > 0
     share, kept = small.sum() / counted.sum(), counted & ~small
     if not small.any() or share > _MOST_LEFT_OUT or np.ptp(np.asarray(table.population)[kept]) == 0:
@@ -74,7 +74,7 @@ def _pooled_over_strata(data: SeparateLabels) -> tuple[SeparateLabels, np.ndarra
 
 def _with_labels_in_use(data: SeparateLabels) -> SeparateLabels:
     """Without the labels of the populations and levels that have no row. Periods keep theirs."""
-    table = data.table("treatments")
+    table = data.table_of("treatments")
     used, population = np.unique(table.population, return_inverse=True)
     labels = tuple(data.encoding.populations[k] for k in used)
     data = dataclasses.replace(
@@ -88,7 +88,7 @@ def _with_labels_in_use(data: SeparateLabels) -> SeparateLabels:
 
 
 def _with_levels_in_use(data: SeparateLabels) -> SeparateLabels:
-    strata, codes = list(data.encoding.strata), np.array(data.table("treatments").strata)
+    strata, codes = list(data.encoding.strata), np.array(data.table_of("treatments").strata)
     effective = [j for j, stratum in enumerate(strata) if stratum.role != "redundant"]
     for column, j in enumerate(effective):
         used, codes[:, column] = np.unique(codes[:, column], return_inverse=True)
@@ -105,7 +105,7 @@ def exposure_of(data: Data) -> str:
     sample, small = sample_of(data), _in_small_groups(data)
     if not small.any():
         return ""
-    population = np.asarray(sample.table("treatments").population)
+    population = np.asarray(sample.table_of("treatments").population)
     labels = [sample.encoding.populations[k] for k in np.unique(population[small])]
     return (
         f"These rates cannot be saved, since they could expose a person: in {checks.show(labels)}, "

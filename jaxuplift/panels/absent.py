@@ -42,7 +42,7 @@ def rows_by_cell(data: SeparateLabels) -> np.ndarray:
 
 
 def _as_zero_cells(data: SeparateLabels, is_zero: np.ndarray) -> ZeroCells:
-    marks = data.table("outcomes").tested
+    marks = data.table_of("outcomes").tested
     tested = None if marks is None else tested_cells(data, np.asarray(marks))
     return ZeroCells(is_zero, np.zeros_like(is_zero) if tested is None else tested)
 

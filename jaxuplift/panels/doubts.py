@@ -28,7 +28,7 @@ def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
     if data.encoding.tested is None and not comparison.is_always_on:
         _check_launches(comparison)
     has_weight, covered = rows.weight > 0, has_rate(data)
-    if data.table("outcomes").cell is None and (lacking := has_weight & ~covered).any():
+    if data.table_of("outcomes").cell is None and (lacking := has_weight & ~covered).any():
         yield (
             f"{lacking.sum():,} outcome row(s), {lacking.mean():.1%} of all, are in cells with no "
             "treatment row, and are left out. Longer periods would keep them."

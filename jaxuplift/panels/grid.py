@@ -51,13 +51,13 @@ class Grid(NamedTuple):
 
 def has_rate(data: SeparateLabels) -> np.ndarray:
     """Whether the treatment side has data for each outcome row."""
-    table = data.table("outcomes")
+    table = data.table_of("outcomes")
     return np.asarray(table.unit if table.cell is None else table.cell) >= 0
 
 
 def cells_of_rows(data: SeparateLabels, name: str) -> np.ndarray:
     """Each row's position among all the encoding's regions by periods."""
-    region, period = np.asarray(data.table(name).population), data.table(name).strata
+    region, period = np.asarray(data.table_of(name).population), data.table_of(name).strata
     return region * len(data.encoding.strata[0].levels) + np.asarray(period)[:, 0]
 
 
@@ -81,7 +81,7 @@ def grid_of(data: SeparateLabels, zeros: ZeroCells | None = None) -> Grid:
     """
     rows, regions = inputs(data, "outcomes"), data.encoding.populations
     assert rows.strata is not None
-    weight, marks = np.asarray(rows.weight) * has_rate(data), data.table("outcomes").tested
+    weight, marks = np.asarray(rows.weight) * has_rate(data), data.table_of("outcomes").tested
     size = on_the_grid(data, weight)
     recorded, tested = size > 0, on_the_grid(data, weight * np.asarray(marks, bool)) > 0
     if zeros is not None:

@@ -30,7 +30,7 @@ class Delivery(NamedTuple):
 def delivery(data: SeparateLabels) -> Delivery:
     shape = len(data.encoding.populations), len(data.encoding.strata[0].levels)
     if data.rates is None:
-        table, marks = data.both()[1], data.table("treatments").tested
+        table, marks = data.both()[1], data.table_of("treatments").tested
         counted = np.asarray(table.weight) > 0
         cell, rate = cells_of_rows(data, "treatments")[counted], np.asarray(table.label)[counted]
         marks = None if marks is None else np.asarray(marks)[counted]

@@ -100,8 +100,8 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
     rows, count = inputs(data, "treatments"), len(data.encoding.populations)
     if data.has_cells:
         return _from_cells(rows, data), None
-    rows, known = counted_by_population(rows, count), local(data.table("treatments").known)
-    table, clusters = data.table("treatments"), data.clusters * (not data.nested)
+    rows, known = counted_by_population(rows, count), local(data.table_of("treatments").known)
+    table, clusters = data.table_of("treatments"), data.clusters * (not data.nested)
     scaler, columns = fit_columns(rows.x, rows.weight, population_columns(rows, count), MIN_GROUP)
     layout, net = layout_of(rows, data.encoding, data.units), rows
     model: Curves | KnownRates
@@ -136,8 +136,8 @@ def learn_rates(seed: Values, data: SeparateLabels) -> tuple[Rates, Influence | 
 
 
 def _from_cells(cells: Table, data: SeparateLabels) -> Rates:
-    people, count = local(data.table("treatments").weight), len(data.encoding.populations)
-    variance = as_columns(xp.asarray(data.table("treatments").noise, float))
+    people, count = local(data.table_of("treatments").weight), len(data.encoding.populations)
+    variance = as_columns(xp.asarray(data.table_of("treatments").noise, float))
     _, columns = fit_columns(cells.x, cells.weight, population_columns(cells, count))
     layout = layout_of(cells, data.encoding, None).with_prior(cells.label, of_cells=True)
     net = cells._replace(label=cells.label - layout.effects(cells.label))

@@ -38,12 +38,12 @@ _EFFORT = Effort(kernel_steps=4, max_rules=6, search_rows=CAPACITY)
 
 
 def learn_panel_rates(seed: Values, data: SeparateLabels) -> Rates:
-    rows, marks = inputs(data, "treatments"), local(data.table("treatments").tested)
+    rows, marks = inputs(data, "treatments"), local(data.table_of("treatments").tested)
     assert rows.strata is not None
     if data.has_cells:
         keys, rate = np.column_stack([rows.population, rows.strata]), rows.label
-        sizes = np.asarray(data.table("treatments").weight, float)
-        variance = as_columns(np.asarray(data.table("treatments").noise, float))
+        sizes = np.asarray(data.table_of("treatments").weight, float)
+        variance = as_columns(np.asarray(data.table_of("treatments").noise, float))
         covariance = cell_covariances(rate, variance, sizes, data.encoding.kind == "arms")
         cells = CellRates(rows.x, rows.population, np.zeros(len(rate), np.int32), rate)
         return _rates(cells, Units(keys, sizes, rate, None, marks), covariance, data.encoding)
@@ -63,7 +63,7 @@ def with_cell_moments(
     data: SeparateLabels, model: PanelRates, scatter: Values, sizes: Values
 ) -> Rates:
     """From treatment rows, given their covariance and their effective number in each cell."""
-    table = local(data.table("treatments"))
+    table = local(data.table_of("treatments"))
     cell, keys = np.maximum(np.asarray(table.unit), 0), np.asarray(data.units)
     marks = None if table.tested is None else np.bincount(cell, table.weight * table.tested) > 0
     units = Units(keys, sizes, model.rate, None, marks)

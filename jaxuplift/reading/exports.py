@@ -66,7 +66,7 @@ def refuse_other_outcomes(data: SeparateLabels, unlisted: Collection[str]) -> No
     `unlisted` are the features that the user has not named.
     """
     name, table = next(iter(data.tables().items()))
-    marks, encoding = data.table(name).tested, data.encoding
+    marks, encoding = data.table_of(name).tested, data.encoding
     counted = (np.asarray(table.weight) > 0) & ~np.asarray(marks, bool)
     if not unlisted or not counted.any():
         return

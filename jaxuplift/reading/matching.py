@@ -35,7 +35,7 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
     host_only("Matching rows to cells", data)
     cells = data.rates.model if from_rates else inputs(data, "treatments")
     rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
-    listed, cell_x = np.asarray(data.table("outcomes").cell) >= 0, np.asarray(cells.x)
+    listed, cell_x = np.asarray(data.table_of("outcomes").cell) >= 0, np.asarray(cells.x)
     x = np.asarray(rows.x)[:, shared]
     if listed.any():
         check_bands(data.encoding, x[listed], cell_x)

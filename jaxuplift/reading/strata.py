@@ -135,7 +135,7 @@ def with_units(data: SeparateLabels) -> SeparateLabels:
     """The data with the units that the treatment rows have, and each row's among them."""
     own = data.encoding.has_role("nested", "crossed", "period")
     keys = {
-        name: np.column_stack([table.population, np.asarray(data.table(name).strata)[:, own]])
+        name: np.column_stack([table.population, np.asarray(data.table_of(name).strata)[:, own]])
         for name, table in data.tables().items()
     }
     if data.treatments is not None:

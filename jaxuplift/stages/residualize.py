@@ -77,7 +77,7 @@ def _with_residuals(
 ) -> tuple[Table, Scaler, Columns, Values]:
     """The table with its mean and its share, and the scaler, columns and folds that gave them."""
     refuse_gradient(data)
-    table, rows = local(data.table(name)), inputs(data, name)
+    table, rows = local(data.table_of(name)), inputs(data, name)
     scaler = fit_scaler(rows.x, rows.weight, 1 if name == "outcomes" else MIN_GROUP)
     columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
     first, share, given = 1.0 * (rows.population == 0), table.share, table.mean
@@ -108,7 +108,7 @@ def with_residual_labels(key: Array, data: SeparateLabels) -> SeparateLabels:
 def gap_loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
     """The outcome rows, whose lever is s̃·Δ/2."""
     outcomes = with_residual_labels(key, dataclasses.replace(data, treatments=None))
-    table = local(outcomes.table("outcomes"))
+    table = local(outcomes.table_of("outcomes"))
     if gap is not None:
         check_model(gap)
         check_agree(gap.encoding, data.encoding, labels=True)

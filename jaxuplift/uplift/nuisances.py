@@ -85,7 +85,7 @@ def with_nuisances(
 
 
 def _checked_mean(given: Any, data: SeparateLabels, name: str) -> Array:
-    table, argument = data.table(name), f"{name.removesuffix('s')}_mean"
+    table, argument = data.table_of(name), f"{name.removesuffix('s')}_mean"
     is_chance = name == "treatments" and data.encoding.kind != "doses"
     if is_estimator(given):
         host_only(f"An estimator for {argument}", data)

@@ -196,7 +196,7 @@ def test_rates_of_a_panel_keep_their_meaning(monkeypatch):
         jax.device_get(data.rates.model), rows.x, rows.unit, rows.population, rows.weight
     )
     assert relative(found[:, 0], wanted.rate.to_numpy()) < 1e-3
-    assert np.array_equal(data.table("outcomes").tested, (wanted.k < 2) & (wanted.week > 2))
+    assert np.array_equal(data.table_of("outcomes").tested, (wanted.k < 2) & (wanted.week > 2))
 
 
 def test_released_rates_with_no_features_give_the_wald_ratio(key):

@@ -55,7 +55,7 @@ def test_distinct_rows_keep_their_fold_and_their_part_in_any_order(key, sample_r
 
     def in_one_fold(batch):
         return np.sum(
-            batch.data.outcomes.x[:, 0] * (batch.data.table("outcomes").identity % 4 == 0)
+            batch.data.outcomes.x[:, 0] * (batch.data.table_of("outcomes").identity % 4 == 0)
         )
 
     first, second = (data.streams["outcomes"].total(in_one_fold) for _ in range(2))

@@ -256,5 +256,5 @@ def test_cells_of_one_person_have_the_variance_of_cells_like_them(sizes):
         {"judge": judge, "day": day, "t": rng.binomial(people, rate), "n": people}
     )
     data = ju.from_frames(None, ju.cells(report, "t", "n"), population="judge", strata="day")
-    found = data.table("treatments").noise[:, 0] * data.treatments.weight
+    found = data.table_of("treatments").noise[:, 0] * data.treatments.weight
     assert np.mean(found) == pytest.approx(np.mean(rate * (1 - rate)), rel=0.07)

@@ -29,7 +29,7 @@ def read(report, sales=SALES, *, bands=None, unlisted=None, **options):
 
 def rates(data):
     """At each outcome row, with NaN where it has no cell."""
-    cell = np.asarray(data.table("outcomes").cell)
+    cell = np.asarray(data.table_of("outcomes").cell)
     return np.where(cell >= 0, np.asarray(data.treatments.label)[cell], np.nan)
 
 

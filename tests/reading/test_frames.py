@@ -222,6 +222,6 @@ def test_labels_may_be_in_columns_that_are_named_by_numbers():
     sales, ads = sales.rename(columns=numbers), ads.rename(columns=numbers)
     found = ju.from_frames(sales, ads, 2024, 2025, 1, weight=2, cluster=0)
     for name, table in wanted.tables().items():
-        jax.tree.map(np.testing.assert_array_equal, found.table(name), table)
+        jax.tree.map(np.testing.assert_array_equal, found.table_of(name), table)
     with pytest.raises(ValueError, match=r"must be text, unlike \[2\]"):
         ju.from_frames(sales, ads, 2024, 2025, 1, features=2)

@@ -14,7 +14,7 @@ ROLES = {"population": "geo", "period": "week"}
 
 
 def marks_of(data):
-    return np.asarray(data.table("outcomes").tested)
+    return np.asarray(data.table_of("outcomes").tested)
 
 
 @pytest.mark.parametrize("where", ["week == 3", "geo >= 8 and week >= 14", "week >= 0"])

@@ -244,7 +244,7 @@ def test_noise_that_is_declared_is_no_launch(key):
     )
     reach = ju.cells(report, "reached", "people", noise=10)
     data = ju.from_frames(PANEL, reach, "sales", population="geo", period="week")
-    assert np.array_equal(data.table("outcomes").tested, PANEL.cost > 0)
+    assert np.array_equal(data.table_of("outcomes").tested, PANEL.cost > 0)
 
 
 def test_a_file_keeps_its_own_marks_or_takes_those_of_the_outcomes(key, total):

@@ -33,7 +33,7 @@ def test_estimated_ratios_move_every_sample_to_the_target(key):
     weighted = ju.reweight(key, data, target=target)
     sizes = ju.effective_sizes(weighted)
     for (name, k), size in sizes.items():
-        table = weighted.table(name)
+        table = weighted.table_of(name)
         centre = np.average(table.x, axis=0, weights=table.mass * (table.population == k))
         assert np.abs(centre - 0.1).max() < 3 / size**0.5
     assert np.abs(data.outcomes.x[:8000].mean(axis=0) - 0.1).max() > 0.25

@@ -59,7 +59,7 @@ def large_rates(
     assert isinstance(start.model, Curves)
     rows = inputs(data, "treatments")
     sizes, totals, squares = stream.by_group(rows.population, count)
-    scale, weight = ratio(totals, squares), np.asarray(data.table("treatments").weight, float)
+    scale, weight = ratio(totals, squares), np.asarray(data.table_of("treatments").weight, float)
     prior_rows = _prior_rows(start.model, counted_by_population(rows, count), data)
     rows = rows._replace(weight=weight * scale[rows.population])
     layout = layout_of(rows, data.encoding, data.units)._replace(prior_rows=prior_rows)

@@ -32,7 +32,7 @@ from jaxuplift.rates.saved import PanelRates, Profile
 
 def large_panel_rates(seed: Values, data: SeparateLabels, stream: Stream) -> Rates:
     cell, cells = (
-        np.maximum(np.asarray(data.table("treatments").unit), 0),
+        np.maximum(np.asarray(data.table_of("treatments").unit), 0),
         len(np.asarray(data.units)),
     )
     of_places = cell[stream.example]
@@ -61,7 +61,7 @@ def _profile(
     sample = Batch(dataclasses.replace(data, outcomes=None), stream.place, len(rate))
 
     def parts(batch: Batch) -> np.ndarray:
-        own, copies = batch.weight(), batch.data.table("treatments").copies
+        own, copies = batch.weight(), batch.data.table_of("treatments").copies
         return ratio(own if copies is None else own / np.asarray(copies), totals[batch.place])
 
     if (found := fit_profile(seed, data, parts(sample), rate[stream.place])) is None:

@@ -103,9 +103,9 @@ def _built(
         strata=tuple(labels[1:]),
     )
     data = build(raw | {"treatments": table}, encoding, counted=True)
-    population = np.asarray(data.table("treatments").population)
+    population = np.asarray(data.table_of("treatments").population)
     noise = checks.on_device(rate_variance(report, totals, population, encoding.kind == "doses"))
     marks = None if tested is None else checks.on_device(tested, bool)
     data = data.with_fields("treatments", noise=noise, tested=marks)
     # A cell of a population that the encoding lacks has no weight, and must match no row.
-    return take(data, {"treatments": np.asarray(data.table("treatments").weight) > 0})
+    return take(data, {"treatments": np.asarray(data.table_of("treatments").weight) > 0})

@@ -152,7 +152,7 @@ def _with_clusters(
 def _streamed(
     data: SeparateLabels, name: str, scanned: _Scanned, clusters: Clusters | None
 ) -> tuple[SeparateLabels, Stream]:
-    table = jax.device_get(data.table(name))
+    table = jax.device_get(data.table_of(name))
     drawn, weight, enriched = scanned.sample.rows, scanned.sample.weight, scanned.sample.enriched
     keys, plan = scanned.census.places.keys, scanned.census.plan
     place, heaviest_last = np.searchsorted(keys, drawn.facts["place"]), np.argsort(weight)
