@@ -11,8 +11,10 @@ from tqdm import tqdm
 import jaxuplift as ju
 from benchmarks import report
 from benchmarks.cases import SUITES, from_rows
+from jaxuplift.designs.pooled import Pooled
 from jaxuplift.learner import candidates
-from jaxuplift.uplift import pilot, sources
+from jaxuplift.stages import uplift
+from jaxuplift.stages.fit import residualized_outcomes
 
 
 def removals():
@@ -22,7 +24,7 @@ def removals():
         return patch.object(candidates, "CANDIDATES", [*filter(kept, candidates.CANDIDATES)])
 
     def effort(**changes):
-        return patch.object(pilot, "EFFORT", pilot.EFFORT._replace(**changes))
+        return patch.object(uplift, "EFFORT", uplift.EFFORT._replace(**changes))
 
     return {
         "nothing": effort(),
@@ -43,9 +45,9 @@ def main():
         for seed in range(given.seeds):
             key, draw = jax.random.key(seed), problem.draw(seed)
             data = from_rows(problem, draw)
-            rows = sources.residualized_rows(key, data)
+            residualized = residualized_outcomes(key, data)
             for without, removal in removals().items():
-                with removal, patch.object(sources, "residualized_rows", return_value=rows):
+                with removal, patch.object(Pooled, "residualize", return_value=residualized):
                     found = ju.predict(ju.fit(key, data, progress=False), draw.x_test)
                 errors[without][name].append(np.mean((found - draw.uplift_test) ** 2))
     table, whole = [], errors.pop("nothing")

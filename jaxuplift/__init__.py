@@ -12,12 +12,13 @@ The examples in the docstrings assume:
 import inspect as _inspect
 
 from jaxuplift import reference, scenarios
-from jaxuplift.answers.average import average_uplift
-from jaxuplift.answers.diagnosis import Diagnosis, Populations
-from jaxuplift.answers.diagnostics import diagnose
-from jaxuplift.answers.evaluation import Calibration, Evaluation, compare, evaluate
-from jaxuplift.answers.intervals import predict_interval
-from jaxuplift.answers.joint import (
+from jaxuplift.answers.diagnostics.diagnose import diagnose
+from jaxuplift.answers.diagnostics.diagnosis import Diagnosis, Populations
+from jaxuplift.answers.effects.average import average_uplift
+from jaxuplift.answers.effects.lift import Lift, lift
+from jaxuplift.answers.effects.projection import linear_projection
+from jaxuplift.answers.effects.sensitivity import Sensitivity, sensitivity
+from jaxuplift.answers.evaluation.joint import (
     Curve,
     auuc,
     auuc_gain,
@@ -27,17 +28,14 @@ from jaxuplift.answers.joint import (
     rank_score,
     uplift_curve,
 )
-from jaxuplift.answers.lift import lift
-from jaxuplift.answers.lift_report import Lift
+from jaxuplift.answers.evaluation.policies import evaluate_policy
+from jaxuplift.answers.evaluation.ranking import Calibration, Evaluation, compare, evaluate
 from jaxuplift.answers.planning import Plan, plan
-from jaxuplift.answers.policies import Policy, choose_policy, evaluate_policy
-from jaxuplift.answers.projection import linear_projection
-from jaxuplift.answers.sensitivity import Sensitivity, sensitivity
-from jaxuplift.answers.shapley import Explanation, explain
+from jaxuplift.answers.targeting.intervals import predict_interval
+from jaxuplift.answers.targeting.policies import Policy, choose_policy
+from jaxuplift.answers.targeting.shapley import Explanation, explain
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.estimate import Estimate, Results
-from jaxuplift.data.large import LargeData
-from jaxuplift.data.sampling import split
 from jaxuplift.data.status import NumericalError, Status, UpliftWarning
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.files.archive import load, save
@@ -85,17 +83,18 @@ from jaxuplift.plots.plots import (
     plot_sensitivity,
     plot_sweep,
 )
-from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.frames import from_frames
 from jaxuplift.reading.reports.cells import Cells, cells
+from jaxuplift.reading.splitting import split
 from jaxuplift.reading.trials import split_trial
+from jaxuplift.sources.unloaded import LargeData
+from jaxuplift.stages.fit import cross_fit, fit
+from jaxuplift.stages.nuisances import with_nuisances
+from jaxuplift.stages.rates.result import Rates
 from jaxuplift.stages.residualize import fit_gap, residualize
 from jaxuplift.stages.reweighting import effective_sizes, reweight
 from jaxuplift.stages.tuning import fit_saddle, held_out_loss, summarize, sweep
-from jaxuplift.uplift.automatic import fit
-from jaxuplift.uplift.nuisances import with_nuisances
-from jaxuplift.uplift.sources import cross_fit
 
 __version__ = "0.3.0"
 

@@ -7,14 +7,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxuplift.answers.diagnostics import diagnose
-from jaxuplift.answers.evaluation import evaluate
+from jaxuplift.answers.diagnostics.diagnose import diagnose
+from jaxuplift.answers.evaluation.ranking import evaluate
 from jaxuplift.minimax.model import predict
 from jaxuplift.plots.drawing import pyplot
 from jaxuplift.plots.plots import plot_curve, plot_gap
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.scenarios import SCENARIOS
-from jaxuplift.uplift.automatic import fit
+from jaxuplift.stages.fit import fit
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -13,7 +13,9 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift import reference
+from jaxuplift.data.source import InMemory
 from jaxuplift.scenarios import SCENARIOS, STUDIES
+from jaxuplift.stages.rates.at_rows import fit_rates_for_rows
 
 ROOT = Path(__file__).parent.parent
 
@@ -272,3 +274,8 @@ def customers(seed=0, count=2, rates=None, change=None, rest=lambda d: 0, rows=1
         return d.assign(y=5 + d.b + np.sin(d.c) + effect + rest(d) + rng.normal(size=rows))
 
     return table().drop(columns="t"), table().drop(columns="y")
+
+
+def rates_at(rates, rows, encoding=None):
+    """Fitted rates, carried to the rows of a table."""
+    return fit_rates_for_rows(InMemory(rows), rows, rates, encoding or rates.encoding)[1]

@@ -27,13 +27,18 @@ def refuse_rows(bad: np.ndarray, name: str, fault: str) -> None:
         raise ValueError(f"{name} has {fault} in {len(rows)} row(s), first at row {rows[0]}.")
 
 
-def refuse_past(limit: int, size: int, what: str) -> None:
+def refuse_past(limit: float, size: int, what: str) -> None:
     if size > limit:
         raise ValueError(f"{size:,} {what} are past the limit of {limit:,}.")
 
 
+def is_lazy(table: Any) -> bool:
+    """Whether it belongs to an engine, and is not loaded."""
+    return lazy_table(table) is not None
+
+
 def refuse_lazy(table: Any) -> None:
-    if lazy_table(table) is not None:
+    if is_lazy(table):
         raise needs_memory()
 
 

@@ -14,16 +14,20 @@ _ROWS_PER_POPULATION = 24  # that it takes to see whether populations follow one
 
 def inputs(data: SeparateLabels, name: str) -> Table:
     """One table's rows, `counted`. The treatments' label is rows by treatments, even for one."""
-    rows = data.table_of(name).counted()
-    return rows if name == "outcomes" else rows._replace(label=as_columns(rows.label))
+    table = data.table_of(name)
+    return table.counted() if name == "outcomes" else counted_treatments(table)
 
 
-def placed(data: SeparateLabels, name: str) -> Table:
-    """`inputs`, with no weight on the rows that have no cell.
+def counted_treatments(table: Table) -> Table:
+    rows = table.counted()
+    return rows._replace(label=as_columns(rows.label))
+
+
+def placed(rows: Table) -> Table:
+    """Counted rows, with no weight on those that have no cell.
 
     Those of a population that a report lacks are filed under the first, which they say nothing of.
     """
-    rows = inputs(data, name)
     if rows.cell is None:
         return rows
     return rows._replace(weight=as_counts(rows.weight * (rows.cell >= 0)))

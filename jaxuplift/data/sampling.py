@@ -8,19 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxuplift.data import checks
-from jaxuplift.data.large import Data, LargeData, sample_of
-from jaxuplift.data.tables import TABLES, SeparateLabels, Table, check_complete
+from jaxuplift.data.tables import TABLES, SeparateLabels, Table
 from jaxuplift.numerics.blocks import pad_rows
 from jaxuplift.numerics.compiling import compiled
-from jaxuplift.numerics.groups import group_sums, row_codes
+from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import or_one
-from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import Values, is_needed, local, needed, xp
 
-# Fewer populations than this, if they are the clusters, are split by rows: a holdout of whole ones
-# would have too few to compare.
-_FEWEST_TO_SPLIT = 20
 # Of every cross-fit. Each fit sees three quarters of the rows, and more folds would add little.
 FOLDS = 4
 
@@ -52,23 +46,30 @@ def folds(seed: Values, data: SeparateLabels, name: str, count: int) -> Values:
 
     They do not depend on the other table, on the order of the labels, or on rows of no weight.
     """
-    table, identity = data.table_of(name), data.table_of(name).identity
-    counted = local(table.weight) > 0
-    if identity is not None:
-        seed, position = seed[TABLES.index(name)], local(identity)
-    elif table.cluster is None or data.nested:
-        seed = seed[TABLES.index(name)]
-        population = xp.where(counted, local(table.population), -1)
+    table = data.table_of(name)
+    if table.identity is not None:
+        return folds_by_identity(seed, table, name, count)
+    has_weight = local(table.weight) > 0
+    if table.cluster is None or data.nested:
+        population = xp.where(has_weight, local(table.population), -1)
         order = xp.argsort(population, stable=True)
         first_row = order[xp.searchsorted(population[order], population)]
-        order = xp.argsort(xp.where(counted, first_row, len(order)), stable=True)
-        position = xp.argsort(order, stable=True)
-    else:
-        seed, cluster = seed[len(TABLES)], local(table.cluster)
-        position = xp.cumsum(group_sums(counted, cluster, data.clusters) > 0)[cluster]
-        position = xp.maximum(position - 1, 0)
-    # Each run of `count` positions is dealt out from a random start.
-    start = (_scrambled(seed, position // count) >> np.uint32(16)).astype(np.int32)
+        order = xp.argsort(xp.where(has_weight, first_row, len(order)), stable=True)
+        return _dealt(seed[TABLES.index(name)], xp.argsort(order, stable=True), count)
+    cluster = local(table.cluster)
+    position = xp.cumsum(group_sums(has_weight, cluster, data.clusters) > 0)[cluster]
+    return _dealt(seed[len(TABLES)], xp.maximum(position - 1, 0), count)
+
+
+def folds_by_identity(seed: Values, table: Table, name: str, count: int = FOLDS) -> Values:
+    """The folds of any rows of a table that is not loaded, in whichever batch they come."""
+    assert table.identity is not None
+    return _dealt(seed[TABLES.index(name)], local(table.identity), count)
+
+
+def _dealt(word: Values, position: Values, count: int) -> Values:
+    """Each run of `count` positions is dealt out from a random start."""
+    start = (_scrambled(word, position // count) >> np.uint32(16)).astype(np.int32)
     return ((position % count + start) % count).astype(np.int32)
 
 
@@ -105,69 +106,3 @@ def take(data: SeparateLabels, chosen: Mapping[str, Values]) -> SeparateLabels:
         return jax.tree.map(lambda field: jax.device_put(np.asarray(field)[chosen[name]]), fields)
 
     return data.map(rows)
-
-
-def split(key: Array, data: Data, holdout: float = 0.3) -> tuple[Any, Any]:
-    """Split each population's rows, or the clusters, into a training and a held-out part.
-
-    Both parts get the whole of a report's cells, or of fitted rates. The sizes depend on the
-    values, so this runs outside `jit`.
-
-    A panel's customers are split within each region and period, so that both parts keep the whole
-    design. If its rows are totals, whole regions are held out, of the tested and of the others.
-    Both parts get its whole treatment side. In a table that is not loaded, each row is held out
-    with that chance.
-
-    >>> train, test = ju.split(key, data, holdout=0.25)
-    >>> len(test.outcomes.x) / len(data.outcomes.x)
-    0.25
-    """
-    host_only("split", key, data, holdout)
-    checks.within(holdout, 0, 1, "holdout")
-    large, data, rng = data, sample_of(data), host_generator(key)
-    check_complete(data, fewest=2)
-
-    def choose(size: int) -> np.ndarray:
-        if size == 1:
-            return rng.random(1) < holdout
-        return rng.permutation(size) < np.clip(round(holdout * size), 1, size - 1)
-
-    by_cluster = data.clusters and not (data.nested and data.clusters < _FEWEST_TO_SPLIT)
-    if isinstance(large, LargeData) and large.streams:
-        seed = int(rng.integers(2**63))
-        return large.parts(seed, holdout, choose(data.clusters) if by_cluster else None)
-    if data.encoding.is_panel:
-        held_out = _held_out_of_panel(rng, data, holdout)
-        return take(data, {"outcomes": ~held_out}), take(data, {"outcomes": held_out})
-    tables = {n: t for n, t in data.tables().items() if n == "outcomes" or not data.has_cells}
-    held_clusters = np.zeros(data.clusters, bool)
-    if data.clusters:
-        present = np.unique(np.concatenate([table.cluster for table in tables.values()]))
-        held_clusters[present] = choose(len(present))
-    held = {}
-    for name, table in tables.items():
-        if table.cluster is None or not by_cluster:
-            population = np.asarray(table.population)
-            held[name] = np.empty(len(population), bool)
-            sizes = np.bincount(population)
-            held[name][np.argsort(population, stable=True)] = np.concatenate([*map(choose, sizes)])
-        else:
-            held[name] = held_clusters[np.asarray(table.cluster)]
-    return take(data, {name: ~rows for name, rows in held.items()}), take(data, held)
-
-
-def _held_out_of_panel(rng: np.random.Generator, data: SeparateLabels, share: float) -> np.ndarray:
-    def within(group: np.ndarray) -> np.ndarray:
-        """That share of each group, rounded at random, but never all or none of several."""
-        order, sizes = np.lexsort((rng.random(len(group)), group)), np.bincount(group)
-        wanted = np.floor(share * sizes + rng.random(len(sizes)))
-        wanted = np.where(sizes > 1, np.clip(wanted, 1, sizes - 1), wanted)
-        return np.argsort(order) - (np.cumsum(sizes) - sizes)[group] < wanted[group]
-
-    table = data.outcome_table()
-    region = np.asarray(table.population)
-    cell = row_codes(np.column_stack([region, np.asarray(table.strata)]))
-    if np.median(np.bincount(cell)) > 1:
-        return within(np.asarray(cell))
-    marks = np.zeros(len(region)) if table.tested is None else np.asarray(table.tested)
-    return within(1 * (np.bincount(region, marks) > 0))[region]

@@ -9,7 +9,7 @@ from jax import Array
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, positions
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.tables import Data, SeparateLabels
 from jaxuplift.numerics.tracing import is_traced
 from jaxuplift.numerics.values import Values, local, xp
 
@@ -81,9 +81,31 @@ def per_treatment(values: Any, rows: int, encoding: Encoding, name: str) -> Valu
     return xp.stack([local(checks.per_row(column, rows, name)) for column in columns], axis=1)
 
 
-def at_outcome_rows(values: Any, data: SeparateLabels, name: str) -> np.ndarray:
-    """`per_treatment`, also from a function of x."""
-    x = np.asarray(data.outcome_table().x)
+def at_rows(values: Any, x: Values, encoding: Encoding, name: str) -> np.ndarray:
+    """`per_treatment`, also from a function of the encoded x."""
+    x = np.asarray(x)
     if callable(values):
         values = values(x)
-    return np.asarray(per_treatment(values, len(x), data.encoding, name), float)
+    return np.asarray(per_treatment(values, len(x), encoding, name), float)
+
+
+def check_rule(given: Any, data: Data, name: str) -> Any:
+    """Refuse values by row for a table that is not loaded, whose rows have no order."""
+    parts = given.values() if isinstance(given, Mapping) else [given]
+    treatments = len(data.encoding.treatments)
+    if data.sample is not data and any(
+        hasattr(part, "__len__") and not isinstance(part, str) and _has_rows(part, treatments)
+        for part in parts
+    ):
+        raise ValueError(
+            f"On a table that is not loaded, {name} cannot be values by row. Give a function of "
+            "the encoded x."
+        )
+    return given
+
+
+def _has_rows(values: Any, treatments: int) -> bool:
+    shape = getattr(values, "shape", None)
+    if shape is None:
+        return len(values) > treatments or any(np.ndim(value) for value in values)
+    return shape not in ((), (treatments,))

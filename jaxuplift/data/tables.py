@@ -1,20 +1,29 @@
 """The two tables, as one pytree."""
 
+import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxuplift.data import checks
+from jaxuplift.data.design import Design, TreatmentSide
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.source import InMemory, Source
 from jaxuplift.numerics.fixed_effects import Factors, factors
 from jaxuplift.numerics.linalg import as_counts
 from jaxuplift.numerics.tracing import is_traced
-from jaxuplift.numerics.values import Values, local, xp
+from jaxuplift.numerics.values import Tree, Values, local, pick, xp
+
+if TYPE_CHECKING:
+    from jaxuplift.stages.rates.result import Rates
+    from jaxuplift.stages.rows import CrossFit
 
 TABLES = ("outcomes", "treatments")
+_STATIC = {"static": True}  # marks a field as the structure of a pytree, and not a leaf
 
 
 class RowRates(NamedTuple):
@@ -72,6 +81,7 @@ class Table(NamedTuple):
     # What a source adds to the rows of a table that is not loaded.
     identity: Values | None = None  # a random word, which decides the row's fold
     copies: Values | None = None  # in the sample, how many of the table's rows each stands for
+    place: Values | None = None  # see `Source`
 
     @property
     def mass(self) -> Values:
@@ -115,6 +125,22 @@ class Table(NamedTuple):
             density_ratio=None,
         )
 
+    def from_places(self, values: Tree) -> Tree:
+        """At each row, its place's entry of values that a source has given `by_place`."""
+        return values if self.place is None else pick(values, self.place)
+
+    def is_matched(self) -> Values:
+        """Whether the treatment side has each row's cell or unit."""
+        matched = xp.ones(len(self.weight), bool)
+        for position in (self.cell, self.unit):
+            if position is not None:
+                matched = matched & (position >= 0)
+        return matched
+
+    def unit_or_population(self) -> Values:
+        """What has a rate of its own, among treatment rows."""
+        return self.population if self.unit is None else xp.maximum(self.unit, 0)
+
     def within(self, encoding: Encoding) -> Factors:
         """The strata, as factors over these rows and weights."""
         levels = [len(stratum.levels) for stratum in encoding.effective_strata()]
@@ -122,33 +148,76 @@ class Table(NamedTuple):
         return factors(codes, levels, self.weight)._replace(copies=self.copies)
 
 
+class Data(abc.ABC):
+    """An outcome table and a treatment side, whether or not the tables are loaded."""
+
+    encoding: Encoding
+    sample: "SeparateLabels"  # the rows that are in memory
+    fitted: "CrossFit | None"
+
+    @abc.abstractmethod
+    def source(self, name: str) -> Source[Table]:
+        """That of the outcomes, or of the treatments."""
+
+    @abc.abstractmethod
+    def check_readable(self, key: Array | None) -> None:
+        """Refuse a table that has changed since it was read, or that a trace cannot read."""
+
+    @abc.abstractmethod
+    def with_progress(self, shown: bool) -> "Data":
+        """With or without a progress bar for each pass over a table."""
+
+    @abc.abstractmethod
+    def with_fitted(self, fitted: "CrossFit") -> Self:
+        """With nuisances for later calls to use."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
-class SeparateLabels:
+class SeparateLabels(Data):
     """An outcome table and a treatment side. Build it with `separate_labels` or `from_frames`."""
 
     outcomes: Table | None
     treatments: Table | None  # rows, or the cells of a report
-    encoding: Encoding = dataclasses.field(metadata={"static": True})
-    clusters: int = dataclasses.field(default=0, metadata={"static": True})
-    rates: Any = None  # the result of `fit_rates`, in place of the treatment table
-    fitted: Any = None  # the nuisances, after `cross_fit`
+    encoding: Encoding = dataclasses.field(metadata=_STATIC)
+    design: Design = dataclasses.field(metadata=_STATIC)
+    side: TreatmentSide = dataclasses.field(metadata=_STATIC)
+    clusters: int = dataclasses.field(default=0, metadata=_STATIC)
+    rates: "Rates | None" = None  # the result of `fit_rates`, in place of the treatment table
+    fitted: "CrossFit | None" = None  # the nuisances, after `cross_fit`
     # Whether each population lies within one cluster, so that folds must cut through clusters.
-    nested: bool = dataclasses.field(default=False, metadata={"static": True})
+    nested: bool = dataclasses.field(default=False, metadata=_STATIC)
     # With strata, what has a rate of its own: a population and its nested and crossed levels.
     units: Values | None = None
     # The part of the outcomes' weight whose population or level the other side lacks.
-    dropped: float = dataclasses.field(default=0.0, metadata={"static": True})
-    # What only the user knows: see `from_frames`.
-    assigned: str = dataclasses.field(default="populations", metadata={"static": True})
-    rows: str = dataclasses.field(default="counted", metadata={"static": True})
-    absent: int | str | None = dataclasses.field(default=None, metadata={"static": True})
+    dropped: float = dataclasses.field(default=0.0, metadata=_STATIC)
 
     def __repr__(self) -> str:
         shapes = [f"{name} {np.shape(table.x)}" for name, table in self.tables().items()]
         shapes += ["fitted rates"] * (self.rates is not None)
         labels = checks.show(self.encoding.populations)[1:-1]
         return f"SeparateLabels({', '.join(shapes)}, populations ({labels}))"
+
+    @property
+    def sample(self) -> "SeparateLabels":  # type: ignore[override]
+        return self
+
+    def source(self, name: str) -> Source[Table]:
+        return InMemory(local(self.table_of(name)))
+
+    def check_readable(self, key: Array | None) -> None:
+        pass
+
+    def with_progress(self, shown: bool) -> "SeparateLabels":
+        return self
+
+    def with_fitted(self, fitted: "CrossFit") -> Self:
+        return dataclasses.replace(self, fitted=fitted)
+
+    def people(self) -> dict[str, Table]:
+        """The tables whose rows are a sample of people, and not the cells of a report."""
+        tables = self.tables().items()
+        return {name: rows for name, rows in tables if name == "outcomes" or self.side.has_people}
 
     def tables(self) -> dict[str, Table]:
         """The tables that are present, by name."""
@@ -187,19 +256,17 @@ class SeparateLabels:
         return plain and (len(encoding.populations), len(encoding.treatments)) == (2, 1)
 
 
-def with_assignment(data: SeparateLabels, assigned: Any) -> SeparateLabels:
-    if not isinstance(assigned, str) or assigned not in ("populations", "rows"):
-        raise ValueError(f'assigned= takes "populations" or "rows", not {assigned!r:.80}.')
-    if assigned == "rows" and data.encoding.is_panel:
-        raise ValueError('A panel compares whole regions, so it cannot have assigned="rows".')
-    return dataclasses.replace(data, assigned=assigned)
-
-
-def check_data(data: Any) -> None:
-    if isinstance(getattr(data, "sample", None), SeparateLabels):
-        raise checks.needs_memory()
-    if not isinstance(data, SeparateLabels):
+def sample_of(data: Data) -> SeparateLabels:
+    """The rows that are in memory, of an argument that must be data."""
+    if not isinstance(data, Data):
         raise ValueError(f"Expected data from separate_labels, not {type(data).__name__}.")
+    return data.sample
+
+
+def check_data(data: Data) -> None:
+    """Refuse anything but data in memory."""
+    if sample_of(data) is not data:
+        raise checks.needs_memory()
 
 
 def check_complete(data: SeparateLabels, fewest: int = 1) -> None:
@@ -211,7 +278,7 @@ def check_complete(data: SeparateLabels, fewest: int = 1) -> None:
             continue
         counted = np.asarray(table.population)[np.asarray(table.weight) > 0]
         sizes = np.bincount(counted, minlength=len(labels))
-        needed = 1 if name == "treatments" and data.has_cells else fewest
+        needed = fewest if name in data.people() else 1
         # Among many populations some may be small, or absent from a holdout.
         if len(labels) > 2 and np.count_nonzero(sizes) > 1 and sizes.sum() >= 2 * needed:
             continue

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxuplift.answers.policies import Policy
+from jaxuplift.answers.targeting.policies import Policy
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.rarity import MIN_GROUP, is_rare
@@ -25,7 +25,7 @@ from jaxuplift.files.validation import check_learned, check_rates
 from jaxuplift.minimax.model import Model, predict_rows
 from jaxuplift.minimax.moments import Moments
 from jaxuplift.numerics.tracing import host_only
-from jaxuplift.rates.fitting import Rates
+from jaxuplift.stages.rates.result import Rates
 
 MAX_BYTES = 2**31
 _MAX_HEADER_BYTES = 2**24

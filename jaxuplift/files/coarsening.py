@@ -12,8 +12,8 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.values import Values
-from jaxuplift.rates.curves import mix_of
 from jaxuplift.reading.columns import Column, FrameEncoding
+from jaxuplift.stages.rates.curves import mix_of
 
 # Rare levels that hold less of the rows than this can hardly confound. Where they hold more, the
 # populations must not differ in them by so many standard errors, which chance gives once in 4,000.

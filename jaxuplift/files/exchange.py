@@ -2,28 +2,20 @@
 
 import dataclasses
 
-import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.inputs import counted_by_population, inputs
-from jaxuplift.data.large import Data, LargeData, sample_of, stream_of
 from jaxuplift.data.sampling import seed_of
 from jaxuplift.data.status import NOT_IDENTIFIED, is_identified, warn
-from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.data.tables import Data, check_complete, sample_of
 from jaxuplift.files.coarsening import coarsened, without_rare_values
 from jaxuplift.files.small_groups import exposure_of, without_small_cells, without_small_groups
-from jaxuplift.lever.first_stage import first_stage_rows
-from jaxuplift.lever.fixed_effects import fixed_effects
-from jaxuplift.lever.strength import strength
-from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.tracing import host_only
-from jaxuplift.rates.at_rows import rates_at
-from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.columns import FrameEncoding
-from jaxuplift.uplift.rows import FEWEST_ROWS
-from jaxuplift.uplift.sources import rates_of
+from jaxuplift.sources.unloaded import LargeData
+from jaxuplift.stages.rates.result import Rates
+from jaxuplift.stages.rows import FEWEST_ROWS
 
 _UNLISTED = ("additive", "redundant")  # the roles of strata whose levels the rates do not need
 
@@ -51,19 +43,21 @@ def fit_rates(key: Array, data: Data) -> Rates:
     data = dataclasses.replace(data, outcomes=None)
     if data.has_cells:
         data = without_small_cells(data)
-    elif stream_of(given, "treatments") is None:
+    elif given.source("treatments").is_whole:
         data = without_small_groups(data)
     if isinstance(data.encoding, FrameEncoding):
         data = coarsened(data, data.encoding)
     data = data if data.has_cells else without_rare_values(data)
     fitted_to: Data = data
     if isinstance(given, LargeData):
-        given.verify()
+        given.check_readable(key)
         fitted_to = given.with_sample(data)
-    rates = rates_of(seed_of(key), fitted_to)[0]
-    rates = rates if data.encoding.is_panel else _with_strength(rates, data)
+    rates = data.side.rates(seed_of(key), fitted_to).rates
+    summary = rates.first_stage._replace(strength=data.design.rates_strength(rates, data))
     exposure = "" if data.has_cells else exposure_of(fitted_to)
-    rates = dataclasses.replace(rates, encoding=_as_sent(rates.encoding), exposure=exposure)
+    rates = dataclasses.replace(
+        rates, first_stage=summary, encoding=_as_sent(rates.encoding), exposure=exposure
+    )
     if not is_identified(rates.first_stage.strength).any():
         warn(NOT_IDENTIFIED)
     return checks.tree_on_device(rates)
@@ -83,14 +77,3 @@ def _as_sent(encoding: Encoding) -> Encoding:
         for own in (sent.columns, sent.controls)
     )
     return dataclasses.replace(sent, columns=columns, controls=controls)
-
-
-def _with_strength(rates: Rates, data: SeparateLabels) -> Rates:
-    """The strength that the rates would have at outcome rows like the treatment side's own."""
-    rows, count = inputs(data, "treatments"), len(data.encoding.populations)
-    rows = rows if data.has_cells else counted_by_population(rows, count)
-    found = rates_at(rates, rows, np.arange(len(rows.x)) if data.has_cells else None)
-    mean_only = fixed_effects(rows.x, np.zeros(0, bool), rows, data.encoding)
-    stage = first_stage_rows(found.rates.apart(), found, mean_only, rows.population, Parameters())
-    summary = rates.first_stage._replace(strength=strength(stage, rows.weight, rates))
-    return dataclasses.replace(rates, first_stage=summary)

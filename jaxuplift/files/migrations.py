@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates, Curves, FirstStage, RateErrors, segment_means
+from jaxuplift.stages.rates.result import Rates
+from jaxuplift.stages.rates.saved import CellRates, Curves, FirstStage, RateErrors, segment_means
 
 Node = dict[str, Any]
 

@@ -5,12 +5,10 @@ import dataclasses
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.large import Data, sample_of, stream_of
 from jaxuplift.data.rarity import MIN_GROUP, is_rare
 from jaxuplift.data.sampling import take
 from jaxuplift.data.status import warn
-from jaxuplift.data.tables import SeparateLabels, check_complete
-from jaxuplift.numerics.linalg import ratio
+from jaxuplift.data.tables import Data, SeparateLabels, check_complete, sample_of
 from jaxuplift.reading.populations import DROPPABLE
 from jaxuplift.reading.strata import with_units
 
@@ -33,14 +31,11 @@ def without_small_cells(data: SeparateLabels) -> SeparateLabels:
 
 def _in_small_groups(data: Data) -> np.ndarray:
     """Whether each row's unit, or else its population, has in effect too few rows."""
-    sample = sample_of(data)
-    table, unit = sample.table_of("treatments"), sample.table_of("treatments").unit
-    group = np.maximum(np.asarray(table.population if unit is None else unit), 0)
-    mass = np.asarray(table.mass, float)
-    total, square = (np.bincount(group, mass**power) for power in (1, 2))
-    if (stream := stream_of(data, "treatments")) is not None:
-        _, total, square = stream.by_group(group, len(total))
-    return (mass > 0) & (np.round(ratio(total**2, square)) < MIN_GROUP)[group]
+    source = data.source("treatments")
+    mass = np.asarray(source.sample.mass)
+    group = np.asarray(source.sample.unit_or_population())
+    sizes = source.weight_sums(mass, group, group.max() + 1).effective_size()
+    return (mass > 0) & (np.round(sizes) < MIN_GROUP)[group]
 
 
 def without_small_groups(data: SeparateLabels) -> SeparateLabels:

@@ -7,28 +7,28 @@ long as its entry here still reads and writes them.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from jaxuplift.answers.policies import Policy
+from jaxuplift.answers.targeting.policies import Policy
 from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.files.migrations import CalibratedErrors
 from jaxuplift.minimax import bases, learned
 from jaxuplift.minimax.model import History, Model, Report, Scope
 from jaxuplift.minimax.moments import Moments, Sums
 from jaxuplift.minimax.networks import Linear, Network, Perceptron
-from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import (
+from jaxuplift.reading.columns import Column, FrameEncoding
+from jaxuplift.stages.rates.result import Rates
+from jaxuplift.stages.rates.saved import (
     CellRates,
     Curves,
-    Design,
     FirstStage,
     Function,
     PanelRates,
     Probes,
     Profile,
+    RateDesign,
     RateErrors,
     Support,
     Units,
 )
-from jaxuplift.reading.columns import Column, FrameEncoding
 
 VERSION = 4  # of every file that is written
 Fields = dict[str, Any]
@@ -106,7 +106,7 @@ TAGS = {
     "curves": Tag(
         Curves, "scaler design common shared deviations leaders own blend", {"line": None}
     ),
-    "design": Tag(Design, "size steps sharpness columns"),
+    "design": Tag(RateDesign, "size steps sharpness columns"),
     "function": Tag(Function, "terms alpha"),
     "cell_rates": Tag(CellRates, "x population segment rate"),
     "rate_errors": Tag(

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxuplift.minimax.learned import Features, Rules, Scaler, Terms
-from jaxuplift.rates.fitting import KnownRates, Rates
-from jaxuplift.rates.saved import (
+from jaxuplift.stages.rates.result import KnownRates, Rates
+from jaxuplift.stages.rates.saved import (
     CellRates,
     Curves,
     Function,

@@ -5,13 +5,12 @@ from typing import NamedTuple
 from jaxuplift.minimax.learned import Scaler
 from jaxuplift.minimax.scaling import linear_scaler, with_width
 from jaxuplift.numerics.compiling import compiled
-from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.passes import map_blocks
 from jaxuplift.numerics.values import Values, xp
 
 
 class Columns(NamedTuple):
-    """A table as the learner sees it: scaled, and with_width with zeros to a round width."""
+    """A table as the learner sees it: scaled, and padded with zeros to a round width."""
 
     z: Values
     nonlinear: Values  # whether each column may enter other than linearly
@@ -22,17 +21,21 @@ class Columns(NamedTuple):
         return Columns(self.z * kept[None], self.nonlinear & kept)
 
 
+class ColumnScaling(NamedTuple):
+    """What turns any rows of a table into `Columns`."""
+
+    scaler: Scaler
+    nonlinear: Values
+
+    def apply(self, x: Values) -> Columns:
+        return Columns(scaled(self.scaler, x).z, self.nonlinear)
+
+
 def fit_columns(
-    x: Values,
-    weight: Values,
-    linear: Values,
-    group_size: int = 1,
-    parameters: Parameters | None = None,
+    x: Values, weight: Values, linear: Values, group_size: int = 1
 ) -> tuple[Scaler, Columns]:
-    """The scaler and the scaled table."""
-    scaler = (parameters or Parameters()).overall(
-        "scaler", lambda: linear_scaler(x, weight, linear, group_size)
-    )
+    """The scaler and the scaled table. The `linear` columns may enter only by a slope."""
+    scaler = linear_scaler(x, weight, linear, group_size)
     return scaler, columns_of(scaler, x, linear)
 
 

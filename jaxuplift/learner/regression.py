@@ -5,7 +5,6 @@ fold's Gram matrix, from which the candidates are fitted and stacked by their he
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -33,7 +32,6 @@ from jaxuplift.minimax.learned import Kernel, Rules, Terms
 from jaxuplift.minimax.scaling import SAMPLE
 from jaxuplift.numerics.groups import by_group
 from jaxuplift.numerics.linalg import as_counts, dot, gram, mean, or_one, ratio
-from jaxuplift.numerics.parameters import Parameters
 from jaxuplift.numerics.passes import row_sums, row_values
 from jaxuplift.numerics.threads import concurrently
 from jaxuplift.numerics.values import Values, each, local, xp
@@ -231,17 +229,9 @@ def out_of_fold(regression: Regression, z: Values, fold: Values) -> Values:
     return _predict((regression.terms, regression.coefficients), (z, fold))
 
 
-def held_out(
-    parameters: Parameters, name: str, fit: Callable[[], Fit], z: Values, fold: Values
-) -> Values:
-    """The held-out values of one fit, or of a stack of them. Other rows get the same function."""
-    found = parameters.unkept(fit)
-    regression = parameters.overall(name, lambda: found.regression)
-    if found is not None:
-        return found.held_out
-    if regression.coefficients.ndim == 2:
-        return out_of_fold(regression, z, fold)
-    return each(lambda one: out_of_fold(one, z, fold), regression)
+def each_out_of_fold(regressions: Regression, z: Values, fold: Values) -> Values:
+    """`out_of_fold` for a stack of regressions, as rows by regressions."""
+    return each(lambda regression: out_of_fold(regression, z, fold), regressions).T
 
 
 def evaluate(terms: Terms, alpha: Values, z: Values) -> Values:

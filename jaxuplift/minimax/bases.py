@@ -9,9 +9,8 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
-from jaxuplift.data.large import Data, sample_of
 from jaxuplift.data.rarity import MIN_GROUP, stands_out
-from jaxuplift.data.tables import SeparateLabels, Table
+from jaxuplift.data.tables import Data, SeparateLabels, Table, sample_of
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot, mean
 from jaxuplift.numerics.values import Values

@@ -7,8 +7,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
-from jaxuplift.data.large import Data, LargeData
 from jaxuplift.data.status import raise_on_failure
+from jaxuplift.data.tables import Data, SeparateLabels, sample_of
 from jaxuplift.minimax.bases import Basis
 from jaxuplift.minimax.constrained import solve_within
 from jaxuplift.minimax.doubts import warn_if_tables_differ, warn_of_moments
@@ -48,14 +48,14 @@ def fit_minimax(
         if basis is not None or critic is not None or bounds is not None:
             raise ValueError("Moments bring their own basis and critic, and no rows to bound.")
         reduced = data
-    elif isinstance(data, LargeData) and bounds is not None:
+    elif bounds is not None and sample_of(data) is not data:
         raise checks.needs_memory("fit_minimax with bounds=")
     else:
         reduced = moments(data, basis, critic)
     check_solvable(reduced, ridge_f, ridge_g)
     if isinstance(data, Moments) and not is_transformed(reduced):
         warn_if_tables_differ(reduced)
-    if bounds is None or isinstance(data, Moments | LargeData):
+    if bounds is None or not isinstance(data, SeparateLabels):
         return linear_model(reduced, *solve_with_shrinkage(reduced, ridge_f, ridge_g))
     if len(data.encoding.treatments) > 1:
         raise ValueError("bounds takes one treatment.")

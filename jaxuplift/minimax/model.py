@@ -1,6 +1,7 @@
 """The result of every estimator, and prediction from it."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -135,23 +136,31 @@ def predict(model: Model, x: Any) -> Any:
     (4000,)
     """
     check_model(model)
-    if (table := lazy_table(x)) is None:
+    if not checks.is_lazy(x):
         return as_result(predict_rows(model, checked_rows(model, x)))
-    columns = needed_columns(model, table.columns)
 
     def predicted(batch: Any) -> np.ndarray:
         return np.asarray(predict_rows(model, encoded_rows(model, batch)))
 
-    return lazily(table, predicted, columns, "uplift", model.encoding.treatments)
+    return lazy_result(model, x, predicted, "uplift")
 
 
-def needed_columns(model: Model, present: list[Any], *others: str) -> list[str]:
-    """Those of a table that is not loaded, which must fail now and not when it is first read."""
+def lazy_result(
+    model: Model, x: Any, compute: Callable[[Any], np.ndarray], name: str, *others: str
+) -> Any:
+    """A column for each treatment, which the engine of a table that is not loaded will compute.
+
+    `compute` gets the model's columns, and the `others`. Any that is missing fails now, and not
+    when the table is first read.
+    """
+    table = lazy_table(x)
+    assert table is not None
     if not model.encoding.by_name():
         raise ValueError("This model knows no column's name, so it takes only rows in memory.")
     features = model.encoding.sources()[: len(model.encoding.names)]
-    require_columns(columns := [*dict.fromkeys([*features, *others])], present, "x")
-    return columns
+    columns = [*dict.fromkeys([*features, *others])]
+    require_columns(columns, table.columns, "x")
+    return lazily(table, compute, columns, name, model.encoding.treatments)
 
 
 def as_result(values: Values) -> Array:

@@ -12,9 +12,8 @@ from jax import Array, lax
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.large import Batch, Data, LargeData
 from jaxuplift.data.sampling import pad
-from jaxuplift.data.tables import SeparateLabels, Table
+from jaxuplift.data.tables import Data, SeparateLabels, Table, sample_of
 from jaxuplift.minimax.bases import Basis, as_pytree, basis_size, concatenate
 from jaxuplift.minimax.labels import (
     Labelled,
@@ -150,53 +149,69 @@ def moments(data: Data, basis: Basis, critic: Basis | None = None) -> Moments:
     >>> m.A.shape, m.b.shape, m.C.shape
     ((20, 5), (5,), (5, 5))
     """
-    if isinstance(data, LargeData):
+    sample = sample_of(data)
+    if sample is not data:
         return _of_all_rows(data, basis, critic)
-    rows, layout = labelled_tables(data)
+    rows, layout = labelled_tables(sample)
     rows = {
         name: pad(s, round_size(len(s.x))) if s.x.size < _PADDED_NUMBERS else s
         for name, s in rows.items()
     }
-    return moments_of(data, rows, layout, basis, critic)
+    return moments_of(sample, rows, layout, basis, critic)
 
 
-def _of_all_rows(data: LargeData, basis: Basis, critic: Basis | None) -> Moments:
+def _of_all_rows(data: Data, basis: Basis, critic: Basis | None) -> Moments:
+    """The sample's moments, with the sums of any table that it does not hold whole."""
     host_only("On a table that is not loaded, the closed form", basis, critic)
-    if data.encoding.strata or data.encoding.shared_names is not None or data.sample.rates:
+    encoding = data.encoding
+    if encoding.strata or encoding.shared_names is not None or data.sample.rates:
         raise checks.needs_memory("The closed form with strata, periods, rates or extra features")
-    data.verify()
-    found = moments(data.sample, basis, critic)
-    bases = found.basis, found.critic
+    data.check_readable(None)
+    of_sample = moments(data.sample, basis, critic)
+    bases = of_sample.basis, of_sample.critic
+    tables, layout = labelled_tables(data.sample)
 
-    def of_batch(batch: Batch) -> dict[str, Sums]:
-        rows, layout = labelled_tables(batch.data)
-        rows = {name: pad(own, round_size(len(batch.place))) for name, own in rows.items()}
-        sums = moments_of(batch.data, rows, layout, *bases).sums
-        return jax.tree.map(lambda part: np.asarray(part, float), sums)
+    def of_batch(name: str, batch: Table) -> Sums:
+        rows = pad(batch._replace(x=encoding.pooled(batch.x)), round_size(len(batch.x)))
+        sums, _ = _sums_by_spans({name: rows}, layout, *bases)
+        return jax.tree.map(lambda part: np.asarray(part, float), sums[name])
 
-    exact = {name: stream.total(of_batch)[name] for name, stream in data.streams.items()}
-    return dataclasses.replace(found, sums=found.sums | checks.tree_on_device(exact))
+    sources = {name: data.source(name) for name in tables}
+    exact = {
+        name: source.sum(functools.partial(of_batch, name))
+        for name, source in sources.items()
+        if not source.is_whole
+    }
+    return dataclasses.replace(of_sample, sums=of_sample.sums | checks.tree_on_device(exact))
 
 
 def moments_of(
     data: SeparateLabels,
-    rows: dict[str, Table],
+    tables: dict[str, Table],
     layout: Layout,
     basis: Basis,
     critic: Basis | None,
 ) -> Moments:
-    """`moments`, of the data's rows after any padding."""
+    """`moments`, of the data's tables after any padding."""
     basis, critic = as_bases(basis, critic)
-    rows = gathered(rows)
-    spans = [(name, span) for name in rows for span in _spans(len(rows[name].x), layout)]
+    sums, no_errors = _sums_by_spans(gathered(tables), layout, basis, critic)
+    return Moments(sums, no_errors, basis, critic, data.encoding, residualized(data))
+
+
+def _sums_by_spans(
+    tables: dict[str, Table], layout: Layout, basis: Basis, critic: Basis | None
+) -> tuple[dict[str, Sums], dict[str, Sums]]:
+    """Each table's sums, from spans that run on several cores, and zeros of the same shapes."""
+    jobs = [(name, span) for name in tables for span in _spans(len(tables[name].x), layout)]
 
     def of_span(job: tuple[str, Span]) -> Sums:
-        name, (start, size) = job
-        return _span_sums(name, rows[name], layout, basis, critic, start, size)
+        name, span = job
+        return _span_sums(name, tables[name], layout, basis, critic, *span)
 
-    found = dict(zip(spans, concurrent_map(of_span, spans), strict=True))
-    sums, zeros = _totals({name: [found[job] for job in spans if job[0] == name] for name in rows})
-    return Moments(sums, zeros, basis, critic, data.encoding, residualized(data))
+    parts: dict[str, list[Sums]] = {name: [] for name in tables}
+    for (name, _), sums in zip(jobs, concurrent_map(of_span, jobs), strict=True):
+        parts[name].append(sums)
+    return _totals(parts)
 
 
 def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, Generic, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxuplift.numerics.linalg import apply, gram, module_of, or_one
 from jaxuplift.numerics.passes import row_sums, row_values
 from jaxuplift.numerics.settings import platform
 from jaxuplift.numerics.tracing import is_eager
-from jaxuplift.numerics.values import Same, Tree, Values, each, needed, pick, put, xp
+from jaxuplift.numerics.values import Same, Tree, Values, as_columns, each, needed, pick, put, xp
 
 # Up to so many groups, a product for each is faster than scattering every row's outer product. Past
 # so many features, a block of those would not fit in memory.
@@ -134,17 +134,28 @@ def _by_group(group: Values, groups: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Tally:
-    keys: np.ndarray  # rising
-    sums: np.ndarray
+class Tally(Generic[Tree]):
+    """Sums by a key whose values are not known beforehand. A key may repeat until it is merged."""
 
-    def __add__(self, other: "Tally") -> "Tally":
-        if np.array_equal(self.keys, other.keys):
-            return Tally(self.keys, self.sums + other.sums)
-        return tally(np.append(self.keys, other.keys), np.concatenate([self.sums, other.sums]))
+    keys: Values  # (entries,), or (entries, parts) for a key of several numbers
+    sums: Tree
+
+    def merged(self) -> "Tally[Tree]":
+        """With each key once, rising. In a trace, entries of zeros follow them."""
+        code = row_codes(as_columns(self.keys))
+        entries = len(code)
+        present = needed(group_sums(xp.ones(entries), code, entries) > 0)
+        example = put(xp.arange(entries), code, entries)[present]
+        sums = jax.tree.map(lambda values: group_sums(values, code, len(present)), self.sums)
+        return Tally(self.keys[example], sums)
+
+    def __add__(self, other: "Tally[Tree]") -> "Tally[Tree]":
+        both = (self.keys, self.sums), (other.keys, other.sums)
+        return Tally(*jax.tree.map(lambda *parts: np.concatenate(parts), *both)).merged()
 
 
-def tally(keys: np.ndarray, values: np.ndarray) -> Tally:
+def tally(keys: np.ndarray, values: np.ndarray) -> Tally[np.ndarray]:
+    """`Tally(keys, values).merged()`, faster on the host for keys of one number."""
     distinct, position = np.unique(keys, return_inverse=True)
     return Tally(distinct, group_sums(values, position, len(distinct)))
 
@@ -169,8 +180,17 @@ class Ranking(NamedTuple):
 def ranking(score: Any, mass: Any) -> Ranking:
     module = module_of(score, mass)
     order = module.argsort(-score)
-    return Ranking(score[order], module.pad(module.cumsum(mass[order]), (1, 0)))
+    running = module.cumsum(mass[order], axis=0)
+    return Ranking(
+        score[order],
+        module.concatenate([module.zeros((1, *mass.shape[1:]), running.dtype), running]),
+    )
 
 
 def sums_from_the_top(score: Any, mass: Any) -> tuple[Any, Any]:
     return ranking(score, mass).sums(score)
+
+
+def sparse_row(values: Any) -> sparse.csr_array:
+    """An array's entries in one row, for sums of which most are 0."""
+    return sparse.csr_array(values.reshape(1, -1))

@@ -22,6 +22,13 @@ def dot(a: Same, b: Values) -> Same:
     return cast(Same, a @ b if module_of(a, b) is np else jnp.matmul(a, b, precision="highest"))
 
 
+def einsum(axes: str, *arrays: Values) -> Values:
+    """A product over named axes, at the precision of `dot`."""
+    if module_of(*arrays) is np:
+        return np.einsum(axes, *arrays)
+    return jnp.einsum(axes, *arrays, precision="highest")
+
+
 def gram(left: Same, weight: Values, right: Values, axis: int = 0) -> Same:
     """The sum over rows of `weight * outer(left, right)`. XLA is faster if their `axis` is 1."""
 

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxuplift.answers.shapley import Explanation
+from jaxuplift.answers.targeting.shapley import Explanation
 from jaxuplift.data.printing import number
 from jaxuplift.numerics.groups import sums_from_the_top
 from jaxuplift.plots.drawing import GUIDE, PLAIN_TEXT, labelled_axes

@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxuplift.answers.diagnosis import Diagnosis
-from jaxuplift.answers.evaluation import Evaluation
-from jaxuplift.answers.intervals import has_intervals, interval, is_unknown, std_error_of
-from jaxuplift.answers.joint import Curve
-from jaxuplift.answers.lift_report import Lift
-from jaxuplift.answers.sensitivity import Sensitivity
+from jaxuplift.answers.diagnostics.diagnosis import Diagnosis
+from jaxuplift.answers.effects.lift import Lift
+from jaxuplift.answers.effects.sensitivity import Sensitivity
+from jaxuplift.answers.evaluation.joint import Curve
+from jaxuplift.answers.evaluation.ranking import Evaluation
+from jaxuplift.answers.targeting.intervals import has_intervals, interval, is_unknown, std_error_of
 from jaxuplift.data.printing import number
 from jaxuplift.minimax.model import Model, check_model, encoded_rows, predict_rows
 from jaxuplift.minimax.sweep import Sweep

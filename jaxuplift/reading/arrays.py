@@ -8,13 +8,13 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, column_names
 from jaxuplift.data.labels import Label
-from jaxuplift.data.tables import TABLES, SeparateLabels, with_assignment
+from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import declared
-from jaxuplift.rates.fitting import Rates
-from jaxuplift.reading.building import RawTable, build, check_encoding
+from jaxuplift.reading.building import RawTable, build, check_encoding, with_assignment
 from jaxuplift.reading.matching import matched
 from jaxuplift.reading.populations import Given
 from jaxuplift.reading.strata import with_strata
+from jaxuplift.stages.rates.result import Rates
 
 
 def separate_labels(

@@ -7,14 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuplift.data import checks, treatments
+from jaxuplift.data.design import Design, TreatmentSide
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import SeparateLabels, Table, check_complete
+from jaxuplift.designs.panel.design import Panel
+from jaxuplift.designs.pooled import Pooled
+from jaxuplift.designs.stratified import Stratified
 from jaxuplift.numerics.tracing import is_traced
-from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates
 from jaxuplift.reading.populations import POPULATIONS, Given, are_nested, cluster_codes, label_codes
 from jaxuplift.reading.strata import check_variation, strata_codes, with_units
+from jaxuplift.sources.treatment_sides import RatesFile, ReportCells, TreatmentRows
+from jaxuplift.stages.rates.result import Rates
+from jaxuplift.stages.rates.saved import CellRates
 
 
 class RawTable(NamedTuple):
@@ -102,9 +107,40 @@ def build(
 
     nested = bool(given) and are_nested(populations[: len(codes)], codes)
     found = tables.get("outcomes"), tables.get("treatments")
-    data = SeparateLabels(*found, encoding, count, rates, nested=nested, dropped=dropped)
+    data = SeparateLabels(
+        *found,
+        encoding,
+        _design_of(encoding),
+        _side_of(rates, counted),
+        count,
+        rates,
+        nested=nested,
+        dropped=dropped,
+    )
     if first:
         check_complete(data)
     if first and strata:
         check_variation(data)
     return with_units(data) if strata and not of_cells else data
+
+
+def _design_of(encoding: Encoding) -> Design:
+    if encoding.is_panel:
+        return Panel()
+    return Stratified() if encoding.strata else Pooled()
+
+
+def _side_of(rates: Rates | None, is_report: bool) -> TreatmentSide:
+    if rates is not None:
+        return RatesFile()
+    return ReportCells() if is_report else TreatmentRows()
+
+
+def with_assignment(data: SeparateLabels, assigned: Any) -> SeparateLabels:
+    if not isinstance(assigned, str) or assigned not in ("populations", "rows"):
+        raise ValueError(f'assigned= takes "populations" or "rows", not {assigned!r:.80}.')
+    if assigned == "populations":
+        return data
+    if not isinstance(data.design, Pooled):
+        raise ValueError('A panel compares whole regions, so it cannot have assigned="rows".')
+    return dataclasses.replace(data, design=dataclasses.replace(data.design, by_lot=True))

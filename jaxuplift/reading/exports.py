@@ -9,9 +9,10 @@ from jaxuplift.data import checks
 from jaxuplift.data.labels import label_key
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.designs.panel.absent import rows_by_cell, zeros_of
+from jaxuplift.designs.panel.grid import FEWEST_EARLIER, cells_of_rows, on_the_grid
+from jaxuplift.designs.panel.options import panel_of
 from jaxuplift.numerics.values import put
-from jaxuplift.panels.absent import rows_by_cell, zeros_of
-from jaxuplift.panels.grid import FEWEST_EARLIER, cells_of_rows, on_the_grid
 from jaxuplift.reading.reports.levels import TOTALS
 
 _TOTAL = re.compile(r"\b(sub)?totals?\b")
@@ -90,7 +91,7 @@ def refuse_other_outcomes(data: SeparateLabels, unlisted: Collection[str]) -> No
 
 def check_declared_zeros(data: SeparateLabels) -> None:
     rows = rows_by_cell(data)
-    if data.rows == "fixed" and rows.max() > 1:
+    if panel_of(data).rows == "fixed" and rows.max() > 1:
         raise ValueError(
             'absent=0 says that a cell with no row had no customers, and rows="fixed" that their '
             "number says nothing. Pass one of the two."

@@ -11,16 +11,14 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, name_key
-from jaxuplift.data.large import LargeData
 from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.status import warn
-from jaxuplift.data.tables import TABLES, SeparateLabels, with_assignment
+from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import declared
+from jaxuplift.designs.panel.design import Panel
 from jaxuplift.engines.choice import lazy_table
 from jaxuplift.numerics.tracing import host_only
-from jaxuplift.rates.fitting import Rates
-from jaxuplift.rates.saved import CellRates
-from jaxuplift.reading.building import RawTable, build, check_encoding
+from jaxuplift.reading.building import RawTable, build, check_encoding, with_assignment
 from jaxuplift.reading.columns import FrameEncoding, encode_on_device
 from jaxuplift.reading.matching import matched
 from jaxuplift.reading.panels import (
@@ -44,6 +42,9 @@ from jaxuplift.reading.roles import (
 from jaxuplift.reading.series import read, read_labels, read_numbers, required_frame
 from jaxuplift.reading.strata import with_strata
 from jaxuplift.reading.zeros import with_zero_rows
+from jaxuplift.sources.unloaded import LargeData
+from jaxuplift.stages.rates.result import Rates
+from jaxuplift.stages.rates.saved import CellRates
 
 # A level that the rates do not list was not merely rare there, if it should have had so many rows.
 _NOT_RARE = 3 * MIN_GROUP
@@ -217,7 +218,7 @@ def from_frames(
     if not layout.is_panel:
         return data
     unlisted = [c.name for c in layout.columns if not (rates or roles.argument_of(c.name))]
-    data = dataclasses.replace(data, rows=rows, absent=0 if absent == 0 else absent)
+    data = dataclasses.replace(data, design=Panel(rows, 0 if absent == 0 else absent))
     return with_tested_cells(data, frames, unlisted if encoding is None else None)
 
 
@@ -282,6 +283,7 @@ def _without_unknown_levels(
     data: SeparateLabels, frame: nw.DataFrame, encoding: FrameEncoding
 ) -> SeparateLabels:
     """Mark the outcome rows whose level the rates have never met as having no treatment data."""
+    assert data.rates is not None
     unknown, rows = np.zeros(len(frame), bool), float(np.sum(data.rates.first_stage.rows))
     for column in encoding.shared(encoding.columns + encoding.controls):
         if column.kind != "category":

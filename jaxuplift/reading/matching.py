@@ -11,10 +11,10 @@ from jaxuplift.data.labels import Label, beyond, distinct
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.numerics.tracing import host_only
-from jaxuplift.numerics.values import Values, pick
-from jaxuplift.rates.saved import CellRates
+from jaxuplift.numerics.values import Values, pick, xp
 from jaxuplift.reading.building import RawTable
 from jaxuplift.reading.keys import positions_among, row_keys
+from jaxuplift.stages.rates.saved import CellRates
 
 # Bands are cut differently if this part of the rows has a value that the report lacks, while the
 # report has one that no row has. Numbers that fall between the report's need no second sign, but a
@@ -28,22 +28,22 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
     Outcomes that are not `whole`, but a batch or a holdout, need not reach every cell.
     """
     if data.rates is not None:
-        _check_rates_agree(data)
-    from_rates = data.rates is not None and isinstance(data.rates.model, CellRates)
-    if data.outcomes is None or not (from_rates or data.has_cells):
+        _check_rates_agree(data.encoding, data.rates.encoding)
+    cells = _cells_of(data)
+    if data.outcomes is None or cells is None:
         return data
+    cell_x, theirs = map(np.asarray, cells)
+    from_rates = not data.has_cells
     host_only("Matching rows to cells", data)
-    cells = data.rates.model if from_rates else inputs(data, "treatments")
     rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
-    listed, cell_x = np.asarray(data.table_of("outcomes").cell) >= 0, np.asarray(cells.x)
+    listed = np.asarray(data.table_of("outcomes").cell) >= 0
     x = np.asarray(rows.x)[:, shared]
     if listed.any():
         check_bands(data.encoding, x[listed], cell_x)
 
-    ours, theirs = rows.population[:, None], np.asarray(cells.population)[:, None]
+    ours = rows.population[:, None]
     if rows.strata is not None:
         ours = np.column_stack([ours, rows.strata])
-        theirs = data.rates.units.keys if from_rates else np.c_[theirs, cells.strata]
     cell = positions_among(np.column_stack([x, ours]), np.column_stack([cell_x, theirs]))
     cell = np.where(listed, cell, -1)
     lacking = np.average(cell < 0, weights=rows.weight)
@@ -119,9 +119,21 @@ def _columns(encoding: Encoding) -> dict[str, np.ndarray]:
     return {source: sources == source for source in dict.fromkeys(sources)}
 
 
-def _check_rates_agree(data: SeparateLabels) -> None:
+def _cells_of(data: SeparateLabels) -> tuple[Values, Values] | None:
+    """The x of a report's cells, and each one's population and strata, also from a file."""
+    if data.has_cells:
+        cells = inputs(data, "treatments")
+        keys = cells.population[:, None]
+        return cells.x, keys if cells.strata is None else xp.column_stack([keys, cells.strata])
+    if data.rates is None or not isinstance(data.rates.model, CellRates):
+        return None
+    model = data.rates.model
+    units = data.rates.units
+    return model.x, model.population[:, None] if units is None else units.keys
+
+
+def _check_rates_agree(ours: Encoding, theirs: Encoding) -> None:
     """An `encoding=` from elsewhere must not give the rates' columns another meaning."""
-    ours, theirs = data.encoding, data.rates.encoding
     names = ours.names + ours.control_names
     shared = tuple(names[i] for i in ours.shared_columns())
     if ours.names == theirs.names:

@@ -11,12 +11,12 @@ from jaxuplift.data import checks
 from jaxuplift.data.encoding import Stratum, require_columns
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
+from jaxuplift.designs.panel.absent import check_absent, rows_by_cell, zero_cells
+from jaxuplift.designs.panel.grid import cells_of_rows, grid_of
+from jaxuplift.designs.panel.launches import marks_in_file, tested_cells
+from jaxuplift.designs.panel.options import panel_of
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import as_columns
-from jaxuplift.panels.absent import check_absent, rows_by_cell, zero_cells
-from jaxuplift.panels.grid import cells_of_rows, grid_of
-from jaxuplift.panels.launches import marks_in_file, tested_cells
-from jaxuplift.rates.fitting import Rates
 from jaxuplift.reading.exports import (
     check_declared_zeros,
     refuse_other_outcomes,
@@ -27,6 +27,7 @@ from jaxuplift.reading.marks import check_marks_agree, read_marks
 from jaxuplift.reading.periods import timeline, with_local_days
 from jaxuplift.reading.populations import are_nested
 from jaxuplift.reading.reports.cells import Cells
+from jaxuplift.stages.rates.result import Rates
 
 
 def with_period(
@@ -121,7 +122,7 @@ def with_tested_cells(
     tested = tested_cells(data, marks["outcomes"])
     cells = cells_of_rows(data, "outcomes")
     data = _marked(data, "outcomes", None if tested is None else tested.ravel()[cells])
-    if data.absent == 0:
+    if panel_of(data).absent == 0:
         check_declared_zeros(data)
     if unlisted is not None:
         refuse_other_outcomes(data, unlisted)

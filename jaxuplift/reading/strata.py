@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, Stratum
-from jaxuplift.data.inputs import placed
+from jaxuplift.data.inputs import inputs, placed
 from jaxuplift.data.labels import positions
 from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.tables import SeparateLabels
@@ -141,7 +141,7 @@ def with_units(data: SeparateLabels) -> SeparateLabels:
     if data.treatments is not None:
         counted = keys["treatments"][np.asarray(data.treatments.weight) > 0]
         units = counted[np.unique(row_keys(counted)[0], return_index=True)[1]]
-    elif data.rates is not None:
+    elif data.rates is not None and data.rates.units is not None:
         units = np.asarray(data.rates.units.keys)
     else:
         return data
@@ -157,7 +157,7 @@ def check_variation(data: SeparateLabels) -> None:
         return
     names = checks.show(stratum.name for stratum in data.encoding.strata)
     for name in data.tables():
-        rows = placed(data, name)
+        rows = placed(inputs(data, name))
         strata = rows.within(data.encoding)
         cause = "each lies within one population"
         values = np.random.default_rng(0).random(len(data.encoding.populations))[rows.population]

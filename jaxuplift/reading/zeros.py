@@ -8,13 +8,13 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.panels.absent import zeros_of
-from jaxuplift.panels.grid import nearest_earlier
-from jaxuplift.panels.launches import with_unknown_marks
-from jaxuplift.rates.fitting import Rates
+from jaxuplift.designs.panel.absent import zeros_of
+from jaxuplift.designs.panel.grid import nearest_earlier
+from jaxuplift.designs.panel.launches import with_unknown_marks
 from jaxuplift.reading.marks import read_marks, rows_on_the_grid
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.series import read_numbers
+from jaxuplift.stages.rates.result import Rates
 
 
 def with_zero_rows(

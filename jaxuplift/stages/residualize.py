@@ -26,11 +26,11 @@ from jaxuplift.numerics.least_squares import principal_axes
 from jaxuplift.numerics.linalg import dot, gram, mean, normalised, ratio
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import Values, local, xp
-from jaxuplift.uplift.baseline import fit_baseline
-from jaxuplift.uplift.doubts import warn_of_doubts
-from jaxuplift.uplift.leaks import refuse_leak
-from jaxuplift.uplift.rows import FEWEST_ROWS, ResidualizedRows
-from jaxuplift.uplift.sources import refuse_gradient, residualized_rows
+from jaxuplift.stages.baseline import fit_baseline
+from jaxuplift.stages.doubts import warn_of_doubts
+from jaxuplift.stages.fit import refuse_gradient, residualized_outcomes
+from jaxuplift.stages.leaks import refuse_leak
+from jaxuplift.stages.rows import FEWEST_ROWS, Residualized
 
 _LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 _SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
@@ -55,18 +55,21 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
     check_complete(data, FEWEST_ROWS)
     if data.is_papers_case:
         return with_residual_labels(key, data)
-    rows = residualized_rows(key, data)
+    residualized = residualized_outcomes(key, data)
     if not is_transformed((key, data)):
-        warn_of_doubts(rows, data)
-    return dataclasses.replace(_on_lever(rows, data), fitted=data.fitted)
+        warn_of_doubts(residualized, data)
+    return dataclasses.replace(_on_lever(residualized, data), fitted=data.fitted)
 
 
-def _on_lever(rows: ResidualizedRows, data: SeparateLabels) -> SeparateLabels:
+def _on_lever(residualized: Residualized, data: SeparateLabels) -> SeparateLabels:
+    rows = residualized.rows
     lever = rows.lever.value
     scale = ratio(1.0, xp.sqrt(mean(lever**2, rows.weight)))[None]
     correlation = gram(lever * scale, normalised(rows.weight), lever * scale)
     axes = principal_axes(correlation, _LEAST_LEVER)
-    whitened = rows.corrected().along((dot(axes.whitener(), axes.directions.T) * scale)[None])
+    whitened = residualized.corrected().along(
+        (dot(axes.whitener(), axes.directions.T) * scale)[None]
+    )
     levers = LeverLabels(*map(checks.on_device, (lever, whitened.lever, whitened.response())))
     baseline = checks.on_device(local(data.outcome_table().label) - rows.label)
     return data.with_fields("outcomes", mean=baseline, levers=levers)
@@ -86,7 +89,7 @@ def _with_residuals(
         overall = mean(first, rows.weight)
         share = xp.clip(share, _LEAST_SHARE * overall, 1 - _LEAST_SHARE * (1 - overall))
     if given is None:
-        given = fit_baseline(columns, table.label, rows.weight, fold)
+        _, given = fit_baseline(columns, table.label, rows.weight, fold)
     elif table.share is None and not is_transformed((key, data)):
         supplied = f"{name.removesuffix('s')}_mean", np.asarray(given, float), table.label - given
         refuse_leak(*supplied, (first - share)[:, None], (columns, rows.weight, fold))

@@ -2,22 +2,21 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
-from jaxuplift.data.inputs import placed, population_columns
-from jaxuplift.data.large import Data, sample_of, stream_of
+from jaxuplift.data.inputs import inputs, placed, population_columns
+from jaxuplift.data.labels import Label
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import per_table
-from jaxuplift.data.tables import SeparateLabels, check_complete
+from jaxuplift.data.tables import Data, SeparateLabels, check_complete, sample_of
 from jaxuplift.learner.columns import scaled
 from jaxuplift.learner.density_ratio import density_ratio
 from jaxuplift.minimax.labels import residualized
 from jaxuplift.minimax.scaling import fit_scaler
 from jaxuplift.numerics.groups import group_sums
-from jaxuplift.numerics.linalg import normalised, ratio
+from jaxuplift.numerics.linalg import normalised
 from jaxuplift.numerics.tracing import host_only, is_transformed
 from jaxuplift.numerics.values import Values, each, local, needed, put, xp
 from jaxuplift.stages.residualize import residualize
@@ -79,14 +78,14 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
     count = len(data.encoding.populations)
     # No weights can balance a column that describes whole populations, or that one table lacks.
     shared = np.array([i for i in data.encoding.shared_columns() if i < size], int)
-    personal = 1.0 - population_columns(placed(data, next(iter(tables))), count)[:size] * (
+    personal = 1.0 - population_columns(placed(inputs(data, next(iter(tables)))), count)[:size] * (
         count > 2
     )
     if "outcomes" in tables:
         personal = personal[shared]
         tables["outcomes"] = tables["outcomes"]._replace(x=tables["outcomes"].x[:, shared])
     if target is None:
-        samples = [*tables.values()][: 1 if data.has_cells else 2]
+        samples = [tables[name] for name in data.people() or tables]
         goal = xp.concatenate([table.x for table in samples])
         goal_weight = xp.concatenate([normalised(t.weight) * xp.sum(t.weight > 0) for t in samples])
     else:
@@ -116,9 +115,7 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
 
     goal_z = columns(goal)
     return [
-        xp.ones(len(t.x))
-        if name == "treatments" and data.has_cells
-        else ratios(columns(t.x), t.weight, t.population)
+        ratios(columns(t.x), t.weight, t.population) if name in data.people() else xp.ones(len(t.x))
         for name, t in tables.items()
     ]
 
@@ -131,20 +128,16 @@ def effective_sizes(data: Data) -> dict[tuple[str, Any], float]:
     >>> round(ju.effective_sizes(data)["outcomes", 0])
     5000
     """
-    given, data = data, sample_of(data)
-    host_only("effective_sizes", data)
+    sample = sample_of(data)
+    host_only("effective_sizes", sample)
     labels = data.encoding.populations
-    found: dict[tuple[str, Any], float] = {}
-    for name, table in data.tables().items():
-        mass = np.asarray(jax.device_get(table).mass, float)
-        total, square = (
-            np.bincount(np.asarray(table.population), mass**power, len(labels)) for power in (1, 2)
-        )
-        if (stream := stream_of(given, name)) is not None:
-            _, total, square = stream.by_group(table.population, len(labels))
-        sizes = total if name == "treatments" and data.has_cells else ratio(total**2, square)
-        found |= {(name, label): size for label, size in zip(labels, sizes.tolist(), strict=True)}
-    return found
+    sizes: dict[tuple[str, Label], float] = {}
+    for name in sample.tables():
+        source = data.source(name)
+        sums = source.weight_sums(source.sample.mass, source.sample.population, len(labels))
+        people = sums.effective_size() if name in sample.people() else sums.total
+        sizes |= {(name, label): size for label, size in zip(labels, people.tolist(), strict=True)}
+    return sizes
 
 
 def overlap(data: SeparateLabels) -> dict[tuple[str, Any], float]:

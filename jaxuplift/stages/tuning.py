@@ -27,10 +27,10 @@ from jaxuplift.minimax.updates import check_batchable
 from jaxuplift.numerics.linalg import mean
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import as_columns, local, pick
+from jaxuplift.stages.doubts import warn_of_doubts
+from jaxuplift.stages.fit import residualized_outcomes
 from jaxuplift.stages.residualize import fit_gap, gap_loss_rows, residualize
-from jaxuplift.uplift.doubts import warn_of_doubts
-from jaxuplift.uplift.rows import ResidualizedRows
-from jaxuplift.uplift.sources import residualized_rows
+from jaxuplift.stages.rows import ResidualRows
 
 _HELD_OUT = 6  # in saddle training, one outcome row in this many
 
@@ -82,7 +82,7 @@ def summarize(
     (5,)
     """
     check_complete(data, FOLDS)
-    if data.has_cells and not on_lever(data):
+    if data.people().keys() != data.tables().keys() and not on_lever(data):
         raise ValueError("Cells cannot be cut into folds. Call residualize first.")
     basis, critic = as_bases(basis, critic)
     scales = scale_grid(scales, basis, critic)
@@ -161,10 +161,10 @@ def fit_saddle(
 
 def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, LossRows]:
     """The rows to train on, and other outcome rows with what the held-out loss needs."""
-    rows = residualized_rows(key, data)
-    warn_of_doubts(rows, data)
+    prepared = residualized_outcomes(key, data)
+    warn_of_doubts(prepared, data)
     is_held = folds(seed_of(key), data, "outcomes", _HELD_OUT) == 0
-    scored = checks.tree_on_device(pick(local(loss_rows(rows, data)), is_held))
+    scored = checks.tree_on_device(pick(local(_loss_rows(prepared.rows)), is_held))
     if "outcomes" not in residualized(data):
         outcomes = data.outcome_table()
         centred = outcomes.label - mean(outcomes.label, outcomes.mass)
@@ -193,7 +193,7 @@ def held_out_loss(uplift: Any, holdout: SeparateLabels) -> Array:
         raise ValueError(
             "held_out_loss needs the result of cross_fit, which it can then use often."
         )
-    rows = loss_rows(holdout.fitted.rows, holdout)
+    rows = _loss_rows(holdout.fitted.rows)
     if isinstance(uplift, Model):
         check_model(uplift)
         check_agree(uplift.encoding, holdout.encoding)
@@ -206,6 +206,5 @@ def held_out_loss(uplift: Any, holdout: SeparateLabels) -> Array:
     return rows.loss(values)
 
 
-def loss_rows(rows: ResidualizedRows, data: SeparateLabels) -> LossRows:
-    table = data.outcome_table()
-    return LossRows(table.x, rows.label, rows.lever.value, rows.weight)
+def _loss_rows(rows: ResidualRows) -> LossRows:
+    return LossRows(rows.table.x, rows.label, rows.lever.value, rows.weight)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.answers.balance import imbalance
+from jaxuplift.answers.diagnostics.balance import imbalance
 from tests.helpers import build, campaign, courts, shoppers, with_exact_rates, within_courts
 
 TEXT = '<b x="$1">&_$2'

@@ -30,15 +30,15 @@ def test_with_nothing_to_vary_the_interval_is_that_of_a_difference_in_means(key)
 
 
 def variance_with(key, fitted, x, **changes):
-    """The intervals' variance, if the pilot's regression had these parts."""
-    pilot = fitted.fitted.pilot
-    pilot = pilot._replace(regressions=pilot.regressions._replace(**changes))
-    model = ju.fit(key, dataclasses.replace(fitted, fitted=fitted.fitted._replace(pilot=pilot)))
+    """The intervals' variance, if the uplift's regression had these parts."""
+    uplift = fitted.fitted.uplift
+    uplift = uplift._replace(regressions=uplift.regressions._replace(**changes))
+    model = ju.fit(key, dataclasses.replace(fitted, fitted=fitted.fitted._replace(uplift=uplift)))
     return (np.ptp(ju.predict_interval(model, x, 0.6827), axis=0) / 2) ** 2
 
 
 def test_the_distance_to_the_largest_candidate_counts_as_a_bias(key, draw, fitted):
-    regression, x = fitted.fitted.pilot.regressions, draw.x_test
+    regression, x = fitted.fitted.uplift.regressions, draw.x_test
     bias = np.zeros_like(regression.bias)
     before = variance_with(key, fitted, x, bias=bias)
     bias[0, 1] = 1 / regression.terms.kernel.slopes[0, 0]  # a slope of 1 in x0
@@ -46,7 +46,7 @@ def test_the_distance_to_the_largest_candidate_counts_as_a_bias(key, draw, fitte
 
 
 def test_folds_that_disagree_add_their_jackknife_variance(key, draw, fitted):
-    regression, slopes = fitted.fitted.pilot.regressions, np.array([0.3, -0.3, 0.1, -0.1])
+    regression, slopes = fitted.fitted.uplift.regressions, np.array([0.3, -0.3, 0.1, -0.1])
     coefficients = np.repeat(regression.coefficients.mean(axis=1, keepdims=True), 4, axis=1)
     before = variance_with(key, fitted, draw.x_test, coefficients=coefficients)
     coefficients[0, :, 1] += slopes / regression.terms.kernel.slopes[0, 0]

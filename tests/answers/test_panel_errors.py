@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.numerics.parameters import Parameters
-from jaxuplift.uplift.sources import panel_comparison
+from jaxuplift.stages.fit import residualized_outcomes
 from tests.helpers import build, geos, panel_of, shoppers, with_exact_rates
 
 
@@ -36,11 +35,15 @@ def test_a_baseline_that_is_no_line_leaves_the_noise(key):
     assert found.std_error < 1.3 * plain.std_error
 
 
+def panel_comparison(key, data):
+    return residualized_outcomes(key, data).comparison
+
+
 def test_a_segment_that_is_rare_in_the_tested_regions_gets_its_own_weight(key):
     sales, _ = shoppers()
     sales = sales[(sales.k >= 8) | (sales.a > 0) | (np.arange(len(sales)) % 4 == 0)]
     rows = ju.cross_fit(key, with_exact_rates(sales)).fitted.rows
-    response = rows.divided(Parameters()).response()[:, 0, 0]
+    response = rows.divided().response()[:, 0, 0]
     assert [response[sales.a < -0.3].mean(), response[sales.a > 0.3].mean()] == pytest.approx(
         [1, 1], abs=0.15
     )

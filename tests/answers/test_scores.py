@@ -1,7 +1,5 @@
 """Each correction in the scores averages zero under good nuisances. So here they are wrong."""
 
-import dataclasses
-
 import numpy as np
 import pytest
 
@@ -10,10 +8,12 @@ from jaxuplift.scenarios import constant
 from tests.helpers import labels, textbook_error, variant, within
 
 
-def with_uplift(data, uplift):
+def with_uplift(data, uplift, **others):
     """Cross-fitted data whose held-out uplift is this one."""
-    pilot = data.fitted.pilot._replace(uplift=uplift[:, None])
-    return dataclasses.replace(data, fitted=data.fitted._replace(pilot=pilot))
+    rows = data.fitted.rows._replace(uplift=uplift[:, None], **others)
+    return data.with_fitted(
+        data.fitted._replace(residualized=data.fitted.residualized.with_rows(rows))
+    )
 
 
 def test_the_outcome_correction_undoes_a_wrong_uplift(key, draw, fitted):
@@ -51,9 +51,8 @@ def test_the_rank_correction_gives_the_jackknifes_error(key):
     uplift = 5 + x**2
     data = ju.separate_labels((x, (1 - k) * uplift, k), (x, 1 - k, k))
     data = ju.with_nuisances(data, policies={0: 1.0, 1: 0.0}, outcome_mean=uplift / 2)
-    fitted = ju.cross_fit(key, data).fitted
-    no_noise = fitted.rows._replace(label=fitted.rows.first_stage.unshrunk[:, 0] * uplift)
-    exact = with_uplift(dataclasses.replace(data, fitted=fitted._replace(rows=no_noise)), uplift)
+    data = ju.cross_fit(key, data)
+    exact = with_uplift(data, uplift, label=data.fitted.rows.first_stage.unshrunk[:, 0] * uplift)
     gain, curve, _ = ju.evaluate(key, lambda x: x[:, 0], exact)
 
     def jackknife(statistic):

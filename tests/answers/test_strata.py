@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.answers.average import TARGETS
+from jaxuplift.answers.scores.terms import TARGETS
 from jaxuplift.reference import two_stage
 from tests.helpers import (
     build,

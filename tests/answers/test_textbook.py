@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.answers.average import TARGETS
+from jaxuplift.answers.scores.terms import TARGETS
 from jaxuplift.reference import two_stage
 
 RATES = np.array([[0.05, 0.1], [0.7, 0.1], [0.1, 0.75], [0.4, 0.45], [0.3, 0.05], [0.85, 0.05]])

@@ -6,7 +6,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift import reference
-from jaxuplift.uplift.sources import residualized_rows
+from jaxuplift.stages.fit import residualized_outcomes
 from tests.helpers import real_file, standard_errors_from
 
 pytestmark = pytest.mark.filterwarnings("ignore::jaxuplift.UpliftWarning")
@@ -109,7 +109,7 @@ def test_the_own_bias_is_the_real_one_in_any_strata(key, design, side):
     def both(seed):
         cases, rulings, strata = design(seed)
         cases, rulings = matched(cases, rulings, ["k"])
-        rows = residualized_rows(key, data_of(key, side, cases, rulings, strata))
+        rows = residualized_outcomes(key, data_of(key, side, cases, rulings, strata)).rows
         stage, weight = rows.first_stage, rows.weight / rows.weight.sum()
         real = weight @ (stage.lever[:, 0] * (stage.unshrunk[:, 0] - cases.rate.values))
         return real, weight @ stage.own_bias[:, 0, 0]
@@ -155,8 +155,8 @@ def test_a_column_of_whole_populations_may_take_the_lever_of_some_strata(key):
         k = rng.integers(40, size=40_000)
         return drawn(rng, rate[k], size[k], k=k, s=k // 2, size=size[k])
 
-    rows = residualized_rows(key, data_of(key, "rows", table(), table(), ["s"], ["size"]))
-    squares = pd.Series(rows.lever.value[:, 0] ** 2).groupby(rows.fixed.strata.codes[0])
+    rows = residualized_outcomes(key, data_of(key, "rows", table(), table(), ["s"], ["size"])).rows
+    squares = pd.Series(rows.lever.value[:, 0] ** 2).groupby(rows.table.strata[:, 0])
     np.testing.assert_allclose(
         rows.lever.information[:, 0], squares.transform("mean"), rtol=0.1, atol=1e-5
     )

@@ -13,14 +13,13 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift import learner
-from jaxuplift import rates as rate_fits
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.tables import Table
 from jaxuplift.files import archive, tags
 from jaxuplift.numerics.groups import group_products
-from jaxuplift.rates.at_rows import rates_at, rates_at_outcomes
-from jaxuplift.rates.saved import panel_rates_at
-from tests.helpers import ROOT, finish, labels, relative, start_python
+from jaxuplift.stages import rates as rate_fits
+from jaxuplift.stages.rates.saved import panel_rates_at, profile_at
+from tests.helpers import ROOT, finish, labels, rates_at, relative, start_python
 
 RELEASED = Path(__file__).parent / "format_1"
 SECOND, THIRD, FOURTH = (Path(__file__).parent / f"format_{version}" for version in (2, 3, 4))
@@ -110,7 +109,7 @@ def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(
     rates = jax.device_get(ju.load(SECOND / f"{name}.npz"))
     data = ju.from_frames(pd.read_csv(SECOND / "visits.csv"), rates, "y", population="site")
     assert {"_STEP_SHARPNESS", "WARP"} <= double_constants(monkeypatch, learner, rate_fits)
-    rows, errors = rates_at_outcomes(rates, data, inputs(data, "outcomes")), rates.errors
+    rows, errors = rates_at(rates, inputs(data, "outcomes"), data.encoding), rates.errors
     exposure = group_products(rows.rates.apart() / 1200, rows.design, rows.group, len(errors.step))
     for part in ("own", "centre", "variance"):
         assert relative(getattr(rows.rates, part)[:8], np.array(wanted[part])) < 1e-3, part
@@ -118,7 +117,7 @@ def test_rates_of_format_2_keep_their_meaning_whatever_the_constants_of_the_fit(
     # The shared step is now part of each population's own. Its centre is the same for all at one x.
     x, site = np.zeros((2, len(rates.encoding.names))), np.arange(2)
     cell = np.flatnonzero(rates.model.segment == 0)[:2] if name == "doses" else None
-    pair = rates_at(rates, Table(x, np.zeros(2), site, np.ones(2), None), cell)
+    pair = rates_at(rates, Table(x, np.zeros(2), site, np.ones(2), cell=cell))
     old = saved_errors(SECOND / f"{name}.npz")
     own_steps = np.einsum(
         "rjf,rf->rj", old["step"][pair.group], pair.design[:, : old["step"].shape[2]]
@@ -166,7 +165,7 @@ def test_rates_with_strata_keep_their_meaning(monkeypatch):
     double_constants(monkeypatch, learner, rate_fits)
     wanted = pd.read_csv(THIRD / "strata.csv")
     data = ju.from_frames(wanted, ju.load(THIRD / "strata.npz"), "lever", population="k")
-    found = rates_at_outcomes(jax.device_get(data.rates), data, inputs(data, "outcomes"))
+    found = rates_at(jax.device_get(data.rates), inputs(data, "outcomes"), data.encoding)
     assert relative(found.rates.apart()[:, 0], wanted.lever.to_numpy()) < 1e-3
     assert relative(found.rates.variance[:, 0, 0], wanted.variance.to_numpy()) < 1e-3
     assert relative(found.step[:, 0], wanted.step.to_numpy()) < 1e-3
@@ -177,7 +176,7 @@ def test_files_of_format_4_keep_their_meaning(monkeypatch):
     double_constants(monkeypatch, learner, rate_fits)
     wanted = pd.read_csv(FOURTH / "rates.csv")
     data = ju.from_frames(wanted, ju.load(FOURTH / "rates.npz"), "own", population="k")
-    found = rates_at_outcomes(jax.device_get(data.rates), data, inputs(data, "outcomes"))
+    found = rates_at(jax.device_get(data.rates), inputs(data, "outcomes"), data.encoding)
     assert relative(found.rates.own[:, 0], wanted.own.to_numpy()) < 1e-3
     assert relative(found.left, wanted.left.to_numpy()) < 1e-3
     assert relative(found.shares[:, 0], wanted.share.to_numpy()) < 1e-3
@@ -192,9 +191,10 @@ def test_rates_of_a_panel_keep_their_meaning(monkeypatch):
     wanted = pd.read_csv(THIRD / "panel.csv")
     data = ju.from_frames(wanted, ju.load(THIRD / "panel.npz"), "rate", population="k")
     rows = inputs(data, "outcomes")
-    found, _ = panel_rates_at(
-        jax.device_get(data.rates.model), rows.x, rows.unit, rows.population, rows.weight
-    )
+    model = jax.device_get(data.rates.model)
+    profile = pd.DataFrame(profile_at(model, rows.x))
+    centred = profile - profile.groupby(rows.population).transform("mean")
+    found, _ = panel_rates_at(model, rows.unit, centred.to_numpy())
     assert relative(found[:, 0], wanted.rate.to_numpy()) < 1e-3
     assert np.array_equal(data.table_of("outcomes").tested, (wanted.k < 2) & (wanted.week > 2))
 

@@ -160,6 +160,6 @@ def test_a_table_that_is_not_loaded_does_not_tell_of_the_one_person_with_a_level
             key, ju.from_frames(None, unloaded(ads), treatment="t", population="k")
         )
         data = ju.cross_fit(key, ju.from_frames(SALES, rates, "y", population="k"))
-        return data.fitted.rows.row_rates.own[5, 0]
+        return data.fitted.rows.rates.own[5, 0]
 
     assert rate_of(0) == pytest.approx(rate_of(1), abs=0.05)

@@ -58,7 +58,7 @@ def test_the_kernels_of_a_long_table_give_a_short_ones_answers(key, monkeypatch,
 
     def answers():
         fitted = ju.cross_fit(key, data)
-        assert fitted.fitted.rows.rates.model.own is not None
+        assert fitted.fitted.residualized.rates.model.own is not None
         return np.array([e[:2] for e in ju.average_uplift(key, fitted).values()])
 
     short = answers()

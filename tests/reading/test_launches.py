@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.panels.steps import common_step
+from jaxuplift.designs.panel.steps import common_step
 from tests.helpers import covers, geos, panel_of, real_file
 
 PANEL = geos()

@@ -11,8 +11,8 @@ from jaxuplift.data.labels import distinct
 from jaxuplift.data.sampling import take
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
+from jaxuplift.designs.panel.launches import marks_by_cell
 from jaxuplift.numerics.values import pick
-from jaxuplift.panels.launches import marks_by_cell
 from jaxuplift.reading.building import RawTable, build
 from jaxuplift.reading.columns import FrameEncoding, encoded_names
 from jaxuplift.reading.marks import read_marks

@@ -5,10 +5,10 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.numerics.groups import group_sums, row_codes
 from jaxuplift.numerics.linalg import ratio
-from jaxuplift.rates.saved import segment_means
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.sums import Totals
 from jaxuplift.reading.reports.values import is_whole
+from jaxuplift.stages.rates.saved import segment_means
 
 # A cell's own rate decides its variance only if it rests on well over this many people. Otherwise
 # a chance rate of 0 would pass for an exact one.

@@ -11,15 +11,14 @@ import pyarrow as pa
 
 from jaxuplift.data import checks, treatments
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.large import Batch
-from jaxuplift.data.tables import TABLES, SeparateLabels, Table
+from jaxuplift.data.tables import Table
 from jaxuplift.engines.interface import added, batch_rows
 from jaxuplift.numerics.values import Tree, pick
 from jaxuplift.reading.columns import Column, FrameEncoding, encode_contents
 from jaxuplift.reading.unloaded.census import Plan, contents_of
-from jaxuplift.reading.unloaded.passes import Passes, Rows, changed
 from jaxuplift.reading.unloaded.witnesses import MOST_CLUSTERS
-from jaxuplift.reading.unloaded.words import distinct_rows, joined, label_words, words_of
+from jaxuplift.sources.passes import ArrowRows, Passes, changed
+from jaxuplift.sources.words import distinct_rows, joined, label_words, words_of
 
 
 def _among(known: np.ndarray, words: np.ndarray, table: str) -> np.ndarray:
@@ -42,7 +41,7 @@ class Clusters(NamedTuple):
         return _among(self.words, words, plan.table).astype(np.int32)
 
 
-def identities(rows: Rows, cluster: np.ndarray | None, nested: bool) -> np.ndarray:
+def identities(rows: ArrowRows, cluster: np.ndarray | None, nested: bool) -> np.ndarray:
     """What decides each row's fold. The folds cut through clusters that hold whole populations."""
     return (rows.identity() if cluster is None or nested else cluster).astype(np.uint32)
 
@@ -57,7 +56,7 @@ class Reader:
     # With fitted curves for rates: in each column, the words of the levels that they never met.
     unknown: dict[str, np.ndarray]
 
-    def batch(self, rows: Rows, encoding: Encoding, weight: np.ndarray | None = None) -> Batch:
+    def batch(self, rows: ArrowRows, encoding: Encoding, weight: np.ndarray | None = None) -> Table:
         assert isinstance(encoding, FrameEncoding)
         plan, table, dtype = self.plan, rows.table, jnp.result_type(float)
         place = _among(self.keys, plan.places(table), plan.table)
@@ -76,16 +75,14 @@ class Reader:
             label=np.asarray(self._labels(table, encoding), dtype),
             weight=weight,
             cluster=cluster,
+            place=place,
             controls=controls if controls.shape[1] else None,
             identity=identities(rows, cluster, self.nested),
         )
         if self.unknown:
             marks = [np.isin(words_of(table[name]), own) for name, own in self.unknown.items()]
             own = own._replace(cell=-np.any(marks, axis=0).astype(np.int32))
-        first, second = (own if name == plan.table else None for name in TABLES)
-        count = 0 if self.clusters is None else self.clusters.size()
-        data = SeparateLabels(first, second, encoding, count, nested=self.nested)
-        return Batch(data, place, len(self.keys))
+        return own
 
     def _labels(self, table: Any, encoding: Encoding) -> Any:
         plan = self.plan
@@ -106,18 +103,18 @@ class Reader:
 def sum_batches(
     passes: Passes,
     reader: Reader,
-    function: Callable[[Batch], Tree],
+    function: Callable[[Table], Tree],
     encoding: Encoding,
     progress: bool,
 ) -> Tree:
-    def summand(rows: Rows) -> Any:
+    def summand(rows: ArrowRows) -> Any:
         batches = (reader.batch(rows.part(own), encoding) for own in parts_of(rows, encoding))
         return functools.reduce(added, map(function, batches))
 
     return passes.total(summand, progress)
 
 
-def parts_of(rows: Rows, encoding: Encoding) -> list[slice]:
+def parts_of(rows: ArrowRows, encoding: Encoding) -> list[slice]:
     """Each is a batch once it is encoded, when a column of many levels has become many."""
     size = batch_rows(len(encoding.sources()))
     return [slice(start, start + size) for start in range(0, len(rows.position), size)]

@@ -10,13 +10,8 @@ import pyarrow as pa
 from jaxuplift.data import checks
 from jaxuplift.numerics.groups import Tally, tally
 from jaxuplift.reading.series import Contents, as_numbers, read
-from jaxuplift.reading.unloaded.passes import Rows
-from jaxuplift.reading.unloaded.words import (
-    distinct_rows,
-    is_text,
-    joined,
-    words_of,
-)
+from jaxuplift.sources.passes import ArrowRows
+from jaxuplift.sources.words import distinct_rows, is_text, joined, words_of
 
 MAX_PLACES = 2**18
 
@@ -84,7 +79,7 @@ class Census:
         return Census(self.plan, places, other.kinds | self.kinds)
 
 
-def census(plan: Plan, rows: Rows) -> Census:
+def census(plan: Plan, rows: ArrowRows) -> Census:
     for name in plan.required:
         is_empty = rows.table[name].is_null(nan_is_null=True).to_numpy()
         checks.refuse_rows(is_empty, plan.called(name), "an empty label")

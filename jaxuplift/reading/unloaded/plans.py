@@ -12,7 +12,7 @@ from jaxuplift.engines.interface import LazyTable
 from jaxuplift.engines.schema import from_pandas
 from jaxuplift.reading.roles import Request
 from jaxuplift.reading.unloaded.census import Plan
-from jaxuplift.reading.unloaded.passes import Passes
+from jaxuplift.sources.passes import Passes
 
 
 def planned(

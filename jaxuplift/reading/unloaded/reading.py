@@ -11,16 +11,17 @@ import pyarrow as pa
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import label_of
-from jaxuplift.data.large import Batch, LargeData, Stream
-from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.data.source import WeightSums
+from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.values import pick, put
 from jaxuplift.reading.unloaded.batches import Clusters, Reader, identities, parts_of, sum_batches
 from jaxuplift.reading.unloaded.census import Census, Plan, census
-from jaxuplift.reading.unloaded.passes import Passes, Rows
 from jaxuplift.reading.unloaded.sampling import Sample, draw
 from jaxuplift.reading.unloaded.witnesses import Drawn
-from jaxuplift.reading.unloaded.words import label_words, mixed, uniform, words_of
+from jaxuplift.sources.passes import ArrowRows, Passes
+from jaxuplift.sources.unloaded import LargeData, Stream
+from jaxuplift.sources.words import label_words, mixed, uniform, words_of
 
 _WEIGHT = "(sampling weight)"
 
@@ -30,8 +31,10 @@ class _Scanned(NamedTuple):
     census: Census
     sample: Sample
 
-    def rows(self, drawn: Drawn) -> Rows:
-        return Rows(drawn.table, drawn.facts["position"], "the sample", self.passes.are_distinct)
+    def rows(self, drawn: Drawn) -> ArrowRows:
+        return ArrowRows(
+            drawn.table, drawn.facts["position"], "the sample", self.passes.are_distinct
+        )
 
 
 def large_data(
@@ -85,7 +88,7 @@ class _Part:
     clusters: Clusters | None
     held_clusters: np.ndarray | None
 
-    def __call__(self, rows: Rows) -> np.ndarray:
+    def __call__(self, rows: ArrowRows) -> np.ndarray:
         if self.clusters is None or self.held_clusters is None:
             held = uniform(mixed(rows.identity() + np.uint64(self.seed))) < self.share
         else:
@@ -163,14 +166,14 @@ def _streamed(
         encoding, names = data.rates.encoding, data.rates.encoding.sources()
         columns = [names[flags[0]] for flags in encoding.categories()]
         unknown = _unknown_levels(drawn.table.select(columns), table.cell >= 0)
-    reader = Reader(plan, keys, by_place, clusters, data.nested, unknown)
+    reader = Reader(plan, np.asarray(keys), by_place, clusters, data.nested, unknown)
 
     more = {
         "identity": jax.device_put(identities(scanned.rows(drawn), table.cluster, data.nested)),
         "copies": checks.on_device(np.where(weight > 0, ratio(weight, drawn.facts["weight"]), 1)),
     }
     data = data.with_fields(name, **more)
-    batches: tuple[Batch, ...] = ()
+    batches: tuple[Table, ...] = ()
     if enriched is not None:
         rows = scanned.rows(enriched)
         batches = tuple(
@@ -178,8 +181,16 @@ def _streamed(
             for own in parts_of(rows, data.encoding)
         )
     run = functools.partial(sum_batches, scanned.passes, reader)
-    powers = scanned.census.places.sums[:, :3].T * (by_place.weight > 0)
-    return data, Stream(run, data.encoding, place, np.asarray(example), powers, batches)
+    weights = scanned.census.places.sums[:, :3].T * (by_place.weight > 0)
+    return data, Stream(
+        run,
+        data.encoding,
+        place,
+        np.asarray(table.weight, float),
+        np.asarray(example),
+        WeightSums(*weights),
+        batches,
+    )
 
 
 def _unknown_levels(table: Any, is_known: np.ndarray) -> dict[str, np.ndarray]:

@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.reading.unloaded.census import Census, Plan
-from jaxuplift.reading.unloaded.passes import Passes, Rows
 from jaxuplift.reading.unloaded.witnesses import (
     ROWS_PER_PLACE,
     Drawn,
@@ -19,7 +18,8 @@ from jaxuplift.reading.unloaded.witnesses import (
     ranks_in_groups,
     witnesses_of,
 )
-from jaxuplift.reading.unloaded.words import row_words
+from jaxuplift.sources.passes import ArrowRows, Passes
+from jaxuplift.sources.words import row_words
 
 # The nuisances' searches read at most half as many rows. A table that is no longer is taken whole.
 SAMPLE_ROWS = 2**18
@@ -105,7 +105,7 @@ def _is_drawn(rows: Drawn, chances: np.ndarray) -> np.ndarray:
     return rows.facts["priority"] < chances[1 * rows.facts["is_event"]]
 
 
-def _kept(plan: Plan, chances: np.ndarray, rows: Rows) -> _Kept:
+def _kept(plan: Plan, chances: np.ndarray, rows: ArrowRows) -> _Kept:
     found = described(plan, rows)
     witnesses = witnesses_of(plan, found)
     facts = witnesses.facts | {"source": np.full(len(witnesses.table), rows.source, object)}

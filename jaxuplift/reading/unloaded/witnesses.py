@@ -14,14 +14,8 @@ from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.reading.column_types import MAX_LEVELS
 from jaxuplift.reading.series import Contents
 from jaxuplift.reading.unloaded.census import Plan, contents_of
-from jaxuplift.reading.unloaded.passes import Rows
-from jaxuplift.reading.unloaded.words import (
-    joined,
-    label_words,
-    mixed,
-    uniform,
-    words_of,
-)
+from jaxuplift.sources.passes import ArrowRows
+from jaxuplift.sources.words import joined, label_words, mixed, uniform, words_of
 
 ROWS_PER_PLACE = 2  # which tell a row that is alone in its place from one that is not
 # Past this number, clusters share codes at random. They are independent, so that only costs degrees
@@ -62,7 +56,7 @@ def _with_categories_of(table: Any, other: Any) -> Any:
     return table
 
 
-def described(plan: Plan, rows: Rows) -> Drawn:
+def described(plan: Plan, rows: ArrowRows) -> Drawn:
     """A row is drawn if its priority is below its chance. One with no weight never is."""
     weight = plan.weights(rows.table)
     facts = {

@@ -1,0 +1,1 @@
+"""Can these data tell?"""

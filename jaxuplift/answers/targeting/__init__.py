@@ -1,0 +1,1 @@
+"""Whom does it move, why, and who should get it?"""

@@ -1,1 +1,0 @@
-"""From the rates to a lever on the outcome rows."""

@@ -1,1 +1,0 @@
-"""Regions by periods: what a region would have shown without its test. It runs on the host."""

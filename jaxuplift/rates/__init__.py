@@ -1,1 +1,0 @@
-"""From the treatment side to each population's rates and their errors."""

@@ -1,1 +1,0 @@
-"""The rates of a treatment table that is not in memory."""

@@ -1,0 +1,1 @@
+"""Where rows and rates come from, other than a table of people in memory."""

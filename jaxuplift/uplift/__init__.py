@@ -1,1 +1,0 @@
-"""From the lever to a cross-fitted uplift, and `fit`."""
