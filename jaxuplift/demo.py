@@ -22,11 +22,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--output", default="jaxuplift-demo.png", help="where to save the plot")
     output = parser.parse_args(arguments).output
 
-    key, scenario = jax.random.key(0), SCENARIOS["smooth"]
-    draw, later = scenario.draw(0), scenario.draw(1)
+    key = jax.random.key(0)
+    scenario = SCENARIOS["smooth"]
+    draw = scenario.draw(0)
+    later = scenario.draw(1)
     print("A simulated campaign: one table has outcomes, another has treatments.\n")
     model = fit(key, separate_labels(draw.outcomes, draw.treatments))
-    estimate, truth = np.asarray(predict(model, draw.x_test)), draw.uplift_test
+    estimate = np.asarray(predict(model, draw.x_test))
+    truth = draw.uplift_test
     print(model)
     error = np.sqrt(np.mean((estimate - truth) ** 2))
     print(f"\nRMSE against the true uplift: {error:.3f} (the best constant has {truth.std():.3f})")

@@ -29,7 +29,8 @@ Moments = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def gaussian(centers: np.ndarray, bandwidth: Any) -> Basis:
     """φ(x) = exp(-‖(x - c) / bandwidth‖²), by one matrix product and in place."""
-    origin, bandwidth = centers.mean(axis=0), np.asarray(bandwidth, centers.dtype)
+    origin = centers.mean(axis=0)
+    bandwidth = np.asarray(bandwidth, centers.dtype)
     c = (centers - origin) / bandwidth
 
     def basis(x: np.ndarray) -> np.ndarray:
@@ -89,9 +90,9 @@ def _contrast(
         return (left * ((1 - 2 * k).astype(left.dtype) * label)[:, None]).T @ right
     left = left * np.reshape(label, (-1, 1)).astype(left.dtype)
     members = np.split(np.argsort(k), np.cumsum(np.bincount(k))[:-1])
-    own = len(share) * np.stack([left[rows].T @ right[rows] for rows in members])
+    by_population = len(share) * np.stack([left[rows].T @ right[rows] for rows in members])
     omega = share / (2 * (1 - share @ share))
-    return np.sqrt(omega)[:, None, None] * (own - np.tensordot(share, own, 1))
+    return np.sqrt(omega)[:, None, None] * (by_population - np.tensordot(share, by_population, 1))
 
 
 def solve(moments: Moments, ridge_f: float, ridge_g: float) -> tuple[np.ndarray, np.ndarray]:
@@ -102,7 +103,8 @@ def solve(moments: Moments, ridge_f: float, ridge_g: float) -> tuple[np.ndarray,
         C + ridge_g * np.eye(len(C), dtype=C.dtype), both.reshape(-1, len(C)).T
     )
     solved = solved.T.reshape(both.shape)
-    CA, Cb = solved[..., :-1, :], solved[..., -1, :]
+    CA = solved[..., :-1, :]
+    Cb = solved[..., -1, :]
     wide_A, wide_CA = (np.moveaxis(part, -2, 0).reshape(A.shape[-2], -1) for part in (A, CA))
     matrix = wide_A @ wide_CA.T + ridge_f * np.eye(len(wide_A), dtype=A.dtype)
     alpha = 2 * np.linalg.solve(matrix, wide_A @ Cb.ravel())
@@ -175,13 +177,16 @@ def two_stage(
 
     Returns two numbers, or two arrays with an entry for each column of t.
     """
-    (x, y, k, w), (x_t, t, k_t, w_t) = _weighted(outcomes), _weighted(treatments)
-    labels, populations = t.reshape(len(t), -1), np.eye(max(k.max(), k_t.max()) + 1)
+    x, y, k, w = _weighted(outcomes)
+    x_t, t, k_t, w_t = _weighted(treatments)
+    labels = t.reshape(len(t), -1)
+    populations = np.eye(max(k.max(), k_t.max()) + 1)
     if strata is not None:
         flags = _flags(np.concatenate(strata))
         x, x_t = np.hstack([flags[: len(x)], x]), np.hstack([flags[len(x) :], x_t])
     origin = x.mean(axis=0)  # moves only the intercepts, which an offset would otherwise swamp
-    x, x_t = x - origin, x_t - origin[: x_t.shape[1]]
+    x = x - origin
+    x_t = x_t - origin[: x_t.shape[1]]
 
     instruments_t = np.column_stack([populations[k_t], x_t])
     instruments = np.column_stack([populations[k], x[:, : x_t.shape[1]]])
@@ -225,8 +230,11 @@ def split_sample(
 
     It takes one treatment, and ignores x and any weights.
     """
-    (_, y, k), (_, t, k_t), (s, s_t) = outcomes[:3], treatments[:3], strata
-    populations, levels = max(k.max(), k_t.max()) + 1, max(s.max(), s_t.max()) + 1
+    _, y, k = outcomes[:3]
+    _, t, k_t = treatments[:3]
+    s, s_t = strata
+    populations = max(k.max(), k_t.max()) + 1
+    levels = max(s.max(), s_t.max()) + 1
 
     def centred(values: np.ndarray, level: np.ndarray) -> np.ndarray:
         return values - (np.bincount(level, values) / np.maximum(np.bincount(level), 1))[level]
@@ -240,7 +248,9 @@ def split_sample(
         first = rng.random(len(t)) < 0.5
         sums = np.bincount(k_t[first], centred(t[first], s_t[first]), populations)
         z = sums / (np.bincount(k_t[first], minlength=populations) + 2)
-        rows = (np.bincount(own, minlength=levels) for own in (s, s_t[~first]))
+        rows = (
+            np.bincount(strata_of_rows, minlength=levels) for strata_of_rows in (s, s_t[~first])
+        )
         omega = np.maximum(np.minimum(*rows) - 1, 0)
         top += omega @ covariances(z[k], y, s)
         bottom += omega @ covariances(z[k_t[~first]], t[~first], s_t[~first])

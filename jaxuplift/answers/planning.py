@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.scipy.special import ndtri
+from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
 from jaxuplift.data.printing import html_table, number
@@ -47,18 +48,18 @@ class Plan:
 
 
 def plan(
-    outcome_rows: Any,
-    treatment_rows: Any,
-    rates: Any,
+    outcome_rows: ArrayLike,
+    treatment_rows: ArrayLike,
+    rates: ArrayLike,
     *,
-    uplift: Any,
-    noise: Any,
-    spread: Any = 0.0,
-    shares: Any = None,
-    segments: Any = None,
+    uplift: ArrayLike,
+    noise: ArrayLike,
+    spread: ArrayLike = 0.0,
+    shares: ArrayLike | None = None,
+    segments: ArrayLike | None = None,
     kind: str = "flags",
-    level: Any = 0.95,
-    power: Any = 0.8,
+    level: ArrayLike = 0.95,
+    power: ArrayLike = 0.8,
 ) -> Plan:
     """The standard error that `average_uplift` will have over all rows, and what follows from it.
 
@@ -81,7 +82,8 @@ def plan(
     """
     if kind not in _KINDS:
         raise ValueError(f"kind must be one of {list(_KINDS)}, not {kind!r}.")
-    if not 1 <= np.ndim(rates := jnp.asarray(rates, float)) <= 3 or len(rates) < 2:
+    rates = jnp.asarray(rates, float)
+    if not 1 <= np.ndim(rates) <= 3 or len(rates) < 2:
         raise ValueError(
             f"rates needs two or more populations on its first axis, not {rates.shape}."
         )
@@ -90,7 +92,8 @@ def plan(
     checks.within(jnp.nan_to_num(rows), 0, np.inf, "The rows")
     checks.within(jnp.asarray([noise, spread], float), 0, np.inf, "noise and spread", closed=True)
     checks.within(jnp.asarray([level, power], float), 0, 1, "level and power")
-    several, rates = rates.ndim == 3, rates.reshape(*rates.shape, *[1] * (3 - rates.ndim))
+    several = rates.ndim == 3
+    rates = rates.reshape(*rates.shape, *[1] * (3 - rates.ndim))
     count, parts, treatments = rates.shape
     shares = normalised(checks.weights(shares, count, "shares"))
     segments = normalised(checks.weights(segments, parts, "segments"))

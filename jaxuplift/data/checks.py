@@ -11,13 +11,20 @@ from jax import Array
 from jaxuplift.data.status import called_function
 from jaxuplift.engines.choice import lazy_table
 from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import PyTree
 
 MAX_COLUMNS = 2_000
 MAX_BASIS_SIZE = 4_096
 MAX_POPULATIONS = 10_000
-MAX_STRATA, MAX_STRATUM_LEVELS = 8, 100_000
-MAX_PERIODS, MAX_CELLS = 2_000, 2_000_000
+MAX_STRATA = 8
+MAX_STRATUM_LEVELS = 100_000
+MAX_PERIODS = 2_000
+MAX_CELLS = 2_000_000
 MAX_TREATMENTS = 10
+
+# What users pass. The libraries that these come from share no type.
+ColumnLike = Any  # a number, a list, an array, or a pandas, Polars or Arrow series
+RowsLike = Any  # an array of rows by features, or a frame
 
 
 def refuse_rows(bad: np.ndarray, name: str, fault: str) -> None:
@@ -55,7 +62,7 @@ def show(values: Iterable[Any], most: int = 6) -> str:
     return "[" + ", ".join(listed[:most] + ["..."] * (len(listed) > most)) + "]"
 
 
-def shape_of(values: Any, name: str) -> tuple[int, ...]:
+def shape_of(values: ColumnLike, name: str) -> tuple[int, ...]:
     """`np.shape`, whose own refusal of ragged lists does not name the argument."""
     try:
         return np.shape(values)
@@ -81,14 +88,14 @@ def same_rows(arguments: Mapping[str, Any]) -> None:
             )
 
 
-def as_array(values: Any, name: str) -> Any:
+def as_array(values: ColumnLike, name: str) -> Any:
     """An array of any type, on the host unless it is traced."""
     if np.ma.is_masked(values):
         refuse_rows(np.ma.getmaskarray(values), name, "masked values")
     return jnp.asarray(values) if is_traced_array(values) else np.asarray(values)
 
 
-def flat(values: Any, name: str) -> Any:
+def flat(values: ColumnLike, name: str) -> Any:
     """One value per row, of any type, from shape (n,) or (n, 1)."""
     array = as_array(values, name)
     if array.ndim not in (1, 2) or array.shape[1:] not in ((), (1,)):
@@ -96,12 +103,12 @@ def flat(values: Any, name: str) -> Any:
     return array.reshape(len(array))
 
 
-def is_traced_array(values: Any) -> bool:
+def is_traced_array(values: ColumnLike) -> bool:
     """`is_traced`, without walking through a long list of plain numbers."""
     return is_traced(values[:1] if isinstance(values, list) else values)
 
 
-def numbers(values: Any, name: str) -> Any:
+def numbers(values: ColumnLike, name: str) -> Any:
     """Finite real numbers, in a host array of their own precision unless they are traced."""
     if is_traced_array(values):
         return jnp.asarray(values, float)
@@ -120,7 +127,7 @@ def numbers(values: Any, name: str) -> Any:
     return array
 
 
-def on_device(array: Any, dtype: Any = float) -> Array:
+def on_device(array: ColumnLike, dtype: Any = float) -> Array:
     """A JAX array of its own. Converting on the host compiles nothing for a new shape."""
     dtype = jnp.result_type(dtype)
     if isinstance(array, Array):
@@ -128,7 +135,7 @@ def on_device(array: Any, dtype: Any = float) -> Array:
     return jax.device_put(np.array(array, dtype, order="C"))
 
 
-def tree_on_device(tree: Any) -> Any:
+def tree_on_device(tree: PyTree) -> Any:
     """A pytree of JAX arrays, with its floats at JAX's precision."""
 
     def move(leaf: Any) -> Any:
@@ -141,11 +148,11 @@ def tree_on_device(tree: Any) -> Any:
     return jax.tree.map(move, tree)
 
 
-def vector(values: Any, name: str) -> Array:
+def vector(values: ColumnLike, name: str) -> Array:
     return on_device(numbers(flat(values, name), name))
 
 
-def per_row(values: Any, rows: int, name: str) -> Array:
+def per_row(values: ColumnLike, rows: int, name: str) -> Array:
     """One number, repeated, or one per row."""
     array = vector(
         values if np.ndim(values) else (jnp if is_traced(values) else np).full(rows, values), name
@@ -155,7 +162,7 @@ def per_row(values: Any, rows: int, name: str) -> Array:
     return array
 
 
-def matrix(values: Any, name: str) -> Any:
+def matrix(values: ColumnLike, name: str) -> Any:
     """Rows by columns, from shape (n, d) or (n,), still on the host if it was there."""
     refuse_lazy(values)
     if np.ndim(values) not in (1, 2):
@@ -166,34 +173,35 @@ def matrix(values: Any, name: str) -> Any:
     return array[:, None] if array.ndim == 1 else array
 
 
-def non_negative(values: Any, name: str) -> Any:
+def non_negative(values: ColumnLike, name: str) -> Any:
     if not is_traced(values):
         refuse_rows(np.asarray(values) < 0, name, "a negative value")
     return values
 
 
-def whole_number(value: Any, name: str) -> int:
+def whole_number(value: ColumnLike, name: str) -> int:
     within(value, 0, np.inf, name, closed=True)
     if np.ndim(value) or value != int(value):
         raise ValueError(f"{name} must be a whole number, not {value}.")
     return int(value)
 
 
-def weights(values: Any, rows: int, name: str) -> Array:
+def weights(values: ColumnLike, rows: int, name: str) -> Array:
     return non_negative(per_row(1.0 if values is None else values, rows, name), name)
 
 
-def within(value: Any, low: float, high: float, name: str, *, closed: bool = False) -> None:
+def within(value: ColumnLike, low: float, high: float, name: str, *, closed: bool = False) -> None:
     """Refuse a setting that is not inside the interval; `closed` lets it touch the ends."""
     if not is_traced(value):
         v = numbers(value, name)
         inside = (low <= v) & (v <= high) if closed else (low < v) & (v < high)
         if not np.all(inside):
-            ends, outside = "[]" if closed else "()", v[~inside][0]
+            ends = "[]" if closed else "()"
+            outside = v[~inside][0]
             raise ValueError(f"{name} must be in {ends[0]}{low}, {high}{ends[1]}, not {outside:g}.")
 
 
-def narrow(array: Any, name: str) -> Array:
+def narrow(array: ColumnLike, name: str) -> Array:
     """Move to JAX's precision, unless rounding would blur a column's variation."""
     result = on_device(array)
     if not is_traced(array) and result.dtype.itemsize < array.dtype.itemsize:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.labels import Label, label_key, label_of, name_key
 
 
@@ -68,19 +69,20 @@ class Encoding:
         """The positions of those that too few rows have. No model uses them."""
         return []
 
-    def pooled(self, x: Any) -> Any:
+    def pooled(self, x: RowsLike) -> Any:
         """Encoded features, with the rare ones at 0."""
-        if not (rare := self.rare_features()):
+        rare = self.rare_features()
+        if not rare:
             return x
         return x * ~np.isin(np.arange(len(self.names)), rare)[None]
 
     def anonymous(self) -> "Encoding":
         """As it is saved. A stratum with rare levels lists none, and learns them anew."""
         strata = (
-            dataclasses.replace(own, levels=(), has_rare_levels=False)
-            if own.has_rare_levels
-            else own
-            for own in self.strata
+            dataclasses.replace(stratum, levels=(), has_rare_levels=False)
+            if stratum.has_rare_levels
+            else stratum
+            for stratum in self.strata
         )
         return dataclasses.replace(self, strata=tuple(strata))
 
@@ -88,11 +90,11 @@ class Encoding:
         """Whether a frame's columns are matched by their names."""
         return self.named
 
-    def features(self, x: Any) -> Array:
+    def features(self, x: RowsLike) -> Array:
         """The matrix that bases and networks see."""
         return checks.on_device(self.matrix(x, "x"))
 
-    def matrix(self, x: Any, name: str) -> Any:
+    def matrix(self, x: RowsLike, name: str) -> Any:
         checks.refuse_lazy(x)
         if self.named and (present := column_names(x)) is not None:
             require_columns(self.names, present, name)
@@ -144,20 +146,22 @@ class Encoding:
             return [int(feature)]
         sources = self.sources()[: len(self.names)]
         for names in (sources, self.names):
-            if found := [i for i, name in enumerate(names) if name == feature]:
-                return found
+            columns = [i for i, name in enumerate(names) if name == feature]
+            if columns:
+                return columns
         listed = checks.show(dict.fromkeys(sources), 30)
         raise ValueError(f"There is no feature {feature!r} among {listed}.")
 
 
-def column_names(x: Any) -> tuple[str, ...] | None:
+def column_names(x: RowsLike) -> tuple[str, ...] | None:
     """The names of a data frame's columns, if it has any."""
     names = getattr(x, "column_names", None) or getattr(x, "columns", None)
     return tuple(names) if names is not None and all(isinstance(n, str) for n in names) else None
 
 
 def require_columns(needed: Any, present: Any, table: str, remedy: str = "") -> None:
-    if missing := [name for name in needed if name not in present]:
+    missing = [name for name in needed if name not in present]
+    if missing:
         near = [name for name in present if name_key(name) in map(name_key, missing)]
         raise ValueError(
             f"{table} lacks the column(s) {checks.show(missing)}; "

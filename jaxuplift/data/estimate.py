@@ -100,8 +100,10 @@ class Results(dict):
     ):
         """`correlation` is that of the estimates. If each has groups, it has an axis for those."""
         super().__init__(items)
-        self.heading, self.p_value = heading, p_value
-        self._correlation, self._correlated = correlation, [*self]
+        self.heading = heading
+        self.p_value = p_value
+        self._correlation = correlation
+        self._correlated = [*self]
 
     def difference(self, first: Any, second: Any) -> Any:
         """The first's estimate less the second's, as an `Estimate`, or as one for each group.
@@ -121,17 +123,19 @@ class Results(dict):
                 f"There is no {self.heading} {first if i < 0 else second!r} among "
                 f"{checks.show(self, 20)}."
             )
-        (a, b), correlation = (self[self._correlated[k]] for k in (i, j)), self._correlation
+        a, b = (self[self._correlated[k]] for k in (i, j))
+        correlation = self._correlation
         if isinstance(a, Estimate):
             return _difference(a, b, float(correlation[i, j]))
-        found = map(_difference, a.values(), b.values(), correlation[:, i, j].tolist())
-        return Results(zip(a, found, strict=True), a.heading)
+        differences = map(_difference, a.values(), b.values(), correlation[:, i, j].tolist())
+        return Results(zip(a, differences, strict=True), a.heading)
 
     def table(self) -> dict[str, list[Any]]:
         """Every row, as columns for a pandas or Polars `DataFrame`."""
         columns: dict[str, list[Any]] = {}
         for name, result in self.items():
-            if not (part := result.table()):
+            part = result.table()
+            if not part:
                 continue
             rows = len(next(iter(part.values())))
             for heading, values in ({self.heading: [name] * rows} | part).items():
@@ -171,7 +175,8 @@ class Results(dict):
 
 def notes_on_freedom(estimates: Iterable[Estimate]) -> list[str]:
     """For a table: why its intervals are wide for their standard errors, if they are."""
-    if not (few := [estimate for estimate in estimates if estimate.has_few_degrees()]):
+    few = [estimate for estimate in estimates if estimate.has_few_degrees()]
+    if not few:
         return []
     fewest = min(estimate.degrees_of_freedom for estimate in few)
     notes = [f"They rest on as few as {fewest:.2g} degree(s) of freedom."]
@@ -245,7 +250,8 @@ def ratio_estimate(
     at_value = max(np.array([1, -value]) @ covariance @ np.array([1, -value]), 0)
     curvature = bottom**2 - critical * covariance[1, 1]
     slope = critical * (value * covariance[1, 1] - covariance[0, 1])
-    lower, upper = -np.inf, np.inf
+    lower = -np.inf
+    upper = np.inf
     if curvature > 0:
         half = np.sqrt(slope**2 + curvature * critical * at_value)
         lower, upper = (value + (slope + side * half) / curvature for side in (-1, 1))

@@ -26,14 +26,16 @@ def fold(text: Any) -> str:
 def label_key(label: Any) -> str:
     """`fold`, for a label that one table may hold as text, and another as a number or a date."""
     text = fold(label_of(label))
-    if number := _WHOLE_NUMBER.fullmatch(text):
+    number = _WHOLE_NUMBER.fullmatch(text)
+    if number:
         return str(int(number[1]))
-    if (moment := iso_moment(text.upper())) is not None:
+    moment = iso_moment(text.upper())
+    if moment is not None:
         return str(int(np.datetime64(moment, "us").astype(np.int64)) * 1000)  # nanoseconds
     return {"true": "1", "false": "0"}.get(text, text)
 
 
-def name_key(name: Any) -> str:
+def name_key(name: Label) -> str:
     """`fold`, for a column's name, in which separators do not count either."""
     return re.sub(r"[\s_.-]", "", fold(name))
 
@@ -81,22 +83,24 @@ def distinct(values: np.ndarray, name: str) -> tuple[list[Label], np.ndarray]:
     """The sorted labels as they are spelled, and each row's position among them."""
     if values.dtype.kind in "biuf":
         checks.numbers(values, name)
-        low, high = values.min(), values.max()
+        low = values.min()
+        high = values.max()
         if np.all((values == low) | (values == high)):
-            raw, codes = np.unique([low, high]), (values != low).astype(np.int32)
+            raw = np.unique([low, high])
+            codes = (values != low).astype(np.int32)
         else:
             raw, codes = np.unique(values, return_inverse=True)
-        found = raw.tolist()
+        items = raw.tolist()
     elif values.dtype.kind in "mM":
         raw, codes = np.unique(values, return_inverse=True)
-        found = raw.astype(
+        items = raw.astype(
             "M8[D]" if values.dtype == "M8[D]" else f"{raw.dtype.kind}8[us]"
         ).tolist()
     else:
         seen: dict[Any, int] = {}
         codes = np.array([seen.setdefault(value, len(seen)) for value in values.tolist()])
-        found = list(seen)
-    labels = [label_of(value) for value in found]
+        items = list(seen)
+    labels = [label_of(value) for value in items]
     checks.refuse_rows(np.array([label == "" for label in labels])[codes], name, "an empty label")
     ordered = in_order(labels)
     position = {label: i for i, label in enumerate(ordered)}
@@ -124,12 +128,16 @@ def positions(labels: Iterable[Any], known: Iterable[Label]) -> np.ndarray:
     exact = {label: i for i, label in enumerate(known)}
     labels = [label_of(label) for label in labels]
     loose = {} if set(labels) <= set(exact) else {label_key(k): i for k, i in exact.items()}
-    found = [exact[v] if v in exact else loose.get(label_key(v), -1) for v in labels]
-    if -1 in found and any(isinstance(label, float) for label in exact):
+    matches = [exact[v] if v in exact else loose.get(label_key(v), -1) for v in labels]
+    if -1 in matches and any(isinstance(label, float) for label in exact):
         theirs = _in_float32(exact)
-        near = {v: exact[theirs[own]] for own, v in _in_float32(labels).items() if own in theirs}
-        found = [near.get(v, -1) if i < 0 else i for v, i in zip(labels, found, strict=True)]
-    return np.array(found, np.int32)
+        near = {
+            v: exact[theirs[each_label]]
+            for each_label, v in _in_float32(labels).items()
+            if each_label in theirs
+        }
+        matches = [near.get(v, -1) if i < 0 else i for v, i in zip(labels, matches, strict=True)]
+    return np.array(matches, np.int32)
 
 
 def _in_float32(labels: Iterable[Label]) -> dict[np.float32, Label]:

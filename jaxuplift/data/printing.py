@@ -28,13 +28,13 @@ def gap_line(gap: Any, strength: Any) -> str:
 
 def _written(columns: Mapping[str, Sequence[Any]], most: int | None) -> tuple[list[Any], list[str]]:
     """Each column's name and texts, with whether they are numbers, and any note of the rest."""
-    found = []
+    written = []
     for name, values in columns.items():
         numeric = all(isinstance(value, float) for value in values)
         cells = [number(value) if numeric else str(value) for value in values[:most]]
-        found.append(([name.replace("_", " "), *cells], numeric))
+        written.append(([name.replace("_", " "), *cells], numeric))
     left = 0 if most is None else len(next(iter(columns.values()), ())) - most
-    return found, [f"... and {left:,} more"] * (left > 0)
+    return written, [f"... and {left:,} more"] * (left > 0)
 
 
 def aligned(columns: Mapping[str, Sequence[Any]], most: int | None = None) -> str:

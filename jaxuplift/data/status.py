@@ -68,7 +68,8 @@ def raise_on_failure(status: ArrayLike) -> None:
 
 def _own_calls() -> list[str]:
     """The names of this library's functions that are running, from the innermost to the user's."""
-    frame, names = inspect.currentframe(), list[str]()
+    frame = inspect.currentframe()
+    names = list[str]()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("jaxuplift."):
         names.append(frame.f_code.co_qualname)
         frame = frame.f_back

@@ -34,8 +34,8 @@ def _is_per_table(values: Any, data: SeparateLabels) -> bool:
 
 def per_table(values: Any, data: SeparateLabels, name: str) -> list[Array]:
     """One number at every row of each table."""
-    found = zip(for_each_table(values, data, name), data.tables().values(), strict=True)
-    return [checks.per_row(v, len(table.x), name) for v, table in found]
+    pairs = zip(for_each_table(values, data, name), data.tables().values(), strict=True)
+    return [checks.per_row(v, len(table.x), name) for v, table in pairs]
 
 
 def by_label(values: Any, names: Sequence[Label]) -> Any:
@@ -69,7 +69,8 @@ def _are(labels: Any, names: Sequence[Label]) -> bool:
 def per_treatment(values: Any, rows: int, encoding: Encoding, name: str) -> Values:
     """Rows by treatments, from that, a number, one per treatment or per row, or a dict."""
     names = encoding.treatments
-    if isinstance(values := by_label(values, names), Mapping):
+    values = by_label(values, names)
+    if isinstance(values, Mapping):
         if not _are(values, names):
             raise ValueError(f"{name} must have the keys {list(names)}, not {checks.show(values)}.")
         columns = [[*values.values()][i] for i in np.argsort(positions(values, names))]

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import ColumnLike
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, distinct, fold, label_key, label_of, positions, unique
 from jaxuplift.numerics.tracing import is_traced
@@ -52,7 +53,8 @@ def encode(
         labels, encoding = _arms(*next(iter(columns.values())), encoding, first)
     else:
         names = tuple(columns) if first else _in_known_order(tuple(columns), encoding)
-        encoding, labels = dataclasses.replace(encoding, treatments=names), []
+        encoding = dataclasses.replace(encoding, treatments=names)
+        labels = []
         for values, name in map(columns.get, names if len(names) > 1 else columns):  # type: ignore[misc]
             if encoding.kind == "doses":
                 labels.append(_dose(values, name, first))
@@ -72,7 +74,7 @@ def _in_known_order(names: tuple[Label, ...], encoding: Encoding) -> tuple[Label
     return known
 
 
-def _dose(values: Any, name: str, first: bool) -> Any:
+def _dose(values: ColumnLike, name: str, first: bool) -> Any:
     dose = checks.numbers(checks.flat(values, name), name)
     if first and not is_traced(dose) and np.ptp(dose) == 0:
         raise ValueError(f"The uplift is not identified: {name} is {dose[0]:g} for everybody.")
@@ -103,7 +105,7 @@ def _arms(values: Any, name: str, encoding: Encoding, first: bool) -> tuple[list
     return [arm[codes] == i for i in range(len(encoding.treatments))], encoding
 
 
-def _with_untreated(values: Any, name: str, encoding: Encoding) -> Encoding:
+def _with_untreated(values: ColumnLike, name: str, encoding: Encoding) -> Encoding:
     """Learn the label beside a named treated one, so that a third cannot pass for it later."""
     if encoding.treated is None or is_traced(values):
         return encoding
@@ -131,7 +133,9 @@ def _meaning(label: Any) -> str:
     return "1" if key in _TREATED else "0" if key in _UNTREATED else key
 
 
-def treatment_indicator(values: Any, treated: Any, name: str, *, both: bool = False) -> Any:
+def treatment_indicator(
+    values: ColumnLike, treated: Label | None, name: str, *, both: bool = False
+) -> Any:
     """Treatments as 0/1, from 0/1, ±1, booleans, yes/no, or two labels with `treated` named.
 
     With `both`, a column in which nobody or everybody is treated is refused.

@@ -25,7 +25,7 @@ def refuse_hidden_periods(
     All are by outcome row. The test is the classical one, across the regions.
     """
     for name, period, region in _candidates(data):
-        if any(_is_contradicted(period, region, own, residual, weight) for own in rate.T):
+        if any(_is_contradicted(period, region, column, residual, weight) for column in rate.T):
             raise ValueError(
                 f"The report is a panel: its rates differ only at later values of {name}, yet the "
                 "populations' outcomes follow those rates at the earlier values already. That "
@@ -36,20 +36,26 @@ def refuse_hidden_periods(
 
 def _candidates(data: SeparateLabels) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
     """What may be the period: a shared column, a stratum, or a part of a joint population."""
-    rows, encoding = inputs(data, "outcomes"), data.encoding
-    population, flags = np.asarray(rows.population), encoding.categories()
+    rows = inputs(data, "outcomes")
+    encoding = data.encoding
+    population = np.asarray(rows.population)
+    flags = encoding.categories()
     for i in encoding.shared_columns():
-        if not any(i in own for own in flags):
+        if not any(i in category for category in flags):
             yield repr(encoding.sources()[i]), np.asarray(rows.x[:, i]), population
-    for own in flags:
-        if own[0] in encoding.shared_columns():
-            yield repr(encoding.sources()[own[0]]), np.argmax(rows.x[:, own], axis=1), population
+    for category in flags:
+        if category[0] in encoding.shared_columns():
+            yield (
+                repr(encoding.sources()[category[0]]),
+                np.argmax(rows.x[:, category], axis=1),
+                population,
+            )
     for j, stratum in enumerate(encoding.effective_strata()):
         assert rows.strata is not None
         yield repr(stratum.name), np.asarray(rows.strata[:, j]), population
     parts = [str(label).split(JOINT) for label in encoding.populations]
     if {*map(len, parts)} == {2}:
-        first, second = (_ranks(own)[population] for own in zip(*parts, strict=True))
+        first, second = (_ranks(category)[population] for category in zip(*parts, strict=True))
         yield "the population's second column", second, first
         yield "the population's first column", first, second
 
@@ -77,7 +83,8 @@ def _is_contradicted(
     apart = np.nan_to_num(rate - means(rate, period)[period])
     spread = np.nan_to_num(means(apart**2, period))
     earlier = period < np.argmax(spread > _QUIET * spread.max())
-    x, y = means(apart, region, ~earlier), means(residual, region, earlier)
+    x = means(apart, region, ~earlier)
+    y = means(residual, region, earlier)
     both = ~np.isnan(x + y)
     # Where budgets follow size, a few large control regions may hide that among all regions.
     exposed = both & (x > np.min(x, where=both, initial=np.inf) + _QUIET * spread.max() ** 0.5)
@@ -87,7 +94,8 @@ def _is_contradicted(
 def _are_correlated(x: np.ndarray, y: np.ndarray) -> bool:
     if len(x) < _FEWEST_REGIONS:
         return False
-    x, y = x - x.mean(), y - y.mean()
+    x = x - x.mean()
+    y = y - y.mean()
     explained = ratio((x @ y) ** 2, x @ x)
     statistic = ratio(explained * (len(x) - 2), abs(y @ y - explained))
     return bool(special.fdtrc(1, len(x) - 2, statistic) < _CHANCE)

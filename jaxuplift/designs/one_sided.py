@@ -18,7 +18,8 @@ from jaxuplift.stages.rates.support import FEW_POPULATIONS
 from jaxuplift.stages.rows import Residualized
 
 # A column predicts the lever if it does so at this correlation, and by so many standard errors.
-_PREDICTS, _PREDICTS_CLEARLY = 0.05, 4.0
+_PREDICTS = 0.05
+_PREDICTS_CLEARLY = 4.0
 
 
 class OneSided(NamedTuple):
@@ -62,7 +63,8 @@ def one_sided_columns(residualized: Residualized, encoding: Encoding, by_lot: bo
 
 def _spread_of_t(summary: FirstStage) -> np.ndarray:
     """Within a population. An exact rate does not show it, unless it is a share of the people."""
-    size, rate = np.asarray(summary.rows, float), np.asarray(summary.rate, float)
+    size = np.asarray(summary.rows, float)
+    rate = np.asarray(summary.rate, float)
     variance = size[:, None] * np.asarray(summary.std_error, float) ** 2
     is_share = ~variance.any(axis=0) & np.all((rate >= 0) & (rate <= 1), axis=0)
     return np.sqrt(mean(np.where(is_share[None], rate * (1 - rate), variance), size))

@@ -94,11 +94,13 @@ def _means_within_strata(
     means: PopulationMeans, fixed: FixedEffects, part: Values, encoding: Encoding
 ) -> PopulationMeans:
     """`part` is each row's share of its population."""
-    population, count = fixed.population, len(fixed.basis)
+    population = fixed.population
+    count = len(fixed.basis)
     nested = fixed.strata.only(encoding.has_role("nested"))
     example = put(xp.arange(len(part)), xp.where(part > 0, population, count), count + 1)[:-1]
     means = means._replace(strata=nested._replace(codes=tuple(c[example] for c in nested.codes)))
-    if not (across := fixed.strata.only(encoding.has_role("crossed", "additive"))).codes:
+    across = fixed.strata.only(encoding.has_role("crossed", "additive"))
+    if not across.codes:
         return means
 
     others = across.left_of(population)

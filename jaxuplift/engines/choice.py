@@ -29,9 +29,10 @@ def lazily(
     table: LazyTable, function: Mapper, columns: list[str], name: str, treatments: tuple[Any, ...]
 ) -> Any:
     """A function of these columns under this name, or under one for each of several treatments."""
-    names = [name] if len(treatments) == 1 else [f"{name}_{own}" for own in treatments]
+    names = [name] if len(treatments) == 1 else [f"{name}_{treatment}" for treatment in treatments]
     present = {str(column).casefold() for column in table.columns}  # as SQL compares names
-    if taken := [name for name in names if name.casefold() in present]:
+    taken = [name for name in names if name.casefold() in present]
+    if taken:
         raise ValueError(f"The result needs the column name(s) {taken}. Rename the table's own.")
     # With no column at all, a batch would not know its length.
     return table.mapped(function, columns or table.columns[:1], names)

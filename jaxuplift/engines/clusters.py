@@ -25,7 +25,9 @@ _FAN_IN = 8  # sums that one task adds up, as in Dask's own reductions
 _WATCH_SECONDS = 1.0
 # Spark's driver has 1 GB by default, and copies what it collects several times. So a sample of up
 # to 500 MB is cut into pieces, which are dealt among small partitions that come in a few turns.
-_PIECE_BYTES, _PARTS, _TURNS = 2**18, 24, 4
+_PIECE_BYTES = 2**18
+_PARTS = 24
+_TURNS = 4
 
 
 def _origin(partition: int) -> Origin:
@@ -45,8 +47,9 @@ class DaskTable:
 
         shared = delayed(Task(function), traverse=False)  # one copy in the graph
         parts = enumerate(self.frame[columns].to_delayed())
-        own = [delayed(_dask_sum)(shared, part, number) for number, part in parts]
-        sums, counts = [one[0] for one in own], [one[1] for one in own]
+        partial_sums = [delayed(_dask_sum)(shared, part, number) for number, part in parts]
+        sums = [one[0] for one in partial_sums]
+        counts = [one[1] for one in partial_sums]
         while len(sums) > 1:
             sums = [delayed(added)(*sums[i : i + _FAN_IN]) for i in range(0, len(sums), _FAN_IN)]
         return _computed(sums[0], counts, tick)
@@ -136,7 +139,9 @@ class SparkTable:
     def mapped(self, function: Mapper, columns: list[str], names: list[str]) -> Any:
         from pyspark.sql import types
 
-        numbered, task, width = self._numbered(), Task(function), len(self.columns)
+        numbered = self._numbered()
+        task = Task(function)
+        width = len(self.columns)
         results = [f"result_{i}" for i in range(len(names))]
 
         def extended(pieces: Iterator[Any]) -> Iterator[Any]:
@@ -145,8 +150,10 @@ class SparkTable:
                 yield with_values(piece.select(range(width)), results, task, inputs)
 
         fields = [*numbered.schema, *(types.StructField(n, types.DoubleType()) for n in results)]
-        found = numbered.select("*", *self._inputs(columns))
-        return found.mapInArrow(extended, types.StructType(fields)).toDF(*self.columns, *names)
+        with_inputs = numbered.select("*", *self._inputs(columns))
+        return with_inputs.mapInArrow(extended, types.StructType(fields)).toDF(
+            *self.columns, *names
+        )
 
 
 @contextlib.contextmanager
@@ -155,12 +162,16 @@ def _ticking(accumulator: Any, tick: Tick) -> Iterator[None]:
     done = threading.Event()
 
     def watch() -> None:
-        seen, is_done = 0, False
+        seen = 0
+        is_done = False
         while not is_done:
-            is_done, before, seen = done.wait(_WATCH_SECONDS), seen, accumulator.value
+            is_done = done.wait(_WATCH_SECONDS)
+            before = seen
+            seen = accumulator.value
             tick(seen - before)
 
-    (thread := threading.Thread(target=watch)).start()
+    thread = threading.Thread(target=watch)
+    (thread).start()
     try:
         yield
     finally:
@@ -204,8 +215,8 @@ def _gathered(pieces: Any) -> Iterator[Any]:
     kept = pieces.repartition(_PARTS, "partition", "start").persist(StorageLevel.DISK_ONLY)
     try:
         for turn in range(_TURNS):
-            own = kept.where(functions.spark_partition_id() % _TURNS == turn).toArrow()
-            yield from zip(*own.to_pydict().values(), strict=True)
+            this_turn = kept.where(functions.spark_partition_id() % _TURNS == turn).toArrow()
+            yield from zip(*this_turn.to_pydict().values(), strict=True)
     finally:
         kept.unpersist()
 
@@ -216,13 +227,14 @@ def _unpickled(pieces: Iterator[Any]) -> Iterator[Any]:
     for partition, start, content in pieces:
         partitions.setdefault(partition, {})[start] = content
     for partition in sorted(partitions):
-        own = partitions.pop(partition)
-        yield pickle.loads(b"".join(own[start] for start in sorted(own)))
+        partition_sum = partitions.pop(partition)
+        yield pickle.loads(b"".join(partition_sum[start] for start in sorted(partition_sum)))
 
 
 def _either(first: Any, second: Any) -> Any:
     """The sum, or else the first refusal."""
-    if refusals := [one for one in (first, second) if isinstance(one, ValueError)]:
+    refusals = [one for one in (first, second) if isinstance(one, ValueError)]
+    if refusals:
         return refusals[0]
     try:
         return added(first, second)

@@ -31,7 +31,7 @@ _QUERY = Origin(0, "the query's result")
 _BATCHES_AHEAD = 2
 
 
-def _sum(function: Summand, found: Batches, tick: Tick) -> Any:
+def _sum(function: Summand, batches: Batches, tick: Tick) -> Any:
     """The batches are added in their order, so the result repeats exactly.
 
     Their reader is closed whatever happens, or the error that a notebook keeps would keep it open.
@@ -41,8 +41,9 @@ def _sum(function: Summand, found: Batches, tick: Tick) -> Any:
     def of_batch(batch: tuple[Any, Origin]) -> tuple[Any, int]:
         return batch_sum(function, *batch), len(batch[0])
 
-    total, sums = None, in_order(of_batch, found, _BATCHES_AHEAD)
-    with contextlib.closing(found), contextlib.closing(sums):
+    total = None
+    sums = in_order(of_batch, batches, _BATCHES_AHEAD)
+    with contextlib.closing(batches), contextlib.closing(sums):
         for part, rows in sums:
             total = added(total, part)
             tick(rows)
@@ -67,7 +68,8 @@ class ArrowTable:
 
         sizes = {"batch_size": batch_rows(len(columns)), "batch_readahead": 1}
         options = {"columns": columns, "fragment_readahead": 1, **sizes}
-        if (files := self._parquet_files()) is None:
+        files = self._parquet_files()
+        if files is None:
             yield self.dataset.scanner(**options)
             return
         for file in files:
@@ -93,8 +95,8 @@ class ArrowTable:
 
         pieces = (piece for scanner in self._scanners(columns) for piece in scanner.scan_batches())
         try:
-            for number, (name, own) in enumerate(itertools.groupby(pieces, file_of)):
-                yield from batches((piece.record_batch for piece in own), Origin(number, name))
+            for number, (name, of_file) in enumerate(itertools.groupby(pieces, file_of)):
+                yield from batches((piece.record_batch for piece in of_file), Origin(number, name))
         except (pa.ArrowException, OSError) as error:
             message = self._other_type(columns) or f"The table cannot be read: {error}"
             raise UnreadableError(message) from error
@@ -108,14 +110,14 @@ class ArrowTable:
 
         for path in getattr(self.dataset, "files", ()):
             try:
-                own = self.dataset.format.make_fragment(path, self.dataset.filesystem)
-                fields = [field for field in own.physical_schema if field.name in columns]
+                fragment = self.dataset.format.make_fragment(path, self.dataset.filesystem)
+                fields = [field for field in fragment.physical_schema if field.name in columns]
             except (pa.ArrowException, OSError):
                 return None
             for field in fields:
                 if field.type != (wanted := self.dataset.schema.field(field.name).type):
                     try:
-                        own.count_rows(pa.compute.field(field.name).cast(wanted).is_valid())
+                        fragment.count_rows(pa.compute.field(field.name).cast(wanted).is_valid())
                     except pa.ArrowException as error:
                         return (
                             f"Column {field.name!r} is {wanted} in the dataset, but {field.type} "
@@ -128,7 +130,9 @@ class ArrowTable:
         import pyarrow.dataset as ds
 
         task = Task(function)
-        pieces = (piece for own in self._scanners(self.columns) for piece in own.to_batches())
+        pieces = (
+            piece for scanner in self._scanners(self.columns) for piece in scanner.to_batches()
+        )
         results = (with_values(piece, names, task, piece.select(columns)) for piece in pieces)
         schema = pa.schema([*self.dataset.schema, *((name, pa.float64()) for name in names)])
         return ds.Scanner.from_batches(pa.RecordBatchReader.from_batches(schema, results))
@@ -205,16 +209,18 @@ class DuckDBTable:
         type of an empty column. So the table's own values ride along as text that is never empty.
         """
         kept = [f"kept_{i}" for i in range(len(self.columns))]
-        own = [*zip(kept, map(_quoted, self.columns), self.relation.types, strict=True)]
-        packed = [f"coalesce('=' || {name}::varchar, '') as {key}" for key, name, _ in own]
+        originals = [*zip(kept, map(_quoted, self.columns), self.relation.types, strict=True)]
+        packed = [f"coalesce('=' || {name}::varchar, '') as {key}" for key, name, _ in originals]
         inputs = [f"{_quoted(name)} as input_{i}" for i, name in enumerate(columns)]
         results = [f"result_{i}" for i in range(len(names))]
         function = functools.partial(_duckdb_values, Task(function), columns, kept, results)
         schema = dict.fromkeys(kept, "varchar") | dict.fromkeys(results, "double")
-        found = self.relation.select(", ".join(packed + inputs)).map(function, schema=schema)
-        unpacked = [f"substr(nullif({key}, ''), 2)::{kind} as {name}" for key, name, kind in own]
+        result = self.relation.select(", ".join(packed + inputs)).map(function, schema=schema)
+        unpacked = [
+            f"substr(nullif({key}, ''), 2)::{kind} as {name}" for key, name, kind in originals
+        ]
         named = (f"{key} as {_quoted(name)}" for key, name in zip(results, names, strict=True))
-        return found.select(", ".join([*unpacked, *named]))
+        return result.select(", ".join([*unpacked, *named]))
 
 
 def _duckdb_values(

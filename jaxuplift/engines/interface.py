@@ -7,15 +7,19 @@ batch keeps. No engine is imported before a table of its own arrives.
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import jax
 import numpy as np
 
 from jaxuplift.engines.schema import with_plain_types
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 # A batch is long enough for a pass's fixed costs not to count, and takes about 100 MB.
-_BATCH_ROWS, _BATCH_CELLS = 2**16, 2**21
+_BATCH_ROWS = 2**16
+_BATCH_CELLS = 2**21
 
 Tick = Callable[[int], Any]  # is told of rows that are done
 
@@ -56,7 +60,7 @@ def batch_rows(columns: int) -> int:
 
 def added(*sums: Any) -> Any:
     present = [one for one in sums if one is not None]
-    return jax.tree.map(lambda *own: functools.reduce(operator.add, own), *present or [None])
+    return jax.tree.map(lambda *leaves: functools.reduce(operator.add, leaves), *present or [None])
 
 
 def batches(pieces: Iterable[Any], origin: Origin) -> Iterator[tuple[Any, Origin]]:
@@ -69,12 +73,13 @@ def batches(pieces: Iterable[Any], origin: Origin) -> Iterator[tuple[Any, Origin
         while sum(map(len, waiting)) >= (size := batch_rows(piece.num_columns)):
             joined = pa.concat_tables(waiting)
             yield joined[:size], origin
-            waiting, origin = [joined[size:]], origin._replace(start=origin.start + size)
+            waiting = [joined[size:]]
+            origin = origin._replace(start=origin.start + size)
     if sum(map(len, waiting)):
         yield pa.concat_tables(waiting), origin
 
 
-def batch_sum(function: Summand, batch: Any, origin: Origin) -> Any:
+def batch_sum(function: Summand, batch: "pa.Table", origin: Origin) -> Any:
     """A bad value's message says where it is."""
     try:
         return function(with_plain_types(batch.combine_chunks()), origin)
@@ -88,11 +93,13 @@ def partition_sum(function: Summand, pieces: Iterable[Any], origin: Origin) -> A
     return functools.reduce(added, sums, None)
 
 
-def values_of(function: Mapper, batch: Any, names: Sequence[str]) -> np.ndarray:
+def values_of(function: Mapper, batch: "pa.Table", names: Sequence[str]) -> np.ndarray:
     return np.asarray(function(batch) if len(batch) else np.zeros((0, len(names))), float)
 
 
-def with_values(batch: Any, names: Sequence[str], function: Mapper, inputs: Any) -> Any:
+def with_values(
+    batch: "pa.Table", names: Sequence[str], function: Mapper, inputs: "pa.Table"
+) -> Any:
     """A record batch, with the function's values at its rows' `inputs` as its last columns."""
     import pyarrow as pa
 

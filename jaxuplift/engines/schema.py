@@ -4,9 +4,12 @@ Each becomes the type that gives what the same column gives in a pandas frame.
 """
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _MONTH_DAYS = 30  # as DuckDB counts a month of an interval
 _DAY_MICROSECONDS = 86_400_000_000
@@ -21,7 +24,7 @@ def from_pandas(frame: Any, name: str) -> Any:
         raise ValueError(f"A column mixes types in {name}: {'. '.join(error.args)}.") from None
 
 
-def with_plain_types(table: Any) -> Any:
+def with_plain_types(table: "pa.Table") -> Any:
     import pyarrow as pa
 
     columns = [
@@ -30,7 +33,7 @@ def with_plain_types(table: Any) -> Any:
     return pa.table(columns, names=table.column_names) if columns else table
 
 
-def _plain(column: Any, field: Any) -> Any:
+def _plain(column: "pa.ChunkedArray", field: "pa.Field") -> Any:
     import pyarrow as pa
 
     kind = column.type
@@ -52,7 +55,7 @@ def _plain(column: Any, field: Any) -> Any:
     return column.cast(pa.large_binary()) if pa.types.is_binary_view(column.type) else column
 
 
-def _plain_dictionary(chunk: Any, field: Any) -> Any:
+def _plain_dictionary(chunk: Any, field: "pa.Field") -> Any:
     import pyarrow as pa
 
     values = _plain(pa.chunked_array([chunk.dictionary]), field).combine_chunks()
@@ -60,7 +63,7 @@ def _plain_dictionary(chunk: Any, field: Any) -> Any:
     return pa.DictionaryArray.from_arrays(codes, values, ordered=chunk.type.ordered)
 
 
-def _stored(column: Any) -> Any:
+def _stored(column: "pa.ChunkedArray") -> Any:
     """Without an extension's meaning. A UUID is then its bytes, which `label_of` spells."""
     import pyarrow as pa
 
@@ -71,7 +74,7 @@ def _stored(column: Any) -> Any:
     return column.cast(pa.large_binary()) if pa.types.is_fixed_size_binary(column.type) else column
 
 
-def _extension(kind: Any, field: Any) -> tuple[str, bytes]:
+def _extension(kind: Any, field: "pa.Field") -> tuple[str, bytes]:
     """Its name and its details. Until pandas has registered its own, they are in the metadata."""
     if hasattr(kind, "__arrow_ext_serialize__"):
         return kind.extension_name, kind.__arrow_ext_serialize__()
@@ -80,7 +83,7 @@ def _extension(kind: Any, field: Any) -> tuple[str, bytes]:
     return name, metadata.get(b"ARROW:extension:metadata", b"")
 
 
-def _as_pandas_prints(column: Any, name: str, details: dict[str, Any]) -> Any:
+def _as_pandas_prints(column: "pa.ChunkedArray", name: str, details: dict[str, Any]) -> Any:
     import pandas as pd
     import pyarrow as pa
 
@@ -95,7 +98,7 @@ def _as_pandas_prints(column: Any, name: str, details: dict[str, Any]) -> Any:
     return pa.chunked_array([pa.array(bands, pa.string())])
 
 
-def _durations(column: Any) -> Any:
+def _durations(column: "pa.ChunkedArray") -> Any:
     """Arrow has no operation on an interval, so its fields are read as its format lays them out."""
     import pyarrow as pa
 

@@ -84,7 +84,8 @@ def _replacing(target: Path) -> Iterator[Any]:
 
 
 def _describe(value: Any, arrays: dict[str, Any]) -> Any:
-    if tag := tag_of(value):
+    tag = tag_of(value)
+    if tag:
         return {"type": tag, "fields": _describe(TAGS[tag].write(_kept(value)), arrays)["dict"]}
     if isinstance(value, jax.Array | np.ndarray | np.number):
         arrays[name := f"a{len(arrays)}"] = _portable(np.asarray(value))

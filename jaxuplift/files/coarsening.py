@@ -17,7 +17,8 @@ from jaxuplift.stages.rates.curves import mix_of
 
 # Rare levels that hold less of the rows than this can hardly confound. Where they hold more, the
 # populations must not differ in them by so many standard errors, which chance gives once in 4,000.
-_FEW_POOLED, _DIFFER = 0.1, 3.5
+_FEW_POOLED = 0.1
+_DIFFER = 3.5
 
 
 def without_rare_values(data: SeparateLabels) -> SeparateLabels:
@@ -38,11 +39,11 @@ def coarsened(data: SeparateLabels, encoding: FrameEncoding) -> SeparateLabels:
         if not columns:
             return columns, matrix
         ends = np.cumsum([len(column.names()) for column in columns])[:-1]
-        found = [
+        coarse = [
             _without_rare_levels(column, x, data) if column.kind == "category" else (column, x)
             for column, x in zip(columns, np.split(np.asarray(matrix), ends, axis=1), strict=True)
         ]
-        return [column for column, _ in found], checks.on_device(np.hstack([x for _, x in found]))
+        return [column for column, _ in coarse], checks.on_device(np.hstack([x for _, x in coarse]))
 
     columns, x = coarsen(encoding.shared(encoding.columns), table.x)
     controls, held = coarsen(encoding.shared(encoding.controls), table.controls)
@@ -82,12 +83,14 @@ def _refuse_confounding(
     """
     rows = inputs(data, "treatments")
     rates = mix_of(rows, len(data.encoding.populations)).overall[rows.population]
-    rates, weight = rows.within(data.encoding).residuals(rates)[is_pooled], rows.weight[is_pooled]
+    rates = rows.within(data.encoding).residuals(rates)[is_pooled]
+    weight = rows.weight[is_pooled]
     pulls = weight[:, None] * (rates - mean(rates, weight)[None])
     first, second, fourth = (
         group_sums(pulls**power, level, level.max() + 1) for power in (1, 2, 4)
     )
-    products, variance = np.sum(first**2 - second, axis=0), 2 * np.sum(second**2 - fourth, axis=0)
+    products = np.sum(first**2 - second, axis=0)
+    variance = 2 * np.sum(second**2 - fourth, axis=0)
     if np.any(ratio(products, np.sqrt(np.maximum(variance, 0))) > _DIFFER):
         raise ValueError(
             f"The populations differ in {len(np.unique(level)):,} levels of column {column.name!r} "

@@ -33,7 +33,8 @@ def fit_rates(key: Array, data: Data) -> Rates:
     >>> ju.average_uplift(key, ju.separate_labels(draw.outcomes, rates)).target
     'all rows'
     """
-    given, data = data, sample_of(data)
+    given = data
+    data = sample_of(data)
     host_only("fit_rates", key, data)
     check_complete(data, FEWEST_ROWS)
     if data.treatments is None:
@@ -66,14 +67,14 @@ def fit_rates(key: Array, data: Data) -> Rates:
 def _as_sent(encoding: Encoding) -> Encoding:
     """Small groups are gone by now, so only strata that no rate depends on have rare levels."""
     strata = (
-        dataclasses.replace(own, has_rare_levels=own.has_rare_levels and own.role in _UNLISTED)
-        for own in encoding.strata
+        dataclasses.replace(item, has_rare_levels=item.has_rare_levels and item.role in _UNLISTED)
+        for item in encoding.strata
     )
     sent = dataclasses.replace(encoding, strata=tuple(strata)).anonymous()
     if not isinstance(sent, FrameEncoding):
         return sent
     columns, controls = (
-        tuple(dataclasses.replace(column, others_count_as=None) for column in own)
-        for own in (sent.columns, sent.controls)
+        tuple(dataclasses.replace(column, others_count_as=None) for column in item)
+        for item in (sent.columns, sent.controls)
     )
     return dataclasses.replace(sent, columns=columns, controls=controls)

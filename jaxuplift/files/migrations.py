@@ -72,10 +72,14 @@ class CalibratedErrors(NamedTuple):
 
 def migrated_rates(rates: Rates) -> Rates:
     """Format 2's rates, with the shared step written into each group's own."""
-    model, summary, old = rates.model, rates.first_stage, cast(Any, rates.errors)
+    model = rates.model
+    summary = rates.first_stage
+    old = cast(Any, rates.errors)
     if not isinstance(old, CalibratedErrors):
         return rates
-    (groups, treatments, features), step, covariance = old.step.shape, old.step, old.covariance
+    groups, treatments, features = old.step.shape
+    step = old.step
+    covariance = old.covariance
     if isinstance(model, CellRates):
         centre = segment_means(model.rate, np.ones(groups), model.segment)
         step = step + old.calibration @ (model.rate - centre)[:, :, None]
@@ -92,7 +96,8 @@ def migrated_rates(rates: Rates) -> Rates:
         covariance[:, first, first] = variance
         if model.own is not None:  # the design now ends with what the own fits add
             on_own_fits = np.tile(old.calibration * model.design.size, (groups, 1, 1))
-            step, more = np.concatenate([step, on_own_fits], axis=2), (0, treatments)
+            step = np.concatenate([step, on_own_fits], axis=2)
+            more = (0, treatments)
             blocks = covariance.reshape(groups, *2 * (treatments, features))
             covariance = np.pad(blocks, [(0, 0), (0, 0), more, (0, 0), more])
     covariance = covariance.reshape(groups, step[0].size, -1)

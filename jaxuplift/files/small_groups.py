@@ -43,7 +43,8 @@ def without_small_groups(data: SeparateLabels) -> SeparateLabels:
     data, small = _pooled_over_strata(data)
     table = data.table_of("treatments")
     counted = np.asarray(table.weight) > 0
-    share, kept = small.sum() / counted.sum(), counted & ~small
+    share = small.sum() / counted.sum()
+    kept = counted & ~small
     if not small.any() or share > _MOST_LEFT_OUT or np.ptp(np.asarray(table.population)[kept]) == 0:
         return data
     populations = [data.encoding.populations[k] for k in np.unique(table.population[small])]
@@ -83,7 +84,8 @@ def _with_labels_in_use(data: SeparateLabels) -> SeparateLabels:
 
 
 def _with_levels_in_use(data: SeparateLabels) -> SeparateLabels:
-    strata, codes = list(data.encoding.strata), np.array(data.table_of("treatments").strata)
+    strata = list(data.encoding.strata)
+    codes = np.array(data.table_of("treatments").strata)
     effective = [j for j, stratum in enumerate(strata) if stratum.role != "redundant"]
     for column, j in enumerate(effective):
         used, codes[:, column] = np.unique(codes[:, column], return_inverse=True)
@@ -97,7 +99,8 @@ def _with_levels_in_use(data: SeparateLabels) -> SeparateLabels:
 
 def exposure_of(data: Data) -> str:
     """Why the rates of these rows must not be saved, or nothing."""
-    sample, small = sample_of(data), _in_small_groups(data)
+    sample = sample_of(data)
+    small = _in_small_groups(data)
     if not small.any():
         return ""
     population = np.asarray(sample.table_of("treatments").population)

@@ -42,13 +42,13 @@ class Tag(NamedTuple):
     optional: Mapping[str, Any] = {}  # those that a file may lack, and what that means
     implied: Mapping[str, Any] = {}  # attributes that the tag itself stands for
 
-    def read(self, found: Fields) -> Any:
+    def read(self, stored: Fields) -> Any:
         required = set(self.fields.split())
-        if not required <= set(found) <= {*required, *self.optional}:
+        if not required <= set(stored) <= {*required, *self.optional}:
             raise ValueError(
-                f"it is damaged: {sorted(found)} are not the fields of a {self.kind.__name__}."
+                f"it is damaged: {sorted(stored)} are not the fields of a {self.kind.__name__}."
             )
-        return self.kind(**{**self.optional, **found, **self.implied})
+        return self.kind(**{**self.optional, **stored, **self.implied})
 
     def write(self, value: Any) -> Fields:
         return {name: getattr(value, name) for name in (*self.fields.split(), *self.optional)}

@@ -29,8 +29,8 @@ def _require(holds: Any, fault: str) -> None:
 
 def _shapes(part: Any, **shapes: tuple[int, ...]) -> None:
     for name, wanted in shapes.items():
-        found = np.shape(getattr(part, name))
-        _require(found == wanted, f"{name} has the shape {found}, and not {wanted}")
+        actual = np.shape(getattr(part, name))
+        _require(actual == wanted, f"{name} has the shape {actual}, and not {wanted}")
 
 
 def _indices(part: Any, name: str, limit: int) -> None:
@@ -63,20 +63,26 @@ def _check_terms(terms: Terms, width: int) -> None:
 
 
 def check_rates(rates: Rates) -> None:
-    encoding, errors = rates.encoding, rates.errors
-    count, treatments = len(encoding.populations), len(encoding.treatments)
-    width, by_population = len(encoding.shared_columns()), (count, treatments)
+    encoding = rates.encoding
+    errors = rates.errors
+    count = len(encoding.populations)
+    treatments = len(encoding.treatments)
+    width = len(encoding.shared_columns())
+    by_population = (count, treatments)
     is_finite = all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(rates))
     _require(is_finite, "a number is not finite")
     _shapes(rates.first_stage, rows=(count,), strength=(treatments,))
     _shapes(rates.first_stage, rate=by_population, std_error=by_population, shrunk=by_population)
     if isinstance(rates.model, CellRates):
-        groups, features = _check_cells(rates.model, count, treatments, width), 1
+        groups = _check_cells(rates.model, count, treatments, width)
+        features = 1
     elif isinstance(rates.model, PanelRates):
-        groups, features = _check_panel(rates.model, treatments, width), 1
+        groups = _check_panel(rates.model, treatments, width)
+        features = 1
     else:
         assert isinstance(rates.model, Curves)
-        groups, features = count, _check_curves(rates.model, count, treatments, width)
+        groups = count
+        features = _check_curves(rates.model, count, treatments, width)
     _require((rates.units is None) == (not encoding.strata), "its strata and units do not agree")
     if rates.units is not None:
         groups = _check_units(rates, rates.units)
@@ -95,7 +101,8 @@ def check_rates(rates: Rates) -> None:
 
 def _check_units(rates: Rates, units: Units) -> int:
     """Returns their number."""
-    encoding, model = rates.encoding, rates.model
+    encoding = rates.encoding
+    model = rates.model
     roles = {stratum.role for stratum in encoding.strata}
     allowed = {"nested", "crossed", "redundant", *["additive"] * isinstance(model, Curves)}
     if encoding.is_panel or isinstance(model, PanelRates):
@@ -105,10 +112,17 @@ def _check_units(rates: Rates, units: Units) -> int:
         _require(np.asarray(units.tested).dtype == bool, "its cells are not marked")
         _shapes(units, tested=(len(units.keys),))
     _require(roles <= allowed and roles != {"redundant"}, f"its strata have the roles {roles}")
-    own = [s.levels for s in encoding.strata if s.role in ("nested", "crossed", "period")]
+    unit_levels = [s.levels for s in encoding.strata if s.role in ("nested", "crossed", "period")]
     size = len(units.keys if isinstance(model, Curves | KnownRates) else model.rate)
-    _shapes(units, keys=(size, 1 + len(own)), rows=(size,), noise=(size, len(encoding.treatments)))
-    for column, labels in zip(np.asarray(units.keys).T, [encoding.populations, *own], strict=True):
+    _shapes(
+        units,
+        keys=(size, 1 + len(unit_levels)),
+        rows=(size,),
+        noise=(size, len(encoding.treatments)),
+    )
+    for column, labels in zip(
+        np.asarray(units.keys).T, [encoding.populations, *unit_levels], strict=True
+    ):
         _indices(units._replace(keys=column), "keys", len(labels))
     if units.common is not None:
         _shapes(units, common=(size,))
@@ -134,7 +148,8 @@ def _check_cells(cells: CellRates, count: int, treatments: int, width: int) -> i
 def _check_panel(panel: PanelRates, treatments: int, width: int) -> int:
     """Returns the number of its cells."""
     _shapes(panel, rate=(len(panel.rate), treatments))
-    if (profile := panel.profile) is not None:
+    profile = panel.profile
+    if profile is not None:
         _require(_width(profile.scaler) >= width, "the scaler lacks some columns")
         _shapes(profile, centre=(treatments,))
         for function in (profile.level, profile.slope):
@@ -144,7 +159,8 @@ def _check_panel(panel: PanelRates, treatments: int, width: int) -> int:
 
 def _check_curves(curves: Curves, count: int, treatments: int, width: int) -> int:
     """Returns the number of features in their design."""
-    design, scaled = curves.design, _width(curves.scaler)
+    design = curves.design
+    scaled = _width(curves.scaler)
     _require(scaled >= width, "the scaler lacks some columns")
     _shapes(design, size=(treatments,), sharpness=(treatments,))
     _shapes(design, steps=(len(design.steps), treatments), columns=(len(design.columns),))

@@ -55,14 +55,18 @@ def fit_candidates(held: Values, kernel: Kernel) -> Values:
 
     Its columns are the kernel's features, each fold's rules, and the label.
     """
-    train, features = held.sum(axis=0)[None] - held, held.shape[1] - 1
+    train = held.sum(axis=0)[None] - held
+    features = held.shape[1] - 1
     own_rules = np.eye(features)[-FOLDS:]
-    solvers, fits = {}, []
+    solvers = {}
+    fits = []
     for candidate in CANDIDATES:
-        size, rules = candidate.size(kernel), candidate.rules * own_rules
+        size = candidate.size(kernel)
+        rules = candidate.rules * own_rules
         matrix = train[:, :size, :size]
         left = train[:, :size, -1] - apply(train[:, :size, :-1], rules)
-        if (prior := (size, candidate.sparse)) not in solvers:
+        prior = (size, candidate.sparse)
+        if prior not in solvers:
             ridge = sparse_ridges(matrix, left, kernel.slopes) if candidate.sparse else 1
             solvers[prior] = inverse(
                 matrix + as_diagonals(ridge + _LEAST_RIDGE * diagonals(matrix))

@@ -59,10 +59,12 @@ def find_confounding(
         absorbed: the degrees of freedom that those effects have used.
         copies: in a sample, how many rows of its table each row stands for.
     """
-    count, rows = columns.nonlinear.sum(), effective_size(weight)
+    count = columns.nonlinear.sum()
+    rows = effective_size(weight)
     # A sample leaves a sample's bias, beside the standard error of its whole table.
     longer = 1.0 if copies is None else dot(1.0 * (weight > 0), copies) / xp.sum(weight > 0)
-    if not is_needed(are_many := (count > _FEW_COLUMNS) & (longer * count**2 > rows)):
+    are_many = (count > _FEW_COLUMNS) & (longer * count**2 > rows)
+    if not is_needed(are_many):
         return NO_CONFOUNDING
 
     part = normalised(weight).astype(columns.z.dtype)

@@ -43,12 +43,15 @@ def density_ratio(z: Values, weight: Values, target: Values, target_weight: Valu
     It is a logistic regression of one against the other. Each block of features has its prior set
     by the evidence, so that samples which do not differ get a flat ratio.
     """
-    ours, theirs = thinned(weight, _ROWS), thinned(target_weight, _ROWS)
+    ours = thinned(weight, _ROWS)
+    theirs = thinned(target_weight, _ROWS)
     rows = xp.concatenate([z[ours], target[theirs]])
     counts = [as_counts(weight[ours]), as_counts(target_weight[theirs])]
-    count, label = xp.concatenate(counts), np.repeat([0.0, 1.0], [len(ours), len(theirs)])
+    count = xp.concatenate(counts)
+    label = np.repeat([0.0, 1.0], [len(ours), len(theirs)])
     features = _Features(rows[sample_rows(count, _BUMPS)])
-    design, offset = features(rows), xp.log(counts[1].sum() / xp.maximum(counts[0].sum(), 1))
+    design = features(rows)
+    offset = xp.log(counts[1].sum() / xp.maximum(counts[0].sum(), 1))
     block = np.repeat(np.eye(len(_PRECISIONS)), [1, z.shape[1], z.shape[1], _BUMPS], axis=0)
 
     def newton(state: tuple[Values, Values]) -> tuple[Values, Values]:

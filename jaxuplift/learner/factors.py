@@ -25,7 +25,9 @@ FOLD_AXIS = "folds"
 
 # The prior variance of a rule's size, in units of the noise, is that of a small effect plus a part
 # of the estimate's own square. That gives it heavy tails, so a clear rule is hardly shrunk.
-_SMALL_EFFECT, _TAIL, _LARGEST_TAIL = 0.15, 0.25, 0.5
+_SMALL_EFFECT = 0.15
+_TAIL = 0.25
+_LARGEST_TAIL = 0.5
 _NEARLY_CONSTANT = 1e-3  # a shape that varies less than this cannot be told from the intercept
 
 
@@ -71,7 +73,8 @@ class Residuals(NamedTuple):
 
 def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
     """Four sums by column and bin, over the product of the other factors. Folds share a pass."""
-    block, folds = live_block(left.score), lax.axis_size(FOLD_AXIS)
+    block = live_block(left.score)
+    folds = lax.axis_size(FOLD_AXIS)
     columns, tables = lax.all_gather((rule.columns[others], rule.tables[others]), FOLD_AXIS)
     table = left.bins, *lax.all_gather((left.score, left.weight), FOLD_AXIS)
     searched = jnp.argsort(~left.nonlinear, stable=True)
@@ -79,7 +82,8 @@ def _histograms(rule: Rule, others: Array, left: Residuals) -> Array:
     def add_block(i: Array, sums: Array) -> Array:
         bins, score, weight = (lax.dynamic_slice_in_dim(a, i * block, block, -1) for a in table)
         product = look_up(bins, columns, tables)
-        first, second = product[..., 0], product[..., 1]
+        first = product[..., 0]
+        second = product[..., 1]
         values = jnp.stack([score * first, weight * first, weight * second, score**2 * second], 1)
         rows = values.reshape(-1, block).T
 
@@ -98,7 +102,8 @@ def update(rule: Rule, factor: Array, left: Residuals) -> tuple[Rule, Array]:
     shapes, log_prior = (jnp.asarray(part, float) for part in dictionary())
     others = (factor + jnp.arange(1, FACTORS)) % FACTORS
     sums = _histograms(rule, others, left)
-    (signal, total), (square, scatter) = dot(sums[:2], shapes), dot(sums[2:], shapes**2)
+    signal, total = dot(sums[:2], shapes)
+    square, scatter = dot(sums[2:], shapes**2)
     signal = rule.sign * signal
 
     # The intercept is profiled out. Noise is measured under each shape too, so that a few

@@ -32,19 +32,22 @@ def cross_predict(
         raise ValueError(f"{name} must be an instance, such as {estimator.__name__}().")
     if is_classifier(estimator) and (count := len(np.unique(label[weight > 0]))) > 2:
         raise ValueError(f"{name} is a classifier, but has {count:,} values to learn: regress.")
-    found = np.zeros(len(label))
+    predictions = np.zeros(len(label))
     for held in (fold == k for k in range(FOLDS) if k in fold):
         seen = ~held & (weight > 0)
         if not x.shape[1] or len(np.unique(label[seen])) < 2:
-            found[held] = mean(label, weight * seen)
+            predictions[held] = mean(label, weight * seen)
         else:
             predicted = _fit_predict(estimator, (x[seen], label[seen], weight[seen]), x[held], name)
-            found[held] = checks.numbers(checks.flat(predicted, name), f"What {name} predicts")
-    return found
+            predictions[held] = checks.numbers(
+                checks.flat(predicted, name), f"What {name} predicts"
+            )
+    return predictions
 
 
 def _fit_predict(estimator: Any, rows: tuple[np.ndarray, ...], new: np.ndarray, name: str) -> Any:
-    (x, label, weight), model = rows, _unfitted(estimator)
+    x, label, weight = rows
+    model = _unfitted(estimator)
     path, last = _last_step(model)
     if last is _last_step(estimator)[1]:
         raise ValueError(
@@ -81,7 +84,8 @@ def _unfitted(estimator: Any) -> Any:
     """A copy, in which any seed that was left open is fixed."""
     if not hasattr(estimator, "__sklearn_clone__"):
         return copy.deepcopy(estimator)
-    if (model := estimator.__sklearn_clone__()) is estimator:
+    model = estimator.__sklearn_clone__()
+    if model is estimator:
         return model
     unset = (name for name, value in model.get_params().items() if value is None)
     return model.set_params(**{name: 0 for name in unset if name.endswith("random_state")})

@@ -26,7 +26,8 @@ from jaxuplift.numerics.values import Values, local, pick
 _SEARCH_ROWS = 2**19
 # The Gram matrix of the features takes this share of the rows, and at least so many. Its error then
 # adds a few hundredths of the starting fit's.
-_GRAM_SHARE, _GRAM_ROWS = 1 / 16, 2**20
+_GRAM_SHARE = 1 / 16
+_GRAM_ROWS = 2**20
 
 
 class FoldSums(NamedTuple):
@@ -49,7 +50,8 @@ class Structure(NamedTuple):
     def standardised(self, raw: Problem, start: Values) -> tuple[Problem, Values, Values]:
         """The winsorized problem at unit sizes, its label's residual part, and the excess."""
         noise = self.noise(raw.z)
-        residual, multiplier = raw.label / noise, raw.multiplier / noise
+        residual = raw.label / noise
+        multiplier = raw.multiplier / noise
         kept = np.clip(residual, -self.bound, self.bound)
         label = (kept + multiplier * (start - self.level)) / self.label_size
         standard = raw._replace(label=label, multiplier=multiplier / self.multiplier_size)
@@ -63,13 +65,14 @@ class Structure(NamedTuple):
         """
         problem, residual, excess = self.standardised(raw, start)
         fitted = problem._replace(label=problem.label - residual)
-        share, present = max(_GRAM_SHARE, _GRAM_ROWS / rows), int(np.count_nonzero(raw.weight))
+        share = max(_GRAM_SHARE, _GRAM_ROWS / rows)
+        present = int(np.count_nonzero(raw.weight))
         part = pick(fitted, thinned(raw.weight, math.ceil(share * max(present, 1))))
         grams = np.asarray(fold_grams(self.features, part)) * present / len(part.label)
 
-        own = (raw.weight * residual)[:, None] * (raw.fold[:, None] == np.arange(FOLDS)[None])
-        products = _products(self.features, (raw.z, own), problem.multiplier)
-        products = np.column_stack([products, own.T @ (fitted.label + residual / 2)])
+        by_fold = (raw.weight * residual)[:, None] * (raw.fold[:, None] == np.arange(FOLDS)[None])
+        products = _products(self.features, (raw.z, by_fold), problem.multiplier)
+        products = np.column_stack([products, by_fold.T @ (fitted.label + residual / 2)])
         grams[:, -1] += products
         grams[:, :, -1] += products
         return FoldSums(grams, excess_sums(problem, excess), raw.weight.sum())
@@ -77,17 +80,18 @@ class Structure(NamedTuple):
     def solved(self, sums: FoldSums) -> tuple[Regression, float]:
         """The regression, and by how many standard errors held-out rows favour its shape."""
         terms, grams = refined(self.features, np.asarray(sums.grams))
-        found = stacked(terms, grams, sums.weight, self.freedom, self.noise)
-        variation = _variation(grams, np.asarray(found.coefficients), sums.weight)
+        regression = stacked(terms, grams, sums.weight, self.freedom, self.noise)
+        variation = _variation(grams, np.asarray(regression.coefficients), sums.weight)
         unit = self.label_size / self.multiplier_size
         level = self.level + unit * debias_winsorized(sums.excess)
-        return shifted(found, level, unit)._replace(unit=np.asarray(unit)), variation
+        return shifted(regression, level, unit)._replace(unit=np.asarray(unit)), variation
 
 
 @row_sums()
 def _products(features: Refinable, rows: tuple[Values, Values], weight: Values) -> Values:
     """Of the features with a value for each fold. A gradient gives them at a prediction's cost."""
-    z, values = rows[0], weight[:, None] * rows[1]
+    z = rows[0]
+    values = weight[:, None] * rows[1]
     zeros = jnp.zeros((FOLDS, jax.eval_shape(lambda: features.terms(z)).shape[1]))
     of_terms = jax.grad(lambda c: jnp.sum(values * by_fold(features.terms, c, z)))(zeros)
     return jnp.hstack([of_terms, gram(rows[1], weight, features.more(z))])
@@ -96,12 +100,12 @@ def _products(features: Refinable, rows: tuple[Values, Values], weight: Values) 
 def structure_of(first: Regression, raw: Problem, start: Values, share: float) -> Structure:
     """From a weighted sample, which holds about this share of the table's large residuals."""
     bound = float(clip_bound(raw.label / first.noise(raw.z), raw.weight, share))
-    found = Structure(refinable(first.terms), first.freedom, first.noise, bound)
-    plain = found.standardised(raw, start)[0]
+    structure = Structure(refinable(first.terms), first.freedom, first.noise, bound)
+    plain = structure.standardised(raw, start)[0]
     square = float(or_one(mean(plain.multiplier**2, raw.weight)))
     level = float(mean(plain.multiplier * plain.label, raw.weight)) / square
     size = or_one(np.sqrt(mean((plain.label - level * plain.multiplier) ** 2, raw.weight)))
-    return found._replace(level=level, label_size=float(size), multiplier_size=square**0.5)
+    return structure._replace(level=level, label_size=float(size), multiplier_size=square**0.5)
 
 
 def with_new_rules(
@@ -109,21 +113,22 @@ def with_new_rules(
 ) -> Structure:
     """`structure_of`, with new rules from that sample."""
     raw = raw._replace(weight=as_counts(raw.weight))
-    found = structure_of(first, raw, start, share)
+    structure = structure_of(first, raw, start, share)
     # Rows that were kept for their large residuals make a sum more precise than its weights say.
     # So the rules' prior is set in the noise of the sample as it is, which is the sandwich's.
-    problem = found.standardised(raw, start)[0]
+    problem = structure.standardised(raw, start)[0]
     scores = problem.weight * problem.multiplier * problem.label
     noise = float(or_one(np.sqrt(scores @ scores / problem.weight.sum())))
     searched = sample(problem._replace(label=problem.label / noise), columns, _SEARCH_ROWS)
     rules = local(fit_rules(searched, RULES))
     rules = rules._replace(intercept=noise * rules.intercept, size=noise * rules.size)
-    return found._replace(features=refinable(Terms(first.terms.kernel, rules)))
+    return structure._replace(features=refinable(Terms(first.terms.kernel, rules)))
 
 
 def _variation(grams: np.ndarray, coefficients: np.ndarray, rows: Values) -> float:
     """The held-out score of each fold's shape, against the best constant, over its error."""
-    whole, shapes = grams.sum(axis=0), np.pad(coefficients, ((0, 0), (0, 1)))
+    whole = grams.sum(axis=0)
+    shapes = np.pad(coefficients, ((0, 0), (0, 1)))
     shapes[:, 0] -= ratio(np.sum(grams[:, 0] * shapes), whole[0, 0])
     left = grams[:, -1] - grams[:, 0] * ratio(whole[0, -1], whole[0, 0])
     square = np.einsum("ka,kab,kb", shapes, grams, shapes) * whole[-1, -1] / rows

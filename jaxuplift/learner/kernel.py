@@ -39,7 +39,8 @@ _AMPLITUDE = _LogNormal(-1.7, 2.0)  # of the process: a fifth of the noise
 
 # So few steps must be large ones. They slow down, and the two scales that all columns share, whose
 # priors are twice as wide, move at half the pace.
-_FIRST_RATE, _LAST_RATE = 0.4, 0.12
+_FIRST_RATE = 0.4
+_LAST_RATE = 0.12
 _MOMENTUM = 0.7
 _STILLNESS = 3.0  # Adam's eps: a scale stays still when its gradient is only noise
 
@@ -84,9 +85,11 @@ def evidence_gradient(kernel: Kernel, sample: Sample) -> Kernel:
     """
     _, label, multiplier, weight, *_ = sample
     rows = sample.z, weight * multiplier**2, weight * multiplier * label
-    total, count = dot(weight, label**2) + 1e-6, weight.sum()
+    total = dot(weight, label**2) + 1e-6
+    count = weight.sum()
     scales = jnp.append(kernel.intercept, kernel.slopes)
-    line, process = slice(len(scales)), slice(len(scales), None)
+    line = slice(len(scales))
+    process = slice(len(scales), None)
 
     def with_ones(z: Array) -> Array:
         return jnp.pad(z, ((1, 0), (0, 0)), constant_values=1)
@@ -106,7 +109,8 @@ def evidence_gradient(kernel: Kernel, sample: Sample) -> Kernel:
     # A row's features φ have the gradient `weight·outer·φ - score·precision·fitted`. Carried back
     # through the mixing, these are its parts for the bumps.
     back = dot(kernel.mixing, outer[process])
-    of_line, of_bumps = back[:, line] * scales[None], dot(back[:, process], kernel.mixing.T)
+    of_line = back[:, line] * scales[None]
+    of_bumps = dot(back[:, process], kernel.mixing.T)
     of_score = precision * dot(kernel.mixing, fitted[process])
 
     def by_center(block: tuple[Array, ...]) -> Array:

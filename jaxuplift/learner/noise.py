@@ -13,10 +13,12 @@ from jaxuplift.numerics.passes import row_values
 from jaxuplift.numerics.values import Values, iterate, pick, xp
 
 # Residuals are clipped at 1.5 times their 99.5th percentile, which leaves Gaussian noise alone.
-_CLIP_QUANTILE, _CLIP_FACTOR = 0.995, 1.5
+_CLIP_QUANTILE = 0.995
+_CLIP_FACTOR = 1.5
 # But so many rows at least and at most lie above it: a short table has outliers too, and in a long
 # one a rare event is common enough to learn from.
-_FEWEST_OUTSIDE, _MOST_OUTSIDE = 2, 100
+_FEWEST_OUTSIDE = 2
+_MOST_OUTSIDE = 100
 _HUBER_ROUNDS = 3  # each takes out most of what a wild row did to the one before
 _HUBER_RIDGE = 3.0  # rows per column
 _NOISE_STEPS = 8
@@ -63,7 +65,8 @@ class Winsorized(NamedTuple):
 
 def clip_bound(residual: Values, weight: Values, share: float = 1.0) -> Values:
     """That of a whole table, from these rows, which are such a share of it."""
-    size, rows = xp.sort(xp.where(weight > 0, xp.abs(residual), 0)), xp.sum(weight > 0)
+    size = xp.sort(xp.where(weight > 0, xp.abs(residual), 0))
+    rows = xp.sum(weight > 0)
     outside = xp.maximum(
         xp.minimum((1 - _CLIP_QUANTILE) * rows, share * _MOST_OUTSIDE), _FEWEST_OUTSIDE
     )
@@ -79,7 +82,8 @@ def winsorize(problem: Problem, weighted: Values | bool = True) -> Winsorized:
     """Fit a line and the size of what it leaves, and clip the residuals in units of that size."""
     rows = pick(problem, thinned(problem.weight, CAPACITY))
     coefficients = _huber_line(rows)
-    level, slopes = coefficients[0], coefficients[1:].astype(rows.z.dtype)
+    level = coefficients[0]
+    slopes = coefficients[1:].astype(rows.z.dtype)
     line = problem.multiplier * (level + dot(problem.z, slopes))
     residual = rows.label - rows.multiplier * (level + dot(rows.z, slopes))
     slopes = weighted * _log_noise(rows.z, xp.abs(clipped(residual, rows.weight)), rows.weight)
@@ -117,7 +121,8 @@ def _log_noise_at(slopes: Values, z: Values) -> Values:
 
 def _log_noise(z: Values, size: Values, weight: Values) -> Values:
     """A sparse log-linear model of the residuals' size: Newton steps along the clearest feature."""
-    features, weight = _noise_features(z), weight.astype(z.dtype)
+    features = _noise_features(z)
+    weight = weight.astype(z.dtype)
     features = features - mean(features, weight)[None]
     squares = features**2
     information = dot(weight, squares)
@@ -144,7 +149,8 @@ def _beyond_chance(square: Values, chance: Values | float) -> Values:
 def excess_sums(problem: Problem, excess: Values) -> Values:
     """Those of the part of the label that winsorizing took off, which `debias_winsorized` needs."""
     weighted = problem.weight * excess
-    influence, information = weighted * problem.multiplier, problem.weight * problem.multiplier**2
+    influence = weighted * problem.multiplier
+    information = problem.weight * problem.multiplier**2
     parts = influence, xp.abs(influence), influence**2, weighted, xp.abs(weighted), information
     return xp.stack([part.sum() for part in parts])
 

@@ -43,7 +43,8 @@ class Sample(NamedTuple):
 def sample(problem: Problem, columns: Columns, most: int) -> Sample:
     """At most so many of the problem's rows, padded so that their number compiles nothing."""
     rows = pick(problem, thinned(problem.weight, most))
-    live, dtype = len(rows.label), jnp.result_type(float)
+    live = len(rows.label)
+    dtype = jnp.result_type(float)
     capacity = _capacity(live, rows.z.shape[1])
 
     def padded(values: Values) -> Array:

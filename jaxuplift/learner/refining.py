@@ -44,15 +44,17 @@ class Refinable(NamedTuple):
 def refinable(terms: Terms) -> Refinable:
     """The features come from the first fold's rules, and serve every fold."""
     size, columns, tables = (np.asarray(part[0]) for part in terms.rules[2:])
-    leading, bins = tables[:, :, 0], np.arange(tables.shape[-1])
+    leading = tables[:, :, 0]
+    bins = np.arange(tables.shape[-1])
     strength = np.abs(size)[:, None] * leading.std(axis=2)
     rule, place = np.unravel_index(np.argsort(-strength, axis=None)[:_FACTORS], strength.shape)
-    own, others = leading[rule, place], tables[rule]
+    of_rule = leading[rule, place]
+    others = tables[rule]
     others[np.arange(_FACTORS), place] = (np.arange(tables.shape[2]) == 0)[:, None]
 
-    moved = own[:, np.clip(bins[:, None] + _SHIFTS, 0, bins[-1])]
+    moved = of_rule[:, np.clip(bins[:, None] + _SHIFTS, 0, bins[-1])]
     hats = np.maximum(1 - np.abs(bins[:, None] / bins[-1] * (_KNOTS - 1) - np.arange(_KNOTS)), 0)
-    changes = np.dstack([moved, _BEND * np.ptp(own, axis=1)[:, None, None] * hats[None]])
+    changes = np.dstack([moved, _BEND * np.ptp(of_rule, axis=1)[:, None, None] * hats[None]])
     alone = pick((size[rule], columns[rule], others), np.s_[:, None])  # type: ignore[arg-type]
     rules = Rules(terms.rules.warp, np.zeros(_FACTORS, size.dtype), *alone)
     return Refinable(terms, rules, place, changes.astype(size.dtype))
@@ -64,7 +66,8 @@ def refined(features: Refinable, held: np.ndarray) -> tuple[Terms, np.ndarray]:
     fits = [_fitted(held, kernel, prior) for prior in _PRIORS]
     best = min(fits, key=lambda fit: np.einsum("ka,kab,kb", fit, held, fit))
 
-    rules, others = features.terms.rules, features.others
+    rules = features.terms.rules
+    others = features.others
     kept = np.diag(best[:, kernel : kernel + FOLDS])
     steps = best[:, kernel + FOLDS : -1].reshape(FOLDS, _FACTORS, -1)
     tables = np.repeat(np.asarray(others.tables).swapaxes(0, 1), FOLDS, axis=0)
@@ -73,22 +76,27 @@ def refined(features: Refinable, held: np.ndarray) -> tuple[Terms, np.ndarray]:
     )
     size = np.asarray(others.size).T * steps.any(axis=2)
     columns = np.repeat(np.asarray(others.columns).swapaxes(0, 1), FOLDS, axis=0)
-    own = kept[:, None] * rules.size, rules.columns, rules.tables
+    current = kept[:, None] * rules.size, rules.columns, rules.tables
     parts = (
-        np.concatenate(pair, axis=1) for pair in zip(own, (size, columns, tables), strict=True)
+        np.concatenate(pair, axis=1) for pair in zip(current, (size, columns, tables), strict=True)
     )
-    found = Rules(rules.warp, kept * rules.intercept, *parts)
-    found = Rules(*(np.asarray(new, old.dtype) for new, old in zip(found, rules, strict=True)))
+    improved = Rules(rules.warp, kept * rules.intercept, *parts)
+    improved = Rules(
+        *(np.asarray(new, old.dtype) for new, old in zip(improved, rules, strict=True))
+    )
 
-    identity, sums = np.eye(held.shape[1]), best.copy()
-    sums[:, :kernel], sums[:, -1] = 0, 0
+    identity = np.eye(held.shape[1])
+    sums = best.copy()
+    sums[:, :kernel] = 0
+    sums[:, -1] = 0
     combination = np.vstack([identity[:kernel], sums, identity[-1:]])
-    return features.terms._replace(rules=found), combination @ held @ combination.T
+    return features.terms._replace(rules=improved), combination @ held @ combination.T
 
 
 def _fitted(held: np.ndarray, kernel: int, prior: float) -> np.ndarray:
     """Each fold's ridge regression about its own rules, with -1 for the label."""
-    train, size = held.sum(axis=0) - held, held.shape[1]
+    train = held.sum(axis=0) - held
+    size = held.shape[1]
     start = np.eye(size)[kernel : kernel + FOLDS] - np.eye(size)[-1]
     scale = np.where(np.arange(size) < kernel, 1, prior) * np.ones((FOLDS, 1))
     scale[:, kernel : kernel + FOLDS] *= np.eye(FOLDS)

@@ -127,10 +127,10 @@ def _regress(raw: Problem, columns: Columns, effort: Effort) -> Fit:
     terms = local(Terms(kernel, rules))
 
     held = fold_grams(terms, problem)
-    found = stacked(terms, held, problem.weight.sum(), local(freedom), winsorized.model)
+    stacked_fit = stacked(terms, held, problem.weight.sum(), local(freedom), winsorized.model)
     if effort.robust:
         level = level + debias_winsorized(excess_sums(even, winsorized.excess / winsorized.noise))
-    regression = shifted(found, level, unit)._replace(unit=unit)
+    regression = shifted(stacked_fit, level, unit)._replace(unit=unit)
     return Fit(regression, out_of_fold(regression, columns.z, raw.fold), winsorized.noise)
 
 
@@ -148,7 +148,8 @@ def _regress_wide(raw: Problem, columns: Columns, effort: Effort) -> Fit:
 
 def _widened(narrow: Regression, kept: Values, intercept: Values, slopes: Values) -> Regression:
     """A regression on the kept columns as one on all, with each fold's line added."""
-    (kernel, rules), width = narrow.terms, slopes.shape[1]
+    kernel, rules = narrow.terms
+    width = slopes.shape[1]
     place = (kept[:, None] == np.arange(width)[None]).astype(kernel.slopes.dtype)
     # A column that was not searched has the prior that the line shows, or else the usual one.
     usual = xp.maximum(xp.sqrt(xp.mean(ratio(slopes, narrow.unit) ** 2)), usual_slope(width))
@@ -247,7 +248,8 @@ def _predict(shared: tuple[Terms, Values], rows: tuple[Values, Values]) -> Value
 
 def by_fold(terms: Terms, coefficients: Values, z: Values) -> Values:
     """`terms(z) @ coefficients.T`. Mixing the coefficients first spares most of the arithmetic."""
-    kernel, ends = terms.kernel, np.cumsum([1 + z.shape[1], len(terms.kernel.mixing)])
+    kernel = terms.kernel
+    ends = np.cumsum([1 + z.shape[1], len(terms.kernel.mixing)])
     line, process, rules = jnp.split(coefficients, ends, axis=1)
     mixed = terms._replace(kernel=kernel._replace(mixing=dot(kernel.mixing, process.T)))
     return dot(jnp.hstack([line, jnp.eye(FOLDS), rules]), mixed(z).T).T

@@ -82,32 +82,34 @@ def _seed(z: Array, left: Residuals) -> Rule:
 
 def _best_rule(current: Rule, fresh: Array, z: Array, left: Residuals) -> Rule:
     """The best rule for what is left: a main effect, or a product that beats its columns' own."""
-    seed, choose = lax.cond(fresh, lambda: _seed(z, left), blank), optax.tree.where
+    seed = lax.cond(fresh, lambda: _seed(z, left), blank)
+    choose = optax.tree.where
     plan = jnp.array(_FRESH + _REVISIT)
 
-    def attempt(found: _Found) -> _Found:
-        origin, factor = plan[found.attempts + jnp.where(fresh, 0, len(_FRESH))]
-        is_main, refines = origin <= _From.SAME_SIGN, origin == _From.PRODUCT
+    def attempt(state: _Found) -> _Found:
+        origin, factor = plan[state.attempts + jnp.where(fresh, 0, len(_FRESH))]
+        is_main = origin <= _From.SAME_SIGN
+        refines = origin == _From.PRODUCT
         sign = jnp.select(
             [origin == _From.RISING, origin == _From.FALLING], [1.0, -1.0], current.sign
         )
-        start = choose(refines, found.product, choose(origin == _From.SEED, seed, found.last))
+        start = choose(refines, state.product, choose(origin == _From.SEED, seed, state.last))
         rule, by_column = update(choose(is_main, blank()._replace(sign=sign), start), factor, left)
         beats_main, beats_product = (
-            rule.evidence > r.evidence + _TIE for r in (found.main, found.product)
+            rule.evidence > r.evidence + _TIE for r in (state.main, state.product)
         )
         return _Found(
-            found.attempts + 1,
+            state.attempts + 1,
             rule,
-            choose(is_main & beats_main, rule, found.main),
-            choose(refines | (~is_main & beats_product), rule, found.product),
-            jnp.where(found.attempts == 0, jnp.maximum(by_column, 0), found.alone),
+            choose(is_main & beats_main, rule, state.main),
+            choose(refines | (~is_main & beats_product), rule, state.product),
+            jnp.where(state.attempts == 0, jnp.maximum(by_column, 0), state.alone),
         )
 
-    def unfinished(found: _Found) -> Array:
-        hopeful = lax.pmean(found.product.evidence, FOLD_AXIS) > _HOPELESS
+    def unfinished(state: _Found) -> Array:
+        hopeful = lax.pmean(state.product.evidence, FOLD_AXIS) > _HOPELESS
         planned = jnp.where(fresh, jnp.where(hopeful, len(_FRESH), len(_EXPLORE)), len(_REVISIT))
-        return found.attempts < planned
+        return state.attempts < planned
 
     start = _Found(jnp.int32(0), *_per_fold((blank(), blank(), current, jnp.zeros(len(z)))))
     *_, main, product, alone = lax.while_loop(unfinished, attempt, start)

@@ -77,7 +77,8 @@ class _Path(NamedTuple):
 
 def line_of_all(problem: Problem) -> tuple[Values, Values]:
     """The intercept and slopes without each fold. Held-out rows stop the path, and shrink it."""
-    z, fold = problem.z, problem.fold[:, None] == np.arange(FOLDS)[None]
+    z = problem.z
+    fold = problem.fold[:, None] == np.arange(FOLDS)[None]
     information = problem.weight * problem.multiplier**2
     score = problem.weight * problem.multiplier * problem.label
     centre = mean(z, information.astype(z.dtype))
@@ -92,10 +93,12 @@ def line_of_all(problem: Problem) -> tuple[Values, Values]:
         direction = scale * gradient + ratio(size, path.size)[None] * path.direction
         change = dot(z, direction.astype(z.dtype)) - dot(centre, direction)[None]
         length = ratio(size, dot(information, ~fold * change**2))[None]
-        slopes, fitted = path.slopes + length * direction, path.fitted + length * change
+        slopes = path.slopes + length * direction
+        fitted = path.fitted + length * change
 
         held_out = xp.sum(fold * fitted, axis=1)
-        cross, square = dot(score, held_out), dot(information, held_out**2)
+        cross = dot(score, held_out)
+        square = dot(information, held_out**2)
         part = xp.clip(ratio(cross, square), 0, 1)
         helps = cross > _HELPS * xp.sqrt(dot(score**2, held_out**2))
         gain = helps * part * (2 * cross - part * square)

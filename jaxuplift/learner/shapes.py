@@ -19,7 +19,8 @@ def dictionary() -> tuple[np.ndarray, np.ndarray]:
     def position(bins: np.ndarray) -> np.ndarray:
         return WARP * np.log(bins / (BINS - bins))
 
-    z, edges = position(np.arange(BINS) + 0.5), position(np.arange(1, BINS))
+    z = position(np.arange(BINS) + 0.5)
+    edges = position(np.arange(1, BINS))
     grid = np.linspace(-1.8, 1.8, 13)
     shift = z - grid[:, None]
     # A family is its prior mass, its members, and where on the column each is placed. Lines and
@@ -36,7 +37,8 @@ def dictionary() -> tuple[np.ndarray, np.ndarray]:
         (0.20, [(1 + np.tanh(shift / width)) / 2 for width in (0.3, 0.6, 1.1)], grid),  # soft ones
         (0.08, [np.exp(-((shift / width) ** 2)) for width in (0.5, 0.9, 1.5)], grid),  # bumps
     ]
-    shapes, prior = [np.ones((1, BINS))], [np.full(1, 0.5)]
+    shapes = [np.ones((1, BINS))]
+    prior = [np.full(1, 0.5)]
     for top, families in enumerate((signed, bounded)):
         for mass, members, places in families:
             family = np.concatenate(members)

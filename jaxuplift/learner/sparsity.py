@@ -18,25 +18,27 @@ def sparse_ridges(matrix: Values, vector: Values, slopes: Values) -> Values:
 
     The features are an intercept, and then the columns times `slopes`. The noise has a size of 1.
     """
-    used, scale = slopes > 0, xp.where(slopes > 0, slopes, 1)[None]
+    used = slopes > 0
+    scale = xp.where(slopes > 0, slopes, 1)[None]
 
     def update(ridge: Values) -> Values:
         lift = ROUNDING * diagonals(matrix)
         covariance = inverse(matrix + as_diagonals(ridge + lift))
-        own = diagonals(covariance)
+        variances = diagonals(covariance)
         # What the rows say of each slope without its own prior, when the others keep theirs.
-        precision = xp.maximum(1 / own - ridge, lift + 1e-12)[:, 1:]
-        square = (apply(covariance, vector) / own)[:, 1:] ** 2 / precision
+        precision = xp.maximum(1 / variances - ridge, lift + 1e-12)[:, 1:]
+        square = (apply(covariance, vector) / variances)[:, 1:] ** 2 / precision
         kept = xp.clip(_kept(square, precision / scale**2, used), _LEAST_KEPT, _MOST_KEPT)
-        found = xp.where(used[None], precision * (1 / kept - 1), 1)
-        return xp.concatenate([ridge[:, :1], found], axis=1)
+        ridges = xp.where(used[None], precision * (1 / kept - 1), 1)
+        return xp.concatenate([ridge[:, :1], ridges], axis=1)
 
     return iterate(update, xp.ones(vector.shape), _ROUNDS)
 
 
 def _kept(square: Values, information: Values, used: Values) -> Values:
     """The posterior mean over the estimate, given each estimate's squared t and its precision."""
-    share, odds = _SHARES[:, None, None], _SIZES[:, None, None] ** 2 * information[None]
+    share = _SHARES[:, None, None]
+    odds = _SIZES[:, None, None] ** 2 * information[None]
     slab = np.log(share) + (square[None] * odds / (1 + odds) - xp.log1p(odds)) / 2
     either = xp.logaddexp(slab, np.log(1 - share))
     evidence = xp.sum(either * used[None, None], axis=2, keepdims=True)

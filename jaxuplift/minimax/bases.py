@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
 from jaxuplift.data.rarity import MIN_GROUP, stands_out
@@ -20,12 +21,12 @@ Basis = Any  # a callable pytree from rows by columns to rows by features
 _NEIGHBOURS = 4096
 
 
-def _rows(x: Any) -> Array:
+def _rows(x: Values) -> Array:
     x = jnp.asarray(x, float)
     return x[:, None] if x.ndim == 1 else x
 
 
-def _inverse_bandwidth(bandwidth: Any, x: Array, columns: int) -> Array:
+def _inverse_bandwidth(bandwidth: ArrayLike, x: Array, columns: int) -> Array:
     if x.shape[1] != columns or np.shape(bandwidth) not in ((), (1,), (columns,)):
         raise ValueError(
             f"The basis has {columns} column(s) and a bandwidth of shape {np.shape(bandwidth)}, "
@@ -61,7 +62,8 @@ class GaussianBasis:
                 object.__setattr__(self, name, jnp.asarray(checks.numbers(value, name)))
 
     def __call__(self, x: Array) -> Array:
-        x, centers = _rows(x), _rows(self.centers)
+        x = _rows(x)
+        centers = _rows(self.centers)
         rate = _inverse_bandwidth(self.bandwidth, x, centers.shape[1])
         origin = centers.mean(axis=0, keepdims=True)
         # A CPU is faster with the rows last, and a caller that transposes back gets them so.
@@ -147,7 +149,7 @@ def basis_size(basis: Basis, columns: int) -> int:
     return shape[1]
 
 
-def has_bandwidth(basis: Any) -> bool:
+def has_bandwidth(basis: Basis) -> bool:
     return isinstance(basis, GaussianBasis | FourierBasis)
 
 

@@ -18,6 +18,7 @@ from jaxuplift.data import checks
 from jaxuplift.minimax.bases import Basis, as_pytree, basis_size
 from jaxuplift.numerics.blocks import sum_groups
 from jaxuplift.numerics.linalg import dot
+from jaxuplift.numerics.values import Values
 
 
 class Bound(NamedTuple):
@@ -45,16 +46,18 @@ def _confidence(rows: tuple[int, int], delta: float, *sizes: Any) -> Array:
 
 
 def rademacher_complexity(
-    key: Array, x: Any, basis: Basis, radius: float, draws: int = 64
+    key: Array, x: Values, basis: Basis, radius: float, draws: int = 64
 ) -> Array:
     """The empirical Rademacher complexity of {αᵀφ : ‖α‖ ≤ radius} on the rows x, by Monte Carlo.
 
     >>> 0.01 < float(ju.rademacher_complexity(key, data.outcomes.x, ju.LinearBasis(), 1.0)) < 0.03
     True
     """
-    x, basis = jnp.asarray(checks.matrix(x, "x"), float), as_pytree(basis)
+    x = jnp.asarray(checks.matrix(x, "x"), float)
+    basis = as_pytree(basis)
     signs = jax.random.rademacher(key, (draws, len(x)), float)
-    width, group = basis_size(basis, x.shape[1]), jnp.zeros(len(x), int)
+    width = basis_size(basis, x.shape[1])
+    group = jnp.zeros(len(x), int)
     (sums,) = sum_groups(lambda rows, signs: dot(signs, basis(rows)), x, signs, group, 1, width)
     return radius * jnp.linalg.norm(sums, axis=1).mean() / len(x)
 
@@ -106,8 +109,10 @@ def rademacher_bound(
 def _linear_sampling(
     rows: tuple[int, int], max_y: float, max_f: float, max_g: float, root: Array
 ) -> tuple[Array, Array]:
-    c_z, d_z = max_g**2 + 4 * max_g * max_y, max_g**2 / 2 + 4 * max_g * max_y
-    c_w, d_w = 2 * max_f**2 + 2 * max_f * max_g + max_g**2, max_g**2 / 2 + 4 * max_f * max_g
+    c_z = max_g**2 + 4 * max_g * max_y
+    d_z = max_g**2 / 2 + 4 * max_g * max_y
+    c_w = 2 * max_f**2 + 2 * max_f * max_g + max_g**2
+    d_w = max_g**2 / 2 + 4 * max_f * max_g
     return (c_z * root + d_z) / (2 * rows[0]) ** 0.5, (c_w * root + d_w) / (2 * rows[1]) ** 0.5
 
 

@@ -26,7 +26,9 @@ _BISECTIONS = 20  # of a step's length: about float32's digits
 _SETTLED = 0.3  # of the constraints' violation: f moves less before the multipliers are updated
 # The penalty starts at a hundred times the objective's own curvature and grows, until a Newton
 # matrix would have too few digits left.
-_FIRST_PENALTY, _GROWTH, _LAST_PENALTY = 100, 4, 1e-3
+_FIRST_PENALTY = 100
+_GROWTH = 4
+_LAST_PENALTY = 1e-3
 
 
 class _Iterate(NamedTuple):
@@ -49,7 +51,8 @@ def solve_within(
     upper: Array,
 ) -> Saddle:
     problem = eliminate_critic(moments, ridge_g)
-    size, eps = problem.design.shape[1], jnp.finfo(x.dtype).eps
+    size = problem.design.shape[1]
+    eps = jnp.finfo(x.dtype).eps
     factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridge_f))
     free = whiten(factor, dot(problem.target, problem.design))
     to_plain = whitener(factor)
@@ -92,9 +95,11 @@ def solve_within(
             return length - jnp.sign(slope) * 0.5 ** (i + 1)
 
         length = lax.fori_loop(0, _BISECTIONS, halve, jnp.ones(()))
-        point, fitted = point + length * direction, fitted + length * change
+        point = point + length * direction
+        fitted = fitted + length * change
         updated = penalty * excess(fitted + multipliers / penalty)
-        error, moved = jnp.abs(updated - multipliers).max() / penalty, jnp.abs(change).max()
+        error = jnp.abs(updated - multipliers).max() / penalty
+        moved = jnp.abs(change).max()
         settled = moved <= jnp.maximum(tolerance, _SETTLED * error)
         grown = jnp.minimum(_GROWTH * penalty, _LAST_PENALTY / (eps**0.75 * reach))
         multipliers = jnp.where(settled, updated, multipliers)

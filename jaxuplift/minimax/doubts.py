@@ -14,7 +14,9 @@ from jaxuplift.numerics.linalg import normalised, or_one, ratio
 _MUCH_SHRINKAGE = 0.25
 # The tables differ if a second moment of the leading whitened features does by so much, and by so
 # many times one over the root of the rows.
-_LEADING, _DIFFERENT, _CLEARLY_DIFFERENT = 12, 0.12, 8.0
+_LEADING = 12
+_DIFFERENT = 0.12
+_CLEARLY_DIFFERENT = 8.0
 
 
 def _totals(moments: Moments, table: str) -> Any:
@@ -34,16 +36,20 @@ def moment_strength(moments: Moments) -> float:
 
     It is the best of chi-squared tests along the leading 1, 4, 16, ... directions of ψ.
     """
-    sums, encoding = _totals(moments, "treatments"), moments.encoding
+    sums = _totals(moments, "treatments")
+    encoding = moments.encoding
     if moments.groups <= len(encoding.treatments):
         return 0.0
     present = sums.weight > 0
     size = sums.weight[present]
     signal = sums.signal[present].reshape(len(size), len(encoding.treatments), -1)
-    noise, gram = sums.noise[present].reshape(len(size), -1), sums.gram[present]
+    noise = sums.noise[present].reshape(len(size), -1)
+    gram = sums.gram[present]
     if moments.groups == 2 and (encoding.kind != "doses" or "treatments" in moments.residualized):
         r = np.full(2, 1 / size.sum()) if "treatments" in moments.residualized else 1 / (2 * size)
-        signal, noise, gram = r @ signal[:, 0], r**2 @ noise[:, 0], np.tensordot(r, gram, 1)
+        signal = r @ signal[:, 0]
+        noise = r**2 @ noise[:, 0]
+        gram = np.tensordot(r, gram, 1)
         # A plain gap shows along the sum of the features, which spares the decomposition.
         if signal.sum() ** 2 > (2 * IDENTIFIED) ** 2 * noise * gram.sum() > 0:
             return float(abs(signal.sum()) / np.sqrt(noise * gram.sum()))

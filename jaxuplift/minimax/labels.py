@@ -47,8 +47,8 @@ def labelled_tables(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
             "Raw labels need treatment rows with every feature. For fitted rates or "
             "extra_features, call residualize first."
         )
-    found = {name: _pooled(data, table) for name, table in data.tables().items()}
-    return found, Layout(len(data.encoding.populations), doses)
+    labelled = {name: _pooled(data, table) for name, table in data.tables().items()}
+    return labelled, Layout(len(data.encoding.populations), doses)
 
 
 def _pooled(data: SeparateLabels, table: Table) -> Table:
@@ -68,9 +68,11 @@ def with_labels(name: str, table: Table, layout: Layout) -> Labelled:
     weight = table.weight
     mass = table.mass
     if table.cell is not None:
-        weight, mass = weight * (table.cell >= 0), mass * (table.cell >= 0)
+        weight = weight * (table.cell >= 0)
+        mass = mass * (table.cell >= 0)
     if table.levers is not None:
-        label, group = _lever_label(is_outcomes, table), jnp.zeros_like(group)
+        label = _lever_label(is_outcomes, table)
+        group = jnp.zeros_like(group)
         return Labelled(table.x, label, group, weight, mass, jnp.zeros_like(label))
     if table.residualized:
         residual, sign, variance = table.residuals()

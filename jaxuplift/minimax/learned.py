@@ -95,9 +95,9 @@ def look_up(bins: Values, columns: Values, tables: Values) -> Values:
     # One gather from all the tables, laid end to end, is twice as fast as one from each.
     count, *values = tables.shape[columns.ndim :]
     starts = count * jnp.arange(columns.size).reshape(*columns.shape, 1)
-    found = take(tables.reshape(-1, *values), take(bins, columns) + starts)
+    entries = take(tables.reshape(-1, *values), take(bins, columns) + starts)
     parts = functools.partial(jnp.unstack, axis=columns.ndim - 2)
-    factors = [functools.reduce(jnp.add, parts(factor)) for factor in parts(found)]
+    factors = [functools.reduce(jnp.add, parts(factor)) for factor in parts(entries)]
     return functools.reduce(jnp.multiply, factors)
 
 

@@ -42,7 +42,8 @@ def train_linear(
     factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridges[0]))
     raise_on_failure(status_unless(problem.sound & jnp.isfinite(factor).all(), Status.SINGULAR))
     to_plain = whitener(factor)
-    coupling, penalty = whiten(factor, problem.design.T), ridges[0] * dot(to_plain.T, to_plain)
+    coupling = whiten(factor, problem.design.T)
+    penalty = ridges[0] * dot(to_plain.T, to_plain)
     unit = jnp.linalg.norm(dot(coupling, problem.target)) + jnp.finfo(factor.dtype).tiny
 
     def objective(f: Array, g: Array) -> Array:

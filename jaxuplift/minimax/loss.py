@@ -1,6 +1,6 @@
 """The held-out loss, by which every estimator chooses among its candidates."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,10 +14,10 @@ from jaxuplift.numerics.values import Values, as_columns
 class LossRows(NamedTuple):
     """Outcome rows, with what `mean (ỹ - dᵀf(x))²` needs."""
 
-    x: Any
-    label: Any  # ỹ
-    lever: Any  # (rows, treatments)
-    weight: Any
+    x: Values
+    label: Values  # ỹ
+    lever: Values  # (rows, treatments)
+    weight: Values
 
     def loss(self, uplift: Array) -> Array:
         misfit = self.label - jnp.sum(self.lever * as_columns(uplift), axis=1)
@@ -27,7 +27,8 @@ class LossRows(NamedTuple):
         """For each fold, the matrix whose quadratic form in (α, -1) is αᵀφ's summed loss."""
 
         def block(x: Array, values: Array) -> Array:
-            (weight, label, *levers), features = values, basis(x)
+            (weight, label, *levers) = values
+            features = basis(x)
             columns = jnp.column_stack([*(features * lever[:, None] for lever in levers), label])
             return gram(columns, weight, columns)
 

@@ -24,6 +24,7 @@ from jaxuplift.minimax.moments import Moments, as_bases, moments_of, table_sums
 from jaxuplift.numerics.blocks import add_exactly, round_size
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.tracing import host_only, is_traced
+from jaxuplift.numerics.values import PyTree
 
 
 def merge(first: Moments, *others: Moments) -> Moments:
@@ -53,8 +54,9 @@ def _labels_seen(moments: Moments) -> tuple[bool, ...]:
 
 
 @compiled()
-def _add(sums: Any, errors: Any, more: Any, more_errors: Any) -> tuple[Any, Any]:
-    total, error = {**sums, **more}, {**errors, **more_errors}
+def _add(sums: PyTree, errors: PyTree, more: PyTree, more_errors: PyTree) -> tuple[Any, Any]:
+    total = {**sums, **more}
+    error = {**errors, **more_errors}
     for name in sums.keys() & more.keys():
         carried = jax.tree.map(jnp.add, errors[name], more_errors[name])
         total[name], error[name] = add_exactly(sums[name], carried, more[name])
@@ -90,7 +92,8 @@ def _same(first: Any, second: Any) -> bool:
         dtype = np.float32 if single else None
         return np.array_equal(np.asarray(a, dtype), np.asarray(b, dtype))
 
-    (ours, structure), (theirs, other) = jax.tree.flatten(first), jax.tree.flatten(second)
+    ours, structure = jax.tree.flatten(first)
+    theirs, other = jax.tree.flatten(second)
     return structure == other and all(map(equal, ours, theirs))  # type: ignore[operator]
 
 
@@ -109,7 +112,8 @@ def stream_moments(
 
     >>> model = ju.fit_minimax(ju.stream_moments(ju.split(key, data), ju.LinearBasis()))
     """
-    total, capacity = start, {"outcomes": 0, "treatments": 0}
+    total = start
+    capacity = {"outcomes": 0, "treatments": 0}
     with progress_bar(progress, "moments", unit=" rows", unit_scale=True) as bar:
         for batch in batches:
             rows, layout = labelled_tables(batch)
@@ -135,15 +139,18 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
     (5,)
     """
     host_only("sharded_moments", data, basis, critic)
-    (found, layout), (basis, critic) = labelled_tables(data), as_bases(basis, critic)
-    mesh, local = Mesh(np.array(jax.devices()), ("rows",)), jax.local_device_count()
+    labelled, layout = labelled_tables(data)
+    basis, critic = as_bases(basis, critic)
+    mesh = Mesh(np.array(jax.devices()), ("rows",))
+    local = jax.local_device_count()
     on_host = jax.device_get((basis, critic))
     if jax.process_count() > 1:
         _check_processes_agree(data, on_host)
-    sharding, sums = NamedSharding(mesh, PartitionSpec("rows")), {}
-    for name, table in found.items():
-        own = np.int32(-(-len(table.x) // local))
-        each = int(np.max(multihost_utils.process_allgather(own)))
+    sharding = NamedSharding(mesh, PartitionSpec("rows"))
+    sums = {}
+    for name, table in labelled.items():
+        per_device = np.int32(-(-len(table.x) // local))
+        each = int(np.max(multihost_utils.process_allgather(per_device)))
         rows = jax.tree.map(
             lambda field: jax.make_array_from_process_local_data(sharding, np.asarray(field)),
             pad(table._replace(cluster=None), each * local),

@@ -11,6 +11,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.printing import gap_line, number
 from jaxuplift.data.status import Status, raise_on_failure, warn
@@ -21,7 +22,7 @@ from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.passes import map_blocks
 from jaxuplift.numerics.tracing import is_traced
-from jaxuplift.numerics.values import Values, local, xp
+from jaxuplift.numerics.values import PyTree, Values, local, xp
 
 _LISTED_FEATURES = 6
 _LISTED_IMPORTANCE = 0.05
@@ -78,14 +79,15 @@ class Model:
     covariance: Values | None = None  # of alpha, or of each of its blocks
     report: Report | None = None
     history: History | None = None
-    state: Any = None  # where `fit_saddle` stopped
+    state: PyTree = None  # where `fit_saddle` stopped
     scope: Scope | None = None
 
     def __repr__(self) -> str:
         leaves = self.alpha, self.status, self.report
         if is_traced(leaves) or np.ndim(self.alpha) != 1:
             return f"Model(alpha of shape {np.shape(self.alpha)})"
-        if (status := int(np.asarray(self.status))) != Status.OK:
+        status = int(np.asarray(self.status))
+        if status != Status.OK:
             return f"Model(failed: {Status(status).name})"
         if self.report is None:
             return f"Model({type(self.basis).__name__} on {len(self.encoding.names)} column(s))"
@@ -93,13 +95,13 @@ class Model:
         lines = [f"Uplift model from {rows[0]:,.0f} outcome rows and {rows[1]:,.0f} treatment rows"]
         if len(self.encoding.treatments) == 1:
             return "\n".join(lines + _described(self.encoding, *parts))
-        for name, *own in zip(self.encoding.treatments, *parts, strict=True):
-            lines += [f"{name}:", *_described(self.encoding, *own)]
+        for name, *figures in zip(self.encoding.treatments, *parts, strict=True):
+            lines += [f"{name}:", *_described(self.encoding, *figures)]
         return "\n".join(lines)
 
 
 def _described(
-    encoding: Encoding, importance: Any, average: Any, spread: Any, *gap: Any
+    encoding: Encoding, importance: Any, average: PyTree, spread: Any, *gap: Any
 ) -> list[str]:
     order = np.argsort(-importance)[:_LISTED_FEATURES]
     matter = [
@@ -111,7 +113,8 @@ def _described(
         variation = f", with a standard deviation of {number(spread, 3)}"
         features = f"features that matter: {', '.join(matter) or 'none stands out'}"
     else:
-        variation, features = "", "held-out rows show no sign that it varies from row to row"
+        variation = ""
+        features = "held-out rows show no sign that it varies from row to row"
     uplift = f"  uplift: {number(average, 3)} on average{variation}"
     return [uplift, f"  {features}", gap_line(*gap)]
 
@@ -124,7 +127,7 @@ def check_model(model: Any) -> None:
     raise_on_failure(model.status)
 
 
-def predict(model: Model, x: Any) -> Any:
+def predict(model: Model, x: RowsLike) -> Any:
     """The estimated uplift: (rows,), or (rows, treatments) for several. x is an array or a frame.
 
     A table that is not loaded gives a lazy result of its own engine: for Dask a series, and
@@ -146,7 +149,7 @@ def predict(model: Model, x: Any) -> Any:
 
 
 def lazy_result(
-    model: Model, x: Any, compute: Callable[[Any], np.ndarray], name: str, *others: str
+    model: Model, x: RowsLike, compute: Callable[[Any], np.ndarray], name: str, *others: str
 ) -> Any:
     """A column for each treatment, which the engine of a table that is not loaded will compute.
 
@@ -168,11 +171,11 @@ def as_result(values: Values) -> Array:
     return checks.on_device(values[:, 0] if values.shape[1] == 1 else values)
 
 
-def encoded_rows(model: Model, x: Any) -> Values:
+def encoded_rows(model: Model, x: RowsLike) -> Values:
     return local(checked_rows(model, x))
 
 
-def checked_rows(model: Model, x: Any) -> Values:
+def checked_rows(model: Model, x: RowsLike) -> Values:
     """The model's features of x, left where they are. It warns of rows far from any it has seen."""
     rows = model.encoding.matrix(x, "x")
     if model.scope is not None and not is_traced((rows, model.scope)):

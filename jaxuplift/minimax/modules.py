@@ -17,6 +17,7 @@ from jax import Array
 from jaxuplift.minimax.bases import as_pytree
 from jaxuplift.minimax.networks import Network
 from jaxuplift.minimax.updates import Apply, output
+from jaxuplift.numerics.values import PyTree
 
 _KEYWORDS = ("key", "rngs")  # by which Equinox and Flax take a key
 _LIBRARIES = ("flax", "equinox")
@@ -41,14 +42,14 @@ class UserNetwork:
     takes_one_row: bool = _static(False)
     is_always_random: bool = _static(False)
 
-    def sample(self, key: Array | None, params: Any, x: Array) -> Array:
+    def sample(self, key: Array | None, params: PyTree, x: Array) -> Array:
         """Its values in training. The key also renews any that the parameters hold."""
         if not self.takes_one_row:
             return self._run(key, params, x)
         keys = None if key is None else jax.random.split(key, len(x))
         return jax.vmap(self._run, (0, None, 0))(keys, params, x)
 
-    def __call__(self, params: Any, x: Array) -> Array:
+    def __call__(self, params: PyTree, x: Array) -> Array:
         if not self.is_always_random:
             return self.sample(None, params, x)
         keys = jax.random.split(jax.random.key(0), _MASKS)
@@ -59,7 +60,7 @@ class UserNetwork:
 
         return jax.lax.map(masked, keys).mean(axis=0)
 
-    def _run(self, key: Array | None, params: Any, x: Array) -> Array:
+    def _run(self, key: Array | None, params: PyTree, x: Array) -> Array:
         leaves, structure = jax.tree.flatten(params, is_leaf=lambda leaf: leaf is None)
         whole = [
             next((part for part in parts if part is not None), None)
@@ -103,7 +104,7 @@ class _NNXGraph:
 
     graph: Any = dataclasses.field(metadata={"static": True})
 
-    def __call__(self, state: Any, x: Array, **options: Any) -> Array:
+    def __call__(self, state: PyTree, x: Array, **options: Any) -> Array:
         from flax import nnx
 
         if options.get("rngs") is not None:  # from a bare key, every dropout would draw one mask
@@ -137,7 +138,8 @@ def as_player(key: Array, given: Any, columns: int, treatments: int, name: str) 
 
 def _module(given: Any, x: Array, treatments: int, name: str) -> Network | None:
     """It is a basis instead if it has no weights, or is no library's and gives several features."""
-    is_declared, network = _comes_from(given, *_LIBRARIES), None
+    is_declared = _comes_from(given, *_LIBRARIES)
+    network = None
     if is_declared or any(map(_is_weight, jax.tree.leaves(given))):
         network = _partitioned(*_apply_and_params(given), _keyword(given.__call__))
         shape = _shape(network, x)
@@ -159,7 +161,7 @@ def _keyword(function: Any) -> str | None:
     return next((k for k in _KEYWORDS if k in inspect.signature(function).parameters), None)
 
 
-def _partitioned(apply: Apply, params: Any, keyword: str | None) -> Network:
+def _partitioned(apply: Apply, params: PyTree, keyword: str | None) -> Network:
     """Plain numbers are trained too, unless the parameters also hold functions or settings."""
     leaves, structure = jax.tree.flatten(params, is_leaf=lambda leaf: leaf is None)
     is_plain = all(_is_weight(v) or isinstance(v, float | np.floating | None) for v in leaves)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +35,8 @@ from jaxuplift.numerics.values import Values, length, pick
 MAX_SUMS = 2**27  # numbers in the sums of all populations
 _PADDED_NUMBERS = 2**19  # in x: a larger table is not worth copying to share its program
 # The fewest rows that are worth a program of their own, in all and for each population's sums.
-_SPAN_ROWS, _SPAN_ROWS_PER_GROUP = 2**16, 2**13
+_SPAN_ROWS = 2**16
+_SPAN_ROWS_PER_GROUP = 2**13
 
 
 class Span(NamedTuple):
@@ -122,13 +123,14 @@ class Moments:
         """The paper's mean, or each population's own less that of all, times √ω."""
         if self.groups <= 2:
             return self.mean(table, field)
-        total, weight = self.total(table, field), self.total("outcomes", "weight")
+        total = self.total(table, field)
+        weight = self.total("outcomes", "weight")
         share = ratio(weight, weight.sum(axis=-1, keepdims=True))
         omega = share / (2 * (1 - jnp.sum(share**2, axis=-1, keepdims=True)))
-        own = ratio(total, _along(self.total(table, "weight"), total))
-        overall = jnp.sum(_along(share, own) * own, axis=share.ndim - 1, keepdims=True)
+        means = ratio(total, _along(self.total(table, "weight"), total))
+        overall = jnp.sum(_along(share, means) * means, axis=share.ndim - 1, keepdims=True)
         root = jnp.where(omega > 0, jnp.sqrt(jnp.where(omega > 0, omega, 1)), 0)
-        return _along(root, own) * (own - overall)
+        return _along(root, means) * (means - overall)
 
 
 def _along(leading: Values, array: Array) -> Array:
@@ -234,14 +236,14 @@ def _spans(rows: int, layout: Layout) -> list[Span]:
 
 @compiled("name", "layout", "size")
 def _span_sums(
-    name: str, table: Table, layout: Layout, basis: Basis, critic: Any, start: int, size: int
+    name: str, table: Table, layout: Layout, basis: Basis, critic: Basis, start: int, size: int
 ) -> Sums:
     return table_sums(name, table, layout, basis, critic, span=Span(start, size))
 
 
 @compiled()
 def _totals(parts: dict[str, list[Sums]]) -> tuple[dict[str, Sums], dict[str, Sums]]:
-    sums = {name: functools.reduce(optax.tree.add, own) for name, own in parts.items()}
+    sums = {name: functools.reduce(optax.tree.add, terms) for name, terms in parts.items()}
     return sums, optax.tree.zeros_like(sums)
 
 
@@ -269,7 +271,9 @@ def table_sums(
     table = unsharded(table)
     rows = with_labels(name, table, layout)
     x, label, group, weight, mass, noise = rows if span is None else _within(rows, span)
-    groups, axes, labels = layout.groups * parts, label.shape[1:], label[0].size
+    groups = layout.groups * parts
+    axes = label.shape[1:]
+    labels = label[0].size
     group = group if part is None else layout.groups * part + group
     width = sum(basis_size(one, x.shape[1]) for one in (basis, critic) if one is not None)
     if groups * labels * width**2 > MAX_SUMS:
@@ -279,7 +283,8 @@ def table_sums(
         )
 
     def block_sums(x: Array, values: Array, with_cross: bool) -> Sums:
-        (weight, mass), (signal, noise) = values[:2], jnp.split(values[2:], 2)
+        weight, mass = values[:2]
+        signal, noise = jnp.split(values[2:], 2)
         psi = (basis if critic is None else critic)(x).astype(x.dtype).T
         phi = psi if critic is None else basis(x).astype(x.dtype).T
         cross = jnp.stack([gram(phi, one, psi, 1) for one in signal]) if with_cross else None

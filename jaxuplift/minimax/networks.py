@@ -11,7 +11,7 @@ from jaxuplift.minimax.bases import Basis
 from jaxuplift.minimax.learned import Scaler
 from jaxuplift.minimax.updates import Apply
 from jaxuplift.numerics.linalg import dot
-from jaxuplift.numerics.values import as_columns
+from jaxuplift.numerics.values import PyTree, as_columns
 
 _HIDDEN = (64, 64)
 
@@ -20,7 +20,7 @@ class Network(NamedTuple):
     """A function and its parameters, as a basis of one feature for each treatment."""
 
     apply: Apply
-    params: Any
+    params: PyTree
 
     def __call__(self, x: Array) -> Array:
         values = as_columns(self.apply(self.params, x))

@@ -115,8 +115,9 @@ def check_solvable(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> 
     # Among many populations, one that has no outcome rows takes no part.
     needed = present["outcomes"]
     needed = needed if moments.groups > 2 and needed.sum() > 1 else np.ones_like(needed)
-    for name, found in present.items():
-        if (empty := needed & ~found).any():
+    for name, is_present in present.items():
+        empty = needed & ~is_present
+        if empty.any():
             label = moments.encoding.populations[empty.argmax()]
             raise ValueError(f"The sample of population {label!r} in {name} is empty.")
 

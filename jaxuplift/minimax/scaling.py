@@ -39,7 +39,8 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     ordered = xp.sort(xp.asarray(x[sample_rows(weight, SAMPLE)], float), axis=0)
     knots = _knots(ordered, weight, group_size)
     # Measured from the median in units of the range, a time stamp cannot overflow its powers.
-    middle, span = knots[None, len(knots) // 2], knots[-1:] - knots[:1]
+    middle = knots[None, len(knots) // 2]
+    span = knots[-1:] - knots[:1]
     plain, kurtosis = _standardised(ratio(knots - middle, span), knots, ordered)
     rank = each(lambda knot: xp.mean(1 + xp.sign(knot[None] - ordered), axis=0) / 2, knots)
     normal, _ = _standardised(
@@ -50,7 +51,8 @@ def fit_scaler(x: Values, weight: Values, group_size: int = 1) -> Scaler:
     parts = _with_unseen_flags(knots, values, x, weight)
     if group_size > 1:
         parts = _extended(*parts)
-    width, dtype = round_width(x.shape[1]), jnp.result_type(float)
+    width = round_width(x.shape[1])
+    dtype = jnp.result_type(float)
     return Scaler(*(with_width(part, width).astype(dtype) for part in parts))
 
 
@@ -87,7 +89,8 @@ def linear_scaler(x: Values, weight: Values, linear: Values, group_size: int) ->
 
 def _only_standardising(scaler: Scaler, chosen: Values, x: Values, weight: Values) -> Scaler:
     x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
-    low, span = xp.asarray(x.min(axis=0), float), xp.ptp(x, axis=0)
+    low = xp.asarray(x.min(axis=0), float)
+    span = xp.ptp(x, axis=0)
     place = ratio(x - low[None], span[None])
     centre = mean(place, weight)
     spread = xp.sqrt(mean((place - centre[None]) ** 2, weight))
@@ -125,7 +128,8 @@ def _knots(ordered: Values, weight: Values, group_size: int) -> Values:
 def _standardised(values: Values, knots: Values, sample: Values) -> tuple[Values, Values]:
     """The values that give the sample a mean of 0 and a variance of 1, and its kurtosis."""
     z = interpolated(sample, knots, values)
-    centre, spread = z.mean(axis=0, keepdims=True), z.std(axis=0, keepdims=True)
+    centre = z.mean(axis=0, keepdims=True)
+    spread = z.std(axis=0, keepdims=True)
     spread = xp.where(knots[-1:] > knots[:1], spread, 0)
     square = ratio(z - centre, spread) ** 2
     return ratio(values - centre, spread), xp.mean(square**2, axis=0)

@@ -25,7 +25,7 @@ from jaxuplift.minimax.saddle import Saddle, solve_unchecked
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.tracing import is_transformed
-from jaxuplift.numerics.values import Values
+from jaxuplift.numerics.values import PyTree, Values
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
 _RIDGE_F = tuple(np.logspace(-6, 0, 13))
@@ -114,7 +114,9 @@ def _fold_sums(
     return lax.map(at_scale, scales)
 
 
-def select(summary: Moments, ridge_f: Any = None, ridge_g: Any = None) -> Sweep:
+def select(
+    summary: Moments, ridge_f: ArrayLike | None = None, ridge_g: ArrayLike | None = None
+) -> Sweep:
     """The second half of `sweep`: score every candidate of a `summarize` of both tables.
 
     It warns if the tables differ in x, which biases any fit from moments.
@@ -150,14 +152,14 @@ def _select(
     solve_grid = jax.vmap(jax.vmap(solve_unchecked, (None, None, 0)), (None, 0, None))
     plain = dataclasses.replace(summary, scales=None)
 
-    def pool(sums: Any, kept: Array) -> Moments:
+    def pool(sums: PyTree, kept: Array) -> Moments:
         def add(part: Array) -> Array:
             return dot(jnp.moveaxis(part, 0, -1), kept)
 
         pooled, errors = jax.tree.map(add, sums)
         return dataclasses.replace(plain, sums=pooled, errors=errors)
 
-    def at_scale(sums: Any) -> tuple[Array, Saddle]:
+    def at_scale(sums: PyTree) -> tuple[Array, Saddle]:
         saddles = lax.map(lambda kept: solve_grid(pool(sums, kept), ridge_f, ridge_g), training)
         held = dataclasses.replace(plain, sums=sums[0], errors=sums[1])
         e = jnp.pad(saddles.alpha[:FOLDS], [(0, 0)] * 3 + [(0, 1)], constant_values=-1)

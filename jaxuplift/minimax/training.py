@@ -34,7 +34,7 @@ from jaxuplift.numerics.blocks import map_rows
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import add_ridge, mean, or_one, ratio
 from jaxuplift.numerics.solvers import cholesky, whitener
-from jaxuplift.numerics.values import as_columns, local
+from jaxuplift.numerics.values import PyTree, as_columns, local
 
 _RATE_F, _RATE_G = 1e-3, 5e-3  # the critic must keep ahead of f
 _BASIS_RIDGE = 1e-3  # that of `fit_minimax`
@@ -47,8 +47,8 @@ class _Run(NamedTuple):
     """What a run carries, and `resume` picks up."""
 
     saddle: SaddleState
-    average: Any
-    best: Any
+    average: PyTree
+    best: PyTree
     steps: Array
 
 
@@ -177,7 +177,7 @@ def _player(key: Array, given: Any, data: SeparateLabels, unit: Array, ridge: fl
     return Network(linear, jnp.zeros((len(factor), len(unit))))
 
 
-def _size(apply: Any, params: Any) -> Array:
+def _size(apply: Any, params: PyTree) -> Array:
     """What the ridge multiplies: for a linear model, the squares of the plain coefficients."""
     plain = apply.coefficients(params) if isinstance(apply, Linear) else params
     return optax.tree.norm(plain, squared=True)
@@ -198,7 +198,7 @@ def _advance(
     """Train to the next check. Returns the mean Ĵ, and the loss of the average and the latest f."""
     f, g = applies
 
-    def objective(params_f: Any, params_g: Any, minibatch: Batch, keys: Array) -> Array:
+    def objective(params_f: PyTree, params_g: PyTree, minibatch: Batch, keys: Array) -> Array:
         penalty = ridges[0] * _size(f, params_f) - ridges[1] * _size(g, params_g)
         noisy_f, noisy_g = map(in_training, applies, keys)
         return batch_objective(noisy_f, noisy_g, params_f, params_g, minibatch) + penalty
@@ -212,7 +212,7 @@ def _advance(
         average = optax.incremental_update(saddle.f, run.average, rate)
         return _Run(saddle, average, run.best, run.steps + 1), value
 
-    def loss(params: Any) -> Array:
+    def loss(params: PyTree) -> Array:
         return held.loss(map_rows(lambda x: f(params, x), held.x, 64))
 
     run, values = lax.scan(step, run, length=_CHECK_EVERY)

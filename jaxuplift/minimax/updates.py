@@ -18,7 +18,7 @@ from jaxuplift.minimax.labels import (
     with_labels,
 )
 from jaxuplift.numerics.linalg import dot
-from jaxuplift.numerics.values import Values, as_columns
+from jaxuplift.numerics.values import PyTree, Values, as_columns
 
 Apply = Any  # a callable pytree from parameters and rows to a value per row and treatment
 
@@ -51,11 +51,11 @@ def batch(data: SeparateLabels) -> Batch:
     >>> ju.batch(data).sample(key, 256).outcomes.x.shape
     (256, 5)
     """
-    found, layout = labelled_tables(data)
+    labelled, layout = labelled_tables(data)
     check_batchable(data)
 
     def rows(name: str) -> Rows:
-        x, label, group, weight, mass, _ = with_labels(name, found[name], layout)
+        x, label, group, weight, mass, _ = with_labels(name, labelled[name], layout)
         scale = population_scale(
             jax.ops.segment_sum(weight, group, layout.groups), name in residualized(data)
         )
@@ -75,7 +75,7 @@ def check_batchable(data: SeparateLabels) -> None:
         )
 
 
-def output(apply: Apply, params: Any, x: Values, treatments: int) -> Array:
+def output(apply: Apply, params: PyTree, x: Values, treatments: int) -> Array:
     """A function's values as rows by treatments. For one treatment it may return shape (rows,)."""
     values = apply(params, x)
     if values.ndim == 0 or as_columns(values).shape != (len(x), treatments):
@@ -86,7 +86,7 @@ def output(apply: Apply, params: Any, x: Values, treatments: int) -> Array:
     return as_columns(values)
 
 
-def batch_objective(f: Apply, g: Apply, params_f: Any, params_g: Any, batch: Batch) -> Array:
+def batch_objective(f: Apply, g: Apply, params_f: PyTree, params_g: PyTree, batch: Batch) -> Array:
     """Ĵ(f, g) = 2·mean(r·fᵀw·g) - 4·mean(r·zᵀg) - mean(r·gᵀg), the last over both tables.
 
     `f(params_f, x)` and `g(params_g, x)` return one value per row, or rows by treatments. There is
@@ -111,8 +111,8 @@ def batch_objective(f: Apply, g: Apply, params_f: Any, params_g: Any, batch: Bat
 class SaddleState(NamedTuple):
     """Both players' parameters and their optimisers' states."""
 
-    f: Any
-    g: Any
+    f: PyTree
+    g: PyTree
     optimizer_f: optax.OptState
     optimizer_g: optax.OptState
 
@@ -145,7 +145,7 @@ def saddle_updates(
     >>> state, value = updates.step(state, ju.moments(data, ju.LinearBasis()))
     """
 
-    def init(params_f: Any, params_g: Any) -> SaddleState:
+    def init(params_f: PyTree, params_g: PyTree) -> SaddleState:
         return SaddleState(
             params_f, params_g, optimizer_f.init(params_f), optimizer_g.init(params_g)
         )
@@ -172,11 +172,11 @@ def saddle_updates(
 
 def _move(
     optimizer: optax.GradientTransformation,
-    params: Any,
+    params: PyTree,
     state: optax.OptState,
     loss: Callable[[Any], Array],
     value: Array,
-    slope: Any,
+    slope: PyTree,
 ) -> tuple[Any, optax.OptState]:
     """One player's update. Line searches and Polyak's step also need its loss."""
     change, state = optax.with_extra_args_support(optimizer).update(

@@ -16,7 +16,7 @@ from jax import Array, lax
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.settings import platform
 from jaxuplift.numerics.tracing import is_eager
-from jaxuplift.numerics.values import Tree, Values, length
+from jaxuplift.numerics.values import PyTree, Tree, Values, length
 
 _FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
 _BLOCKS_PER_GROUP = 4  # at least, since half of each group's last block is wasted
@@ -25,22 +25,24 @@ LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its 
 _CPU_CELLS, _ACCELERATOR_CELLS = 2**18, 2**25  # a block fits one core's cache, or fills a device
 # A block's sums are as many as its width squared. With fewer rows than these for each feature, or
 # in all, adding them up takes longer than making them.
-_ROWS_PER_FEATURE, _ENOUGH_ROWS = 16, 4096
+_ROWS_PER_FEATURE = 16
+_ENOUGH_ROWS = 4096
 
 
 def block_rows(width: int) -> int:
     return max(LIVE_BLOCK, (_CPU_CELLS if platform() == "cpu" else _ACCELERATOR_CELLS) // width)
 
 
-def map_rows(function: Callable[[Any], Any], rows: Any, width: int) -> Any:
+def map_rows(function: Callable[[Any], Any], rows: PyTree, width: int) -> PyTree:
     """Apply `function` to a pytree of row arrays. `width` is the size of its widest row."""
-    n, block = jax.tree.leaves(rows)[0].shape[0], block_rows(width)
+    n = jax.tree.leaves(rows)[0].shape[0]
+    block = block_rows(width)
     if jax.export.is_symbolic_dim(n) or n <= block:
         return function(rows)
     count = -(-n // block)
 
     @jax.checkpoint
-    def one(start: Array) -> Any:
+    def one(start: Array) -> PyTree:
         return function(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), rows))
 
     def join(blocks: Array) -> Array:
@@ -64,7 +66,7 @@ def padded_length(rows: int, plain: int) -> int:
     return rows if rows <= LIVE_BLOCK else -(-rows // LIVE_BLOCK) * LIVE_BLOCK
 
 
-def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
+def pad_rows(array: Values, rows: int, *, repeat: bool = True) -> PyTree:
     """Extend an array to so many rows on the host, with its last row or with zeros."""
     if len(array) == rows:
         return array
@@ -76,14 +78,16 @@ def pad_rows(array: Any, rows: int, *, repeat: bool = True) -> Any:
     return padded
 
 
-def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Values, axis: int = -1) -> Any:
+def sum_live_blocks(
+    function: Callable[[Any], Any], rows: PyTree, live: Values, axis: int = -1
+) -> PyTree:
     """The sum of `function` over the blocks that hold the first `live` rows, which is traced.
 
     Rows lie on `axis`. Those past `live` must add nothing, and cost no arithmetic.
     """
     block = live_block(rows, axis)
 
-    def add(i: Array, total: Any) -> Any:
+    def add(i: Array, total: PyTree) -> PyTree:
         return jax.tree.map(jnp.add, total, function(_block_at(rows, i, block, axis)))
 
     # Tracing the function once more for its shapes would double the time to trace it.
@@ -92,7 +96,9 @@ def sum_live_blocks(function: Callable[[Any], Any], rows: Any, live: Values, axi
     return lax.fori_loop(0, -(-live // block), add, optax.tree.zeros_like(shapes))
 
 
-def map_live_blocks(function: Callable[[Any], Array], rows: Any, live: Array, out: Array) -> Array:
+def map_live_blocks(
+    function: Callable[[Any], Array], rows: PyTree, live: Array, out: Array
+) -> Array:
     """`out`, with `function` of the rows written into the blocks of `sum_live_blocks`."""
     block = live_block(rows)
 
@@ -104,15 +110,15 @@ def map_live_blocks(function: Callable[[Any], Array], rows: Any, live: Array, ou
     return lax.fori_loop(0, -(-live // block), write, out)
 
 
-def live_block(rows: Any, axis: int = -1) -> int:
+def live_block(rows: PyTree, axis: int = -1) -> int:
     return min(jax.tree.leaves(rows)[0].shape[axis], LIVE_BLOCK)
 
 
-def _block_at(rows: Any, index: Any, block: int, axis: int = -1) -> Any:
+def _block_at(rows: PyTree, index: Any, block: int, axis: int = -1) -> PyTree:
     return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, index * block, block, axis), rows)
 
 
-def add_exactly(total: Any, error: Any, term: Any) -> tuple[Any, Any]:
+def add_exactly(total: PyTree, error: PyTree, term: PyTree) -> tuple[Any, Any]:
     """Add pytrees, keeping in `error` what rounding drops from `total` (Knuth's two-sum)."""
 
     def dropped(a: Array, b: Array, rounded: Array, error: Array) -> Array:
@@ -125,25 +131,26 @@ def add_exactly(total: Any, error: Any, term: Any) -> tuple[Any, Any]:
 
 def sum_groups(
     function: Callable[[Any, Array], Any],
-    x: Any,
+    x: Values,
     values: Array,
     group: Values,
     groups: int,
     width: int,
-) -> Any:
+) -> PyTree:
     """Sum `function(x, values)` over the rows of each group; results gain a leading group axis.
 
     `values` is k by rows, and a row whose values are all 0 must add nothing. Each block is
     gathered from a single group, so groups cost no more than one pass over the rows.
     """
-    n, most = len(group), max(block_rows(width), min(_ROWS_PER_FEATURE * width, _ENOUGH_ROWS))
+    n = len(group)
+    most = max(block_rows(width), min(_ROWS_PER_FEATURE * width, _ENOUGH_ROWS))
     block = min(most, -(-n // (_BLOCKS_PER_GROUP * groups)) if groups > 1 else n)
     count = -(-n // block) + groups - 1
     order, owner = _arrange(group, groups, block, count)
     values = values.at[:, order].get(mode="fill", fill_value=0).swapaxes(0, 1)
 
     @jax.checkpoint
-    def one(rows: Array, values: Array) -> Any:
+    def one(rows: Array, values: Array) -> PyTree:
         return function(jax.tree.map(lambda part: part.at[rows].get(mode="clip"), x), values)
 
     def add(carry: tuple[Any, Any], job: tuple[Array, Array, Array]) -> tuple[Any, None]:
@@ -183,9 +190,11 @@ def _arrange(group: Values, groups: int, block: int, count: int) -> tuple[Array,
     if groups <= _FEW_GROUPS:
         member = group[None] == jnp.arange(groups, dtype=group.dtype)[:, None]
         running = _running_counts(member)
-        sizes, rank = running[:, -1], jnp.sum(jnp.where(member, running - 1, 0), axis=0)
+        sizes = running[:, -1]
+        rank = jnp.sum(jnp.where(member, running - 1, 0), axis=0)
     else:
-        sizes, by_group = jnp.bincount(group, length=groups), jnp.argsort(group)
+        sizes = jnp.bincount(group, length=groups)
+        by_group = jnp.argsort(group)
         rank = jnp.zeros(n, jnp.int32).at[by_group].set(jnp.arange(n, dtype=jnp.int32))
         rank -= (jnp.cumsum(sizes) - sizes)[group]
     blocks = -(-sizes // block)
@@ -197,20 +206,20 @@ def _arrange(group: Values, groups: int, block: int, count: int) -> tuple[Array,
     return order.reshape(count, block), owner
 
 
-def gathered(tree: Any) -> Any:
+def gathered(tree: PyTree) -> PyTree:
     """In a plain call, arrays that are spread over several devices come to the host."""
 
-    def whole(array: Any) -> Any:
+    def whole(array: Values) -> PyTree:
         is_spread = isinstance(array, Array) and len(array.sharding.device_set) > 1
         return np.asarray(array) if is_spread else array
 
     return jax.tree.map(whole, tree) if is_eager() else tree
 
 
-def unsharded(tree: Any) -> Any:
+def unsharded(tree: PyTree) -> PyTree:
     """Traced arrays, whole on each device of their mesh: a loop takes rows from anywhere."""
 
-    def whole(array: Any) -> Any:
+    def whole(array: Values) -> PyTree:
         sharding = jax.typeof(array).sharding
         if not any(sharding.spec):
             return array
@@ -219,9 +228,11 @@ def unsharded(tree: Any) -> Any:
     return jax.tree.map(whole, tree)
 
 
-def map_shards(function: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
+def map_shards(function: Callable[[Any, Any], Tree], shared: PyTree, rows: PyTree) -> Tree:
     """`function(shared, rows)` in a trace, with each device taking only its own rows."""
-    mesh, spec = (sharding := jax.typeof(jax.tree.leaves(rows)[0]).sharding).mesh, sharding.spec
+    sharding = jax.typeof(jax.tree.leaves(rows)[0]).sharding
+    mesh = sharding.mesh
+    spec = sharding.spec
     explicit = spec[0] if isinstance(spec[0], tuple) else (spec[0],) if spec[0] else ()
     axes = explicit or mesh.auto_axes  # a type does not say which automatic axes the rows are on
     devices = math.prod(mesh.shape[axis] for axis in axes)

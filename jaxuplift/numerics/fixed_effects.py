@@ -60,7 +60,8 @@ class Factors(NamedTuple):
 
     def means(self, values: Values, factor: int) -> Values:
         """At each row, the mean of rows by columns over its level of one factor."""
-        code, total = self.codes[factor], self.totals[factor]
+        code = self.codes[factor]
+        total = self.totals[factor]
         sums = group_sums(self.weight[:, None] * values, code, len(total))
         return ratio(sums, total[:, None])[code]
 
@@ -157,10 +158,12 @@ class Factors(NamedTuple):
         """1 - h, for the leverage h of each row."""
         if not self.codes:
             return xp.ones(len(self.weight))
-        own = self.own_weight()
+        row_weight = self.own_weight()
         pairs = zip(self.codes, self.totals, strict=True)
-        shares = xp.stack([xp.minimum(ratio(own, total[code]), 1) for code, total in pairs], axis=1)
-        return self._left(shares, ratio(self.weight, own), None)
+        shares = xp.stack(
+            [xp.minimum(ratio(row_weight, total[code]), 1) for code, total in pairs], axis=1
+        )
+        return self._left(shares, ratio(self.weight, row_weight), None)
 
     def _left(self, shares: Values, groups: Values, group: Values | None) -> Values:
         """1 - leverage, from each row's `shares` of its levels. Each row is so many `groups`.

@@ -15,11 +15,23 @@ from jaxuplift.numerics.linalg import apply, gram, module_of, or_one
 from jaxuplift.numerics.passes import row_sums, row_values
 from jaxuplift.numerics.settings import platform
 from jaxuplift.numerics.tracing import is_eager
-from jaxuplift.numerics.values import Same, Tree, Values, as_columns, each, needed, pick, put, xp
+from jaxuplift.numerics.values import (
+    PyTree,
+    Same,
+    Tree,
+    Values,
+    as_columns,
+    each,
+    needed,
+    pick,
+    put,
+    xp,
+)
 
 # Up to so many groups, a product for each is faster than scattering every row's outer product. Past
 # so many features, a block of those would not fit in memory.
-_FEW_GROUPS, _MANY_FEATURES = 8, 128
+_FEW_GROUPS = 8
+_MANY_FEATURES = 128
 
 
 def group_sums(values: Same, group: Values, groups: int) -> Same:
@@ -117,7 +129,7 @@ def group_forms(matrices: Values, rows: tuple[Values, Values]) -> Values:
 
 
 def by_group(
-    total: Callable[[Any, Values], Tree], rows: Any, weight: Values, group: Values, groups: int
+    total: Callable[[Any, Values], Tree], rows: PyTree, weight: Values, group: Values, groups: int
 ) -> Tree:
     """The sums `total(rows, weight)` over each of a few groups, stacked."""
 
@@ -161,23 +173,23 @@ def tally(keys: np.ndarray, values: np.ndarray) -> Tally[np.ndarray]:
 
 
 class Ranking(NamedTuple):
-    falling: Any  # the scores
-    running: Any  # the mass before each, and last the whole
+    falling: Values  # the scores
+    running: Values  # the mass before each, and last the whole
 
-    def sums(self, score: Any) -> tuple[Any, Any]:
+    def sums(self, score: Values) -> tuple[Any, Any]:
         """For each score, the mass that scores higher, and that which scores no lower."""
         search = module_of(score, self.running).searchsorted
         above, through = (search(-self.falling, -score, side) for side in ("left", "right"))
         return self.running[above], self.running[through]
 
-    def nearest(self, score: Any) -> Any:
+    def nearest(self, score: Values) -> Any:
         """The ranked score that is nearest to each, so that rounding cannot break a tie."""
         return self.falling[
             module_of(score).searchsorted(-(self.falling[:-1] + self.falling[1:]) / 2, -score)
         ]
 
 
-def ranking(score: Any, mass: Any) -> Ranking:
+def ranking(score: Values, mass: Values) -> Ranking:
     module = module_of(score, mass)
     order = module.argsort(-score)
     running = module.cumsum(mass[order], axis=0)
@@ -187,10 +199,10 @@ def ranking(score: Any, mass: Any) -> Ranking:
     )
 
 
-def sums_from_the_top(score: Any, mass: Any) -> tuple[Any, Any]:
+def sums_from_the_top(score: Values, mass: Values) -> tuple[Any, Any]:
     return ranking(score, mass).sums(score)
 
 
-def sparse_row(values: Any) -> sparse.csr_array:
+def sparse_row(values: Values) -> sparse.csr_array:
     """An array's entries in one row, for sums of which most are 0."""
     return sparse.csr_array(values.reshape(1, -1))

@@ -67,7 +67,8 @@ def ratio(top: float, bottom: Same) -> Same: ...
 def ratio(top: float, bottom: float) -> float: ...
 def ratio(top: Any, bottom: Any) -> Any:
     """`top / bottom`, and 0 where `bottom` is 0, with a finite gradient there."""
-    where, empty = module_of(top, bottom).where, bottom == 0
+    where = module_of(top, bottom).where
+    empty = bottom == 0
     return where(empty, 0, top / where(empty, 1, bottom))
 
 

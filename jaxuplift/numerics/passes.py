@@ -25,7 +25,7 @@ from jaxuplift.numerics.compiling import Function, compiled
 from jaxuplift.numerics.settings import platform
 from jaxuplift.numerics.threads import concurrent_map
 from jaxuplift.numerics.tracing import is_eager
-from jaxuplift.numerics.values import Tree, Values, length, local, pick
+from jaxuplift.numerics.values import PyTree, Tree, Values, length, local, pick
 
 # One request, a batch, and a long table: each is about the most whose time is still overhead for
 # the next.
@@ -34,11 +34,13 @@ _CHUNK_CELLS = 2**19  # in one call of a sum: so few that padding a short table 
 _ROW_CELLS = 128  # about the most numbers that a kernel makes of one row
 
 
-def map_blocks(program: Callable[[Any, Any], Tree], shared: Any, rows: Any) -> Tree:
+def map_blocks(program: Callable[[Any, Any], Tree], shared: PyTree, rows: PyTree) -> Tree:
     """`program(shared, rows)`, whose results have an entry per row. A plain call gives NumPy's."""
     if not is_eager():
         return map_shards(program, shared, local(rows))
-    shared, count, (small, medium, large) = jax.device_put(shared), length(rows), _BLOCKS
+    shared = jax.device_put(shared)
+    count = length(rows)
+    small, medium, large = _BLOCKS
     size = small if count <= small else medium if count < large else large
     if platform() != "cpu" and all(isinstance(part, jax.Array) for part in jax.tree.leaves(rows)):
         results = [program(shared, block) for block in _blocks_on_device(rows, size)]
@@ -64,7 +66,7 @@ def _blocks_on_device(rows: Tree, size: int) -> list[Tree]:
     return [pick(rows, slice(i * size, (i + 1) * size)) for i in range(count)]
 
 
-def _is_short(rows: Any) -> bool:
+def _is_short(rows: PyTree) -> bool:
     """Whether NumPy would finish a light kernel before XLA had compiled it."""
     return is_eager() and length(rows) < _BLOCKS[-1]
 
@@ -78,11 +80,11 @@ def row_values(*, light: bool = False) -> Callable[[Function], Function]:
     def decorate(kernel: Function) -> Function:
         @compiled()
         @functools.wraps(kernel)
-        def program(shared: Any, rows: Any) -> Any:
+        def program(shared: PyTree, rows: PyTree) -> Any:
             return map_rows(functools.partial(kernel, shared), rows, _ROW_CELLS)
 
         @functools.wraps(kernel)
-        def run(shared: Any, rows: Any) -> Any:
+        def run(shared: PyTree, rows: PyTree) -> Any:
             if light and _is_short(rows):
                 return kernel(shared, rows)
             return map_blocks(program, shared, rows)
@@ -99,22 +101,24 @@ def row_sums(*, light: bool = False) -> Callable[[Function], Function]:
     """
 
     def decorate(kernel: Function) -> Function:
-        def looped(shared: Any, rows: Any, live: Any, static: tuple[Any, ...]) -> Any:
+        def looped(shared: PyTree, rows: PyTree, live: Any, static: tuple[Any, ...]) -> Any:
             return sum_live_blocks(lambda block: kernel(shared, *block, *static), rows, live, 0)
 
         looped.__name__ = kernel.__name__
         program = compiled("static")(looped)
 
         @functools.wraps(kernel)
-        def run(shared: Any, rows: Any, weight: Values, *static: Any) -> Any:
+        def run(shared: PyTree, rows: PyTree, weight: Values, *static: Any) -> Any:
             if light and _is_short(weight):
                 return kernel(shared, rows, weight, *static)
-            count, rows = len(weight), local((rows, weight))
+            count = len(weight)
+            rows = local((rows, weight))
             if not is_eager():
                 return program(
                     shared, _with_zeros(rows, padded_length(count, 0)), np.int32(count), static
                 )
-            size, shared = _chunk_rows(rows), jax.device_put(shared)
+            size = _chunk_rows(rows)
+            shared = jax.device_put(shared)
 
             def chunk_sums(start: int) -> Any:
                 chunk = _padded_chunk(rows, start, size, repeat=False)
@@ -128,7 +132,7 @@ def row_sums(*, light: bool = False) -> Callable[[Function], Function]:
     return decorate
 
 
-def _chunk_rows(rows: Any) -> int:
+def _chunk_rows(rows: PyTree) -> int:
     width = max(int(np.prod(part.shape[1:])) for part in jax.tree.leaves(rows))
     return LIVE_BLOCK * max(_CHUNK_CELLS // (LIVE_BLOCK * max(width, 16)), 1)
 

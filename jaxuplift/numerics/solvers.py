@@ -34,7 +34,8 @@ def _factor(matrix: Array) -> Array:
 @cholesky.defjvp
 def _cholesky_change(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     """dL = L·Φ(L⁻¹ dM L⁻ᵀ), where Φ keeps the lower triangle and half the diagonal."""
-    factor, (change,) = cholesky(*primals), tangents
+    factor = cholesky(*primals)
+    (change,) = tangents
     inner = whiten(factor, whiten(factor, (change + change.T) / 2).T)
     return factor, dot(factor, inner * (jnp.tri(len(factor)) - jnp.eye(len(factor)) / 2))
 
@@ -112,7 +113,8 @@ def solve_normal(
         error, size = (jnp.abs(dot(design, v)).max() for v in (step, first))
         return first + step, (growth < 4e-3) & (error <= 1e-2 * size)
 
-    plain, shared = partial(solve, _by_cholesky), partial(solve, _by_tridiagonal)
+    plain = partial(solve, _by_cholesky)
+    shared = partial(solve, _by_tridiagonal)
     if len(right) < 16 or even is False:
         return plain()
     return lax.platform_dependent(cpu=lambda: lax.cond(even, shared, plain), default=plain)

@@ -60,10 +60,12 @@ def in_order(
     function: Callable[[Any], Result], items: Iterable[Any], ahead: int
 ) -> Generator[Result, None, None]:
     """The result for each item, with at most so many more under way. Close it if you stop early."""
-    if (threads := _threads()) < 2:
+    threads = _threads()
+    if threads < 2:
         yield from map(function, items)
         return
-    settings, pool = callers_settings(), _pool(threads, os.getpid())
+    settings = callers_settings()
+    pool = _pool(threads, os.getpid())
     is_nested = threading.current_thread().name.startswith(_THREAD_NAME)
     jobs: deque[tuple[Future[Result], Any]] = deque()
 

@@ -15,12 +15,12 @@ def is_eager() -> bool:
     return get_opaque_trace_state() == _EAGER
 
 
-def is_traced(tree: Any) -> bool:
+def is_traced(tree: object) -> bool:
     """Whether any of these values is out of the host's reach."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
-def is_transformed(tree: Any) -> bool:
+def is_transformed(tree: object) -> bool:
     """`is_traced`, or inside a `jit` that closes over the values: there even a constant is."""
     return not is_eager() and (is_traced(tree) or is_traced(jax.device_put(np.int32(0))))
 
@@ -31,7 +31,7 @@ def host_only(name: str, *arguments: Any) -> None:
         raise ValueError(f"{name} runs on the host, so call it outside jit, vmap and grad.")
 
 
-def without_gradient(tree: Any, message: str) -> None:
+def without_gradient(tree: object, message: str) -> None:
     """Raise this message as soon as any of the values is differentiated, inside `jit` or out."""
 
     @jax.custom_jvp

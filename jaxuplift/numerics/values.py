@@ -21,7 +21,8 @@ from jaxuplift.numerics.tracing import is_eager
 
 Values = np.ndarray | jax.Array
 Same = TypeVar("Same", bound=Values)  # marks a result of the same kind as an argument
-Tree = TypeVar("Tree")  # any pytree of arrays
+PyTree = Any  # of arrays. JAX has no type for one
+Tree = TypeVar("Tree")  # the same, where a function returns the kind that it was given
 
 
 class _Namespace:
@@ -49,7 +50,7 @@ def pick(tree: Tree, index: Values | slice | int) -> Tree:
     return jax.tree.map(lambda leaf: leaf[index], tree)
 
 
-def length(tree: Any) -> int:
+def length(tree: PyTree) -> int:
     """That of the arrays' leading axis."""
     return jax.tree.leaves(tree)[0].shape[0]
 
@@ -65,14 +66,14 @@ def each(function: Callable[[Any], Tree], items: Any, *, concurrent: bool = Fals
     return lax.map(function, local(items))
 
 
-def iterate(function: Callable[[Tree], Tree], state: Any, times: int) -> Tree:
+def iterate(function: Callable[[Tree], Tree], state: PyTree, times: int) -> Tree:
     if is_eager():
         return functools.reduce(lambda state, _: function(state), range(times), state)
     return lax.fori_loop(0, times, lambda _, state: function(state), local(state))
 
 
 def iterate_while(
-    function: Callable[[Tree], Tree], state: Any, goes_on: Callable[[Tree], Any]
+    function: Callable[[Tree], Tree], state: PyTree, goes_on: Callable[[Tree], Any]
 ) -> Tree:
     if not is_eager():
         return lax.while_loop(goes_on, function, local(state))

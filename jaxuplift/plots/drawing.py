@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxuplift.data.labels import Label
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -38,7 +40,7 @@ def by_name(result: Any, label: str = "") -> Mapping[Any, Any]:
     return result if isinstance(result, Mapping) else {label: result}
 
 
-def draw_points(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
+def draw_points(ax: "Axes", along: Any, ends: Any, label: Label) -> Any:
     """An unbounded interval has a hollow point and no bar."""
     value, lower, upper = ends
     bounded = np.isfinite(upper - lower)
@@ -50,7 +52,7 @@ def draw_points(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
     return bars
 
 
-def draw_line(ax: "Axes", along: Any, ends: Any, label: Any) -> Any:
+def draw_line(ax: "Axes", along: Any, ends: Any, label: Label) -> Any:
     value, lower, upper = ends
     (line,) = ax.plot(along, value, label=str(label))
     unbounded = np.isinf(upper - lower)

@@ -38,10 +38,13 @@ def plot_explanation(why: Explanation, ax: "Axes | None" = None, row: int | None
 
 def _swarm(ax: "Axes", why: Explanation) -> list[str]:
     """Points are coloured by the rank of the column's value. A category has none, and is grey."""
-    shown, encoding = slice(None, None, -(-len(why.x) // _SHOWN_ROWS)), why.encoding
-    order, coloured = why.order()[:_SHOWN_COLUMNS], None
+    shown = slice(None, None, -(-len(why.x) // _SHOWN_ROWS))
+    encoding = why.encoding
+    order = why.order()[:_SHOWN_COLUMNS]
+    coloured = None
     for place, i in enumerate(order):
-        values, first = why.values[shown, i], encoding.columns_of(why.names[i])[0]
+        values = why.values[shown, i]
+        first = encoding.columns_of(why.names[i])[0]
         heights = place + np.random.default_rng(0).uniform(-0.3, 0.3, len(values))
         if first in encoding.levels():
             ax.scatter(values, heights, 6, "0.5")
@@ -59,14 +62,13 @@ def _swarm(ax: "Axes", why: Explanation) -> list[str]:
 
 def _waterfall(ax: "Axes", why: Explanation, row: int) -> list[str]:
     order = np.argsort(-np.abs(why.values[row]), kind="stable")
-    shown, rest = order[:_SHOWN_COLUMNS], order[_SHOWN_COLUMNS:]
+    shown = order[:_SHOWN_COLUMNS]
+    rest = order[_SHOWN_COLUMNS:]
     labels = [f"{why.names[i]} = {_value(why, row, i)}" for i in shown]
     steps = why.values[row, shown]
     if len(rest):
-        labels, steps = (
-            [*labels, f"{len(rest):,} more"],
-            np.append(steps, why.values[row, rest].sum()),
-        )
+        labels = [*labels, f"{len(rest):,} more"]
+        steps = np.append(steps, why.values[row, rest].sum())
     ends = why.base + np.cumsum(steps)
     ax.use_sticky_edges = False
     ax.barh(range(len(steps)), steps, 0.7, ends - steps, color=np.where(steps > 0, "C3", "C0"))
@@ -79,7 +81,8 @@ def _waterfall(ax: "Axes", why: Explanation, row: int) -> list[str]:
 def _value(why: Explanation, row: int, column: int) -> str:
     """As the user would write it."""
     encoding = why.encoding
-    features, levels = encoding.columns_of(why.names[column]), encoding.levels()
+    features = encoding.columns_of(why.names[column])
+    levels = encoding.levels()
     values = why.x[row, features]
     if features[0] in levels:
         return (levels[features[values.argmax()]] or "(empty)") if values.any() else "(unknown)"

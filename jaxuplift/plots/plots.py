@@ -67,11 +67,11 @@ def plot_calibration(evaluation: Any, ax: "Axes | None" = None) -> "Axes":
     >>> ju.plot_calibration(ju.evaluate(key, SCENARIOS["linear"].uplift, data)).get_xlabel()
     'predicted uplift'
     """
-    found = {name: one.calibration for name, one in by_name(evaluation).items()}
+    calibrations = {name: one.calibration for name, one in by_name(evaluation).items()}
     ax = labelled_axes(ax, "predicted uplift", "measured uplift")
-    predicted = np.concatenate([one.predicted for one in found.values()])
+    predicted = np.concatenate([one.predicted for one in calibrations.values()])
     ax.plot(*2 * [[predicted.min(), predicted.max()]], **GUIDE)
-    drawn = [draw_points(ax, one.predicted, one[1:], name) for name, one in found.items()]
+    drawn = [draw_points(ax, one.predicted, one[1:], name) for name, one in calibrations.items()]
     if len(drawn) > 1:
         add_legend(ax, drawn)
     return ax
@@ -90,11 +90,15 @@ def plot_feature(
     """
     host_only("plot_feature", model, x)
     check_model(model)
-    encoding, rows = model.encoding, np.asarray(encoded_rows(model, x))
-    varied, levels = encoding.columns_of(feature), encoding.levels()
-    name, ticks = feature if isinstance(feature, str) else encoding.names[varied[0]], None
+    encoding = model.encoding
+    rows = np.asarray(encoded_rows(model, x))
+    varied = encoding.columns_of(feature)
+    levels = encoding.levels()
+    name = feature if isinstance(feature, str) else encoding.names[varied[0]]
+    ticks = None
     if varied[0] in levels and encoding.sources()[varied[0]] == name:
-        settings, ticks = np.eye(len(varied)), [levels[i] or "(empty)" for i in varied]
+        settings = np.eye(len(varied))
+        ticks = [levels[i] or "(empty)" for i in varied]
     else:
         varied, values = varied[:1], np.unique(rows[:, varied[0]])
         if len(values) <= 2:
@@ -152,7 +156,8 @@ def plot_gap(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
     >>> ju.plot_gap(ju.diagnose(key, data)).get_xlabel()
     'policy gap'
     """
-    ax, gap = labelled_axes(ax, "policy gap", "outcome rows"), as_columns(diagnosis.gap)
+    ax = labelled_axes(ax, "policy gap", "outcome rows")
+    gap = as_columns(diagnosis.gap)
     bins = (np.linspace(-1, 1, 81) * max(np.abs(gap).max(), 1)).tolist()
     names = diagnosis.populations.treatments if diagnosis.populations else ("",)
     drawn: list[Any] = []
@@ -176,25 +181,29 @@ def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
     >>> ju.plot_populations(ju.diagnose(key, data)).get_ylabel()
     'mean residual outcome'
     """
-    found = diagnosis.populations
-    if found is None:
+    populations = diagnosis.populations
+    if populations is None:
         raise ValueError("plot_populations takes the result of diagnose.")
-    ax, drawn = labelled_axes(ax, "mean lever", "mean residual outcome"), []
-    left = found.outcome - found.lever @ found.slope
-    few = len(found.labels) <= _MOST_POINTS
-    for name, lever, slope in zip(found.treatments, found.lever.T, found.slope, strict=True):
+    ax = labelled_axes(ax, "mean lever", "mean residual outcome")
+    drawn = []
+    left = populations.outcome - populations.lever @ populations.slope
+    few = len(populations.labels) <= _MOST_POINTS
+    for name, lever, slope in zip(
+        populations.treatments, populations.lever.T, populations.slope, strict=True
+    ):
         outcome = left + slope * lever
-        points = lever, outcome, found.std_error
+        points = lever, outcome, populations.std_error
         along, heights, errors = points if few else _binned(*points, diagnosis.population_spread)
         bars = ax.errorbar(along, heights, 2 * errors, fmt="o", markersize=4, elinewidth=0.7)
-        ends, color = np.array([along.min(), along.max()]), bars.lines[0].get_color()
+        ends = np.array([along.min(), along.max()])
+        color = bars.lines[0].get_color()
         drawn += ax.plot(ends, slope * ends, color=color, label=f"{name}: slope {number(slope, 3)}")
         for label in diagnosis.standouts[: _NAMED_POPULATIONS * few]:
-            k = found.labels.index(label)
+            k = populations.labels.index(label)
             point = lever[k], outcome[k]
             ax.annotate(str(label), point, (4, 2), textcoords="offset points", **PLAIN_TEXT)
     if not few:
-        ax.set_title(f"{len(found.labels):,} populations in {_BINS} bins")
+        ax.set_title(f"{len(populations.labels):,} populations in {_BINS} bins")
     add_legend(ax, drawn)
     return ax
 
@@ -218,13 +227,15 @@ def plot_sensitivity(bounds: Any, ax: "Axes | None" = None) -> "Axes":
     >>> ju.plot_sensitivity(ju.sensitivity(key, data, direct=0.1)).get_ylabel()
     'average uplift'
     """
-    found: Mapping[Any, Sensitivity] = by_name(bounds, "average")
+    by_treatment: Mapping[Any, Sensitivity] = by_name(bounds, "average")
     ax = labelled_axes(
         ax, "largest difference between the populations' own effects", "average uplift"
     )
-    direct = np.linspace(0, 1.3 * max(max(b.direct, b.breakdown) for b in found.values()) or 1, 50)
+    direct = np.linspace(
+        0, 1.3 * max(max(b.direct, b.breakdown) for b in by_treatment.values()) or 1, 50
+    )
     drawn = []
-    for name, one in found.items():
+    for name, one in by_treatment.items():
         value, _, lower, upper = one.average[:4]
         ends = value + 0 * direct, lower - one.reach * direct, upper + one.reach * direct
         drawn.append(draw_line(ax, direct, ends, name))
@@ -249,12 +260,11 @@ def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
     if not isinstance(lift, Lift) or (series := lift.series) is None:
         raise ValueError("plot_lift takes one treatment's lift, from data that have period=.")
     ax = ax or pyplot().subplots(figsize=(6.4, 4.8), layout="constrained")[1]
-    figure, place = ax.figure, ax.get_subplotspec()
+    figure = ax.figure
+    place = ax.get_subplotspec()
     assert place is not None
-    halves, is_text = (
-        place.subgridspec(2, 1, height_ratios=(3, 2)),
-        isinstance(series.period[0], str),
-    )
+    halves = place.subgridspec(2, 1, height_ratios=(3, 2))
+    is_text = isinstance(series.period[0], str)
     ax.set_subplotspec(halves[0])
     below = figure.add_subplot(halves[1], sharex=ax)
     along: Any = np.arange(len(series.period)) if is_text else np.array(series.period)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding, column_names
 from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import TABLES, SeparateLabels
@@ -21,8 +22,8 @@ def separate_labels(
     outcomes: Sequence[Any] | None = None,
     treatments: Sequence[Any] | Rates | None = None,
     *,
-    treated: Any = None,
-    untreated: Any = None,
+    treated: Label | None = None,
+    untreated: Label | None = None,
     dose: bool = False,
     clusters: Sequence[Any] | None = None,
     strata: Sequence[Any] | None = None,
@@ -67,7 +68,8 @@ def separate_labels(
         name: _raw_table(name, table, None if clusters is None else clusters[i])
         for i, (name, table) in enumerate(given.items())
     }
-    if whole := encoding is None:
+    whole = encoding is None
+    if encoding is None:
         encoding = rates.encoding if rates else _new_encoding(next(iter(raw.values())).x.values)
     check_encoding(encoding)
     if encoding.control_names or encoding.shared_names is not None:
@@ -88,23 +90,26 @@ def _with_strata(
     raw: dict[str, RawTable], strata: Sequence[Any], encoding: Encoding
 ) -> tuple[dict[str, RawTable], Encoding]:
     """Named columns are matched by name, and others by position."""
-    found = {}
+    strata_of = {}
     for (name, table), values in zip(raw.items(), strata, strict=True):
         called = f"{name} strata"
         checks.same_rows({table.population.name: table.population.values, called: values})
         columns = _named_columns(Given(values, called), "s")
-        own = [stratum.name for stratum in encoding.strata]
-        if len(own) == len(columns) and (len(own) == 1 or not column_names(values)):
-            columns = dict(zip(own, columns.values(), strict=True))
-        if own and set(own) != set(columns):
-            raise ValueError(f"{called} has the columns {list(columns)}, but {own} are needed.")
-        encoding = encoding if own else with_strata(encoding, [*columns])
-        found[name] = table._replace(strata=tuple(columns[s.name] for s in encoding.strata))
-    return found, encoding
+        known_names = [stratum.name for stratum in encoding.strata]
+        if len(known_names) == len(columns) and (len(known_names) == 1 or not column_names(values)):
+            columns = dict(zip(known_names, columns.values(), strict=True))
+        if known_names and set(known_names) != set(columns):
+            raise ValueError(
+                f"{called} has the columns {list(columns)}, but {known_names} are needed."
+            )
+        encoding = encoding if known_names else with_strata(encoding, [*columns])
+        strata_of[name] = table._replace(strata=tuple(columns[s.name] for s in encoding.strata))
+    return strata_of, encoding
 
 
-def _new_encoding(x: Any) -> Encoding:
-    names, columns = column_names(x), (*np.shape(x), 1)[1]
+def _new_encoding(x: RowsLike) -> Encoding:
+    names = column_names(x)
+    columns = (*np.shape(x), 1)[1]
     checks.refuse_past(checks.MAX_COLUMNS, columns, "columns in x")
     return Encoding(names or tuple(f"x{i}" for i in range(columns)), (), named=bool(names))
 
@@ -137,7 +142,8 @@ def _named_columns(given: Given, letter: str) -> dict[Label, Given]:
     values, called = given
     if np.ndim(values) != 2 or np.shape(values)[1] == 1:
         return {letter: given}
-    if names := column_names(values):
+    names = column_names(values)
+    if names:
         return {name: Given(values[name], f"{called}[{name!r}]") for name in names}
     columns = checks.as_array(values, called).T
     return {f"{letter}{j}": Given(column, f"{called}[:, {j}]") for j, column in enumerate(columns)}

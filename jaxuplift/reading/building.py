@@ -34,7 +34,7 @@ class RawTable(NamedTuple):
     strata: tuple[Given, ...] = ()  # in the order of the encoding
 
 
-def check_encoding(encoding: Any) -> None:
+def check_encoding(encoding: Encoding) -> None:
     if not isinstance(encoding, Encoding):
         raise ValueError("encoding must be the .encoding of earlier data or of a model.")
 
@@ -84,7 +84,8 @@ def build(
             label = label[:, 0] if len(table.labels) == 1 else label
         else:
             label, encoding = treatments.encode(table.labels, encoding, first)
-        weight, cell = checks.weights(table.weight.values, len(x), table.weight.name), None
+        weight = checks.weights(table.weight.values, len(x), table.weight.name)
+        cell = None
         if is_traced(population):  # nothing can be raised, so a third label makes the result NaN
             weight = jnp.where(population < 0, jnp.nan, weight)
             population = jnp.maximum(population, 0)
@@ -95,7 +96,8 @@ def build(
                 dropped = float(
                     np.average(population < 0, weights=None if is_traced(weight) else weight)
                 )
-            weight, population = weight * (population >= 0), np.maximum(population, 0)
+            weight = weight * (population >= 0)
+            population = np.maximum(population, 0)
         population = checks.on_device(population, np.int32)
         cluster, cell = (
             None if codes is None else checks.on_device(codes, np.int32)
@@ -106,9 +108,9 @@ def build(
         )
 
     nested = bool(given) and are_nested(populations[: len(codes)], codes)
-    found = tables.get("outcomes"), tables.get("treatments")
+    both = tables.get("outcomes"), tables.get("treatments")
     data = SeparateLabels(
-        *found,
+        *both,
         encoding,
         _design_of(encoding),
         _side_of(rates, counted),

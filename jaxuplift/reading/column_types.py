@@ -24,9 +24,11 @@ _DATE_FORMS = (
 )
 _DATE = re.compile(rf"({'|'.join(_DATE_FORMS)})([ t,].*)?", re.IGNORECASE)
 # Text is really something else if at least so many of its levels, and this part of them, look so.
-_ALIKE_LEVELS, _ALIKE = 5, 0.8
+_ALIKE_LEVELS = 5
+_ALIKE = 0.8
 # A level is missed in a table if it holds this part of the other, and would have had so many rows.
-_FAIR_SHARE, _MISSED_ROWS = 0.02, 10
+_FAIR_SHARE = 0.02
+_MISSED_ROWS = 10
 # Beyond an offset of so many standard deviations, float32 keeps too few digits of the variation.
 _SWAMPING_OFFSET = 1e3
 _FEWEST_KEYS = 20  # values: in a shorter column, anything may fail to repeat
@@ -50,7 +52,7 @@ def learn(
         if not cells:  # matching rows to cells says more
             _warn_of_missed_levels(column, texts)
         counts = [texts[table].level_rows() for table in _of_people(tables, cells)]
-        rows = np.array([[own[fold(level)] for level in column.levels] for own in counts])
+        rows = np.array([[count[fold(level)] for level in column.levels] for count in counts])
         rare = np.flatnonzero(is_rare(rows).any(axis=0)) if counts else np.zeros(0, int)
         return dataclasses.replace(column, rare=tuple(rare.tolist()))
     if len(kinds) > 1:
@@ -75,7 +77,8 @@ def learn(
     )
     fill = 0.0 if is_nearly_empty and len(present) < MIN_GROUP else _middle(present)
     origin = fill if abs(fill) > _SWAMPING_OFFSET * present.std() > 0 else 0.0
-    kind, flagged = next(iter(kinds), "number"), bool(np.isnan(values).any())
+    kind = next(iter(kinds), "number")
+    flagged = bool(np.isnan(values).any())
     return Column(name, kind, (), fill, origin, flagged, (0,) * is_nearly_empty)
 
 
@@ -154,7 +157,8 @@ def _warn_of_missed_levels(column: Column, tables: Mapping[str, Contents]) -> No
     for (here, ours), (there, theirs) in zip(shares.items(), reversed(shares.items()), strict=True):
         least = max(_FAIR_SHARE, _MISSED_ROWS / len(tables[there].values))
         missed = [v for v in column.levels if fold(v) not in theirs]
-        if missed := [v for v in missed if ours.get(fold(v), 0) >= least]:
+        missed = [v for v in missed if ours.get(fold(v), 0) >= least]
+        if missed:
             warn(
                 f"In column {column.name!r}, the level(s) {checks.show(missed)} hold "
                 f"{sum(ours[fold(v)] for v in missed):.0%} of the {here} and none of the {there}, "

@@ -11,6 +11,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label, fold, unused
 from jaxuplift.data.rarity import is_rare
@@ -119,7 +120,8 @@ def encode_contents(
     quiet: bool = False,
 ) -> np.ndarray:
     """One matrix, which is the only large thing that is allocated."""
-    shape, dtype = (rows, len(encoded_names(columns))), jnp.result_type(float)
+    shape = (rows, len(encoded_names(columns)))
+    dtype = jnp.result_type(float)
     if shape[0] * shape[1] > MAX_NUMBERS:
         widest = max(columns, key=lambda column: len(column.levels))
         raise ValueError(
@@ -129,10 +131,11 @@ def encode_contents(
         )
     memory = np.zeros(shape[0] * shape[1] + _ALIGNMENT, dtype)
     first = -memory.ctypes.data % _ALIGNMENT // dtype.itemsize
-    matrix, start = memory[first : first + shape[0] * shape[1]].reshape(shape), 0
-    for column, own in zip(columns, contents, strict=True):
+    matrix = memory[first : first + shape[0] * shape[1]].reshape(shape)
+    start = 0
+    for column, content in zip(columns, contents, strict=True):
         end = start + len(column.names())
-        column.encode(own, table, matrix[:, start:end], quiet)
+        column.encode(content, table, matrix[:, start:end], quiet)
         start = end
     return matrix
 
@@ -151,8 +154,9 @@ class FrameEncoding(Encoding):
     def by_name(self) -> bool:
         return True
 
-    def matrix(self, x: Any, name: str) -> Any:
-        if (frame := as_frame(x)) is None:
+    def matrix(self, x: RowsLike, name: str) -> Any:
+        frame = as_frame(x)
+        if frame is None:
             return self._encoded_already(super().matrix(x, name), name)
         return encode(self.columns, frame, name)
 
@@ -182,7 +186,7 @@ class FrameEncoding(Encoding):
         if not any(column.rare for column in self.columns + self.controls):
             return plain
         parts = self.columns, self.controls, self.shared(self.columns + self.controls)
-        return plain.with_columns(*([column.anonymous() for column in own] for own in parts))
+        return plain.with_columns(*([column.anonymous() for column in group] for group in parts))
 
     def sources(self) -> tuple[str, ...]:
         return tuple(c.name for c in self.columns + self.controls for _ in c.names())
@@ -213,7 +217,8 @@ class FrameEncoding(Encoding):
         self, columns: Sequence[Column], controls: Sequence[Column], shared: Sequence[Column]
     ) -> "FrameEncoding":
         """The encoding of these features and controls, of which the treatment side has `shared`."""
-        names, control_names = encoded_names(columns), encoded_names(controls)
+        names = encoded_names(columns)
+        control_names = encoded_names(controls)
         checks.refuse_past(
             checks.MAX_COLUMNS, len(names + control_names), "columns, counting one per level,"
         )

@@ -28,9 +28,12 @@ def refuse_total_region(data: SeparateLabels) -> None:
     if data.outcomes is not None and not totals:
         sums = on_the_grid(data, np.asarray(data.outcomes.weight) * np.asarray(data.outcomes.label))
         largest = np.abs(sums).sum(axis=1).argmax()
-        own, others = sums[largest], sums.sum(axis=0) - sums[largest]
-        is_sum = np.allclose(others[own != 0], own[own != 0], _ROUNDED, 0)
-        totals = [regions[largest]] * bool(is_sum and np.count_nonzero(own) >= FEWEST_EARLIER)
+        of_largest = sums[largest]
+        others = sums.sum(axis=0) - sums[largest]
+        is_sum = np.allclose(others[of_largest != 0], of_largest[of_largest != 0], _ROUNDED, 0)
+        totals = [regions[largest]] * bool(
+            is_sum and np.count_nonzero(of_largest) >= FEWEST_EARLIER
+        )
     if totals:
         raise ValueError(
             f"The rows of {checks.show(totals)} are totals of the other regions, and would count "
@@ -40,11 +43,13 @@ def refuse_total_region(data: SeparateLabels) -> None:
 
 def refuse_repeated_totals(data: SeparateLabels) -> None:
     """Several rows in a cell are customers, unless they are copies or fill whole periods twice."""
-    rows, table = rows_by_cell(data), data.outcome_table()
+    rows = rows_by_cell(data)
+    table = data.outcome_table()
     if rows.max() < 2 or np.median(rows[rows > 0]) > _MOST_COPIES:
         return
     counted = np.asarray(table.weight) > 0
-    cell, y = cells_of_rows(data, "outcomes")[counted], np.asarray(table.label)[counted]
+    cell = cells_of_rows(data, "outcomes")[counted]
+    y = np.asarray(table.label)[counted]
     one_value = put(y, cell, rows.size)
     shares = np.unique(one_value[rows.ravel() > 0], return_counts=True)[1] / np.sum(rows > 0)
     by_chance = (shares @ shares) ** np.sum(rows[rows > 1] - 1)
@@ -67,11 +72,13 @@ def refuse_other_outcomes(data: SeparateLabels, unlisted: Collection[str]) -> No
     `unlisted` are the features that the user has not named.
     """
     name, table = next(iter(data.tables().items()))
-    marks, encoding = data.table_of(name).tested, data.encoding
+    marks = data.table_of(name).tested
+    encoding = data.encoding
     counted = (np.asarray(table.weight) > 0) & ~np.asarray(marks, bool)
     if not unlisted or not counted.any():
         return
-    cell, x = cells_of_rows(data, name)[counted], np.asarray(table.x)[counted]
+    cell = cells_of_rows(data, name)[counted]
+    x = np.asarray(table.x)[counted]
     region, period = np.divmod(cell, len(encoding.strata[0].levels))
 
     def varies_within(group: np.ndarray) -> np.ndarray:
@@ -80,7 +87,8 @@ def refuse_other_outcomes(data: SeparateLabels, unlisted: Collection[str]) -> No
 
     of_cells = ~varies_within(cell) & varies_within(region) & varies_within(period)
     sources = encoding.sources()
-    if names := [sources[i] for i in np.flatnonzero(of_cells) if sources[i] in unlisted]:
+    names = [sources[i] for i in np.flatnonzero(of_cells) if sources[i] in unlisted]
+    if names:
         raise ValueError(
             f"The column(s) {checks.show(dict.fromkeys(names))} have a value for each region and "
             "period, and would be adjusted for. If the test can change them, as it does orders or "

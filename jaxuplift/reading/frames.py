@@ -140,7 +140,8 @@ def from_frames(
             "Call from_frames once for each outcome."
         )
     require_single_names(weight=weight, cluster=cluster, period=period, tested=tested)
-    parts, known = listed(population), rates.encoding if rates and encoding is None else encoding
+    parts = listed(population)
+    known = rates.encoding if rates and encoding is None else encoding
     if not (frames or report) or not parts or not all(labels[name] for name in frames):
         raise ValueError("Give each table with the name of its label's column, and population=.")
     if period is not None and period in parts:
@@ -182,7 +183,8 @@ def from_frames(
     if report:
         refuse_used_bands(report, [*placing, *(shared or [])])
     if isinstance(encoding, FrameEncoding):
-        check_roles(layout := encoding, roles)
+        layout = encoding
+        check_roles(layout, roles)
     elif encoding is not None:
         raise ValueError("encoding must be the .encoding of data or a model made from frames.")
     elif rates:
@@ -235,7 +237,8 @@ def _not_loaded(
     bands = other.keys.columns if isinstance(other, Cells) else None
     if isinstance(other, Rates) and isinstance(other.model, CellRates):
         bands = [*other.encoding.sources()]
-    tables, features = planned(frames, request, known, bands), request.roles.features
+    tables = planned(frames, request, known, bands)
+    features = request.roles.features
     # A query's author has chosen its columns, so one that shares none asks for a plain average.
     if known is None and not any(plan.features for _, plan in tables.values()):
         features = features or []
@@ -284,7 +287,8 @@ def _without_unknown_levels(
 ) -> SeparateLabels:
     """Mark the outcome rows whose level the rates have never met as having no treatment data."""
     assert data.rates is not None
-    unknown, rows = np.zeros(len(frame), bool), float(np.sum(data.rates.first_stage.rows))
+    unknown = np.zeros(len(frame), bool)
+    rows = float(np.sum(data.rates.first_stage.rows))
     for column in encoding.shared(encoding.columns + encoding.controls):
         if column.kind != "category":
             continue
@@ -297,13 +301,14 @@ def _without_unknown_levels(
             if fold(text) not in listed_levels
             and (not column.flagged or shares[fold(text)] * rows >= _NOT_RARE)
         ]
-        own = np.isin(contents.texts, lacking)[contents.values]
+        is_lacking = np.isin(contents.texts, lacking)[contents.values]
         if lacking:
             warn(
                 f"The rates lack the level(s) {checks.show(lacking)} of column {column.name!r}, so "
-                f"{own.mean():.1%} of the outcome rows leave the target. Spell them as the rates "
-                f"do, which have {checks.show(column.levels)}, or ask for rates that cover them."
+                f"{is_lacking.mean():.1%} of the outcome rows leave the target. Spell them as the "
+                f"rates do, which have {checks.show(column.levels)}, or ask for rates that cover "
+                "them."
             )
-        unknown |= own
+        unknown |= is_lacking
     cell = checks.on_device(-unknown.astype(int), np.int32)
     return data.with_fields("outcomes", cell=cell) if unknown.any() else data

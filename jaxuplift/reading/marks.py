@@ -26,18 +26,18 @@ def rows_on_the_grid(
         name = f"Column {column!r} of the {table}"
         return distinct(read_labels(frames[table], column, name), name)
 
-    regions, periods = [*encoding.populations], encoding.strata[0]
+    regions = [*encoding.populations]
+    periods = encoding.strata[0]
     of_rows = {table: labels_in(table, encoding.region) for table in frames}
     for labels, _ in of_rows.values():
         regions += unique(beyond(labels, regions))
     grids = {}
     for table, (labels, codes) in of_rows.items():
         times, steps = labels_in(table, periods.name)
-        region, period = positions(labels, regions)[codes], positions(times, periods.levels)[steps]
-        rows, example = (
-            np.flatnonzero(period >= 0),
-            np.full((len(regions), len(periods.levels)), -1),
-        )
+        region = positions(labels, regions)[codes]
+        period = positions(times, periods.levels)[steps]
+        rows = np.flatnonzero(period >= 0)
+        example = np.full((len(regions), len(periods.levels)), -1)
         example[region[rows], period[rows]] = rows
         grids[table] = RowsOnTheGrid(example, np.sum(example >= 0) == len(rows))
     return grids
@@ -56,16 +56,17 @@ def read_marks(frame: nw.DataFrame, column: Any, table: str) -> np.ndarray | Non
 def check_marks_agree(frames: Mapping[str, nw.DataFrame], rates: Any, encoding: Encoding) -> None:
     """Where both sides mark a cell, they must mark it alike. `rates` are any that have marks."""
     marks = {table: read_marks(frame, encoding.tested, table) for table, frame in frames.items()}
-    marked = {table: own for table, own in marks.items() if own is not None}
+    marked = {table: side for table, side in marks.items() if side is not None}
     if len(marked) + (rates is not None) < 2:
         return
     grids = rows_on_the_grid({table: frames[table] for table in marked}, encoding)
     # 1 for yes, -1 for no, and 0 where a side has no row
-    sides = [(own.example >= 0) * (2 * marked[t][own.example] - 1) for t, own in grids.items()]
+    sides = [(side.example >= 0) * (2 * marked[t][side.example] - 1) for t, side in grids.items()]
     if rates is not None:
         sides.append(np.zeros_like(sides[0]))
         sides[1][tuple(np.asarray(rates.units.keys).T)] = 2 * np.asarray(rates.units.tested) - 1
-    if (differ := sides[0] * sides[1] < 0).any():
+    differ = sides[0] * sides[1] < 0
+    if differ.any():
         raise ValueError(
             f"The two tables disagree on column {encoding.tested!r} (tested=) in {differ.sum():,} "
             "cell(s), the first in the period "

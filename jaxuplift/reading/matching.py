@@ -19,7 +19,8 @@ from jaxuplift.stages.rates.saved import CellRates
 # Bands are cut differently if this part of the rows has a value that the report lacks, while the
 # report has one that no row has. Numbers that fall between the report's need no second sign, but a
 # larger part, since a whole band may have been suppressed.
-_UNMATCHED, _BETWEEN = 0.05, 0.3
+_UNMATCHED = 0.05
+_BETWEEN = 0.3
 
 
 def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> SeparateLabels:
@@ -35,7 +36,8 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
     cell_x, theirs = map(np.asarray, cells)
     from_rates = not data.has_cells
     host_only("Matching rows to cells", data)
-    rows, shared = inputs(data, "outcomes"), data.encoding.shared_columns()
+    rows = inputs(data, "outcomes")
+    shared = data.encoding.shared_columns()
     listed = np.asarray(data.table_of("outcomes").cell) >= 0
     x = np.asarray(rows.x)[:, shared]
     if listed.any():
@@ -60,8 +62,8 @@ def matched(data: SeparateLabels, outcomes: RawTable | None, whole: bool) -> Sep
     if whole:
         people = np.ones(len(cell_x)) if from_rates else np.asarray(data.both()[1].weight, float)
         _warn_of_unused_cells(data.encoding, pick((x, ours), listed), (cell_x, theirs), people)
-    found = checks.on_device(cell, np.int32)
-    return data.with_fields("outcomes", cell=found)
+    on_device = checks.on_device(cell, np.int32)
+    return data.with_fields("outcomes", cell=on_device)
 
 
 def unlisted_remedy(
@@ -91,16 +93,19 @@ def _warn_of_unused_cells(
     names = np.array(encoding.names + encoding.control_names, object)[encoding.shared_columns()]
     kinds = {"population": encoding.populations}
     kinds |= {f"{s.name!r} level": s.levels for s in encoding.effective_strata()}
-    unused, causes = np.zeros(len(cell_x), bool), []
+    unused = np.zeros(len(cell_x), bool)
+    causes = []
     for (noun, labels), ours, theirs in zip(kinds.items(), codes.T, cell_codes.T, strict=True):
-        if (new := ~np.isin(theirs, ours) & ~unused).any():
+        new = ~np.isin(theirs, ours) & ~unused
+        if new.any():
             listed = checks.show((labels[k] for k in np.unique(theirs[new])), 20)
             causes.append(f"the {noun}(s) {listed}")
             unused |= new
-    for source, own in _columns(encoding).items():
-        ours, theirs = row_keys(x[:, own], cell_x[:, own])
-        if (new := ~np.isin(theirs, ours) & ~unused).any():
-            flags = names[own & cell_x[new].any(axis=0) & (names != source)]
+    for source, columns in _columns(encoding).items():
+        ours, theirs = row_keys(x[:, columns], cell_x[:, columns])
+        new = ~np.isin(theirs, ours) & ~unused
+        if new.any():
+            flags = names[columns & cell_x[new].any(axis=0) & (names != source)]
             causes.append(checks.show(flags) if len(flags) else f"some values of {source!r}")
             unused |= new
     if unused.any():
@@ -145,8 +150,10 @@ def _check_rates_agree(ours: Encoding, theirs: Encoding) -> None:
 def check_bands(encoding: Encoding, rows: np.ndarray, cells: np.ndarray) -> None:
     """Refuse columns that are cut differently. Both matrices have the treatment side's columns."""
     shared = np.array(encoding.shared_columns(), int)
-    for source, own in _columns(encoding).items():
-        _check_band(source, encoding.argument_of(shared[own][0]), rows[:, own], cells[:, own])
+    for source, columns in _columns(encoding).items():
+        _check_band(
+            source, encoding.argument_of(shared[columns][0]), rows[:, columns], cells[:, columns]
+        )
 
 
 def _check_band(name: str, argument: str, rows: np.ndarray, cells: np.ndarray) -> None:

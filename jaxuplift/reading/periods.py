@@ -21,13 +21,14 @@ _DATE = re.compile(r"(\d{4})[-/](\d\d?)[-/](\d\d?)([T ]\d.*)?")
 _LAST_WEEKS = 52, 53
 
 
-def called(period: Any, table: str) -> str:
+def called(period: Label, table: str) -> str:
     return f"Column {period!r} of the {table} (the period)"
 
 
-def _as_written(label: Any) -> datetime.datetime | None:
+def _as_written(label: Label) -> datetime.datetime | None:
     """The moment that a label names with its year first, in its own time zone if it has one."""
-    if not (parts := _DATE.fullmatch(str(label).strip())):
+    parts = _DATE.fullmatch(str(label).strip())
+    if not parts:
         return None
     year, month, day, time = parts.groups("")
     try:
@@ -43,13 +44,15 @@ def with_local_days(
 
     Other moments are compared as instants.
     """
-    labels, moments = {}, {}
+    labels = {}
+    moments = {}
     for table, frame in frames.items():
         labels[table] = frame.get_column(period).drop_nulls().unique().to_list()
         checks.refuse_past(checks.MAX_PERIODS, len(labels[table]), "periods")
         moments[table] = [m for label in labels[table] if (m := _as_written(label))]
     of_known = [moment for label in known if (moment := _as_written(label))]
-    everything, spellings = sum(moments.values(), of_known), sum(labels.values(), [*known])
+    everything = sum(moments.values(), of_known)
+    spellings = sum(labels.values(), [*known])
     if len(everything) < len(spellings) or all("/" in str(label) for label in spellings):
         return dict(frames)
     if any(moment.time() != datetime.time() for moment in everything):
@@ -69,9 +72,9 @@ def with_local_days(
     }
 
 
-def _check_zones(moments: Mapping[str, list[datetime.datetime]], period: Any) -> None:
+def _check_zones(moments: Mapping[str, list[datetime.datetime]], period: Label) -> None:
     """A time with no zone is read as UTC, which must not hide that it is the other's local time."""
-    everything = [moment for own in moments.values() for moment in own]
+    everything = [moment for of_table in moments.values() for moment in of_table]
     local = {moment.replace(tzinfo=None) for moment in everything if moment.utcoffset()}
     if local & {moment for moment in everything if moment.tzinfo is None}:
         raise ValueError(
@@ -91,12 +94,14 @@ def timeline(
 
     An encoding's `known` periods are in order already. Those `of_rates` are the treatment side.
     """
-    sides, declared = [], known
+    sides = []
+    declared = known
     for table, frame in frames.items():
         once = frame.get_column(period).drop_nulls().unique().to_frame()
         name = called(period, table)
         sides.append(unique(distinct(read_labels(once, period, name), name)[0]))
-        if totals := [label for label in sides[-1] if label_key(label) in TOTALS]:
+        totals = [label for label in sides[-1] if label_key(label) in TOTALS]
+        if totals:
             raise ValueError(f"{name} has rows of totals, {checks.show(totals)}. Remove them.")
         declared = _declared_order(frame.get_column(period)) or declared
     if not declared:
@@ -133,10 +138,12 @@ def _check_new_year(frame: nw.DataFrame, region: Any, period: Any, name: str) ->
     if not weeks.dtype.is_integer() or weeks.max() not in _LAST_WEEKS:
         return
     regions = frame.get_column(region)
-    own = weeks.filter(regions == regions[0]).unique(maintain_order=True).to_numpy()
-    jumps = np.diff(own.astype(int))[np.diff(own) != 1]
-    if len(own) >= weeks.max() and len(jumps) == 1 and jumps[0] < 0:
-        raise unclear_order(own.tolist(), name, "weeks that start again at 1, as in a new year")
+    of_one_region = weeks.filter(regions == regions[0]).unique(maintain_order=True).to_numpy()
+    jumps = np.diff(of_one_region.astype(int))[np.diff(of_one_region) != 1]
+    if len(of_one_region) >= weeks.max() and len(jumps) == 1 and jumps[0] < 0:
+        raise unclear_order(
+            of_one_region.tolist(), name, "weeks that start again at 1, as in a new year"
+        )
 
 
 def _check_cut_alike(
@@ -144,12 +151,15 @@ def _check_cut_alike(
 ) -> None:
     """Days in the outcomes and weeks in a report must not pass for days with no delivery."""
     places = [np.sort(positions(labels, in_time)) for labels in (ours, theirs)]
-    start, end = max(own[0] for own in places), min(own[-1] for own in places)
-    shared = [own[(own >= start) & (own <= end)] for own in places]
+    start = max(of_table[0] for of_table in places)
+    end = min(of_table[-1] for of_table in places)
+    shared = [of_table[(of_table >= start) & (of_table <= end)] for of_table in places]
     if len(shared[0]) == len(shared[1]) == len(np.union1d(*shared)):
         return
     # Text with several numbers counts anew in each year, so those steps are negative.
-    steps = [np.median(np.abs(np.diff(times[own]))) for own in places if len(own) > 1]
+    steps = [
+        np.median(np.abs(np.diff(times[of_table]))) for of_table in places if len(of_table) > 1
+    ]
     in_common = len(np.intersect1d(*shared)) / min(map(len, shared))
     if max(steps) >= _OTHER_STEP * min(steps) or in_common <= 0.5:
         raise _cut_differently(ours, theirs)

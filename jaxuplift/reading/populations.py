@@ -122,19 +122,19 @@ def _traced_codes(arrays: list[Any], known: tuple[Label, ...]) -> list[Any]:
         raise ValueError(f"Traced populations must be numbers, unlike {checks.show(known)}.")
     everyone = jnp.concatenate(arrays)
     labels = jnp.asarray(known or (everyone.min(), everyone.max()))
-    found = [
+    matches = [
         jnp.minimum(jnp.searchsorted(labels, a), len(labels) - 1).astype(jnp.int32) for a in arrays
     ]
-    return [jnp.where(labels[i] == a, i, -1) for i, a in zip(found, arrays, strict=True)]
+    return [jnp.where(labels[i] == a, i, -1) for i, a in zip(matches, arrays, strict=True)]
 
 
 def cluster_codes(columns: Sequence[Given]) -> tuple[int, list[np.ndarray]]:
     """How many clusters the tables hold between them, and each table's rows as positions."""
-    found = [distinct(checks.flat(*column), column.name) for column in columns]
+    coded = [distinct(checks.flat(*column), column.name) for column in columns]
     position: dict[str, int] = {}
     codes = [
         np.array([position.setdefault(label_key(v), len(position)) for v in labels], np.int32)[rows]
-        for labels, rows in found
+        for labels, rows in coded
     ]
     if len(position) < 2:
         raise ValueError("clusters must hold at least two different labels.")
@@ -145,7 +145,8 @@ def are_nested(populations: Sequence[Any], clusters: Sequence[np.ndarray]) -> bo
     """Whether each population, or each level of any other codes, lies within one cluster."""
     if is_traced(populations):
         return False
-    population, cluster = np.concatenate(populations), np.concatenate(clusters)
+    population = np.concatenate(populations)
+    cluster = np.concatenate(clusters)
     population, cluster = population[population >= 0], cluster[population >= 0]
     home = np.zeros(population.max() + 1, cluster.dtype)
     home[population] = cluster
@@ -164,7 +165,9 @@ def with_joint_labels(frame: nw.DataFrame, columns: Sequence[Any]) -> nw.DataFra
     rows = zip(*(frame.get_column(column).to_list() for column in columns), strict=True)
     codes = [seen.setdefault(row, len(seen)) for row in rows]
     parts = ([_joint_part(value) for value in row] for row in seen)
-    labels = np.array([JOINT.join(own) if all(own) else None for own in parts], object)[codes]
+    labels = np.array([JOINT.join(pieces) if all(pieces) else None for pieces in parts], object)[
+        codes
+    ]
     joint = nw.new_series(joint_name(columns), labels.tolist(), backend=frame.implementation)
     return frame.with_columns(joint)
 
@@ -172,7 +175,8 @@ def with_joint_labels(frame: nw.DataFrame, columns: Sequence[Any]) -> nw.DataFra
 def _joint_part(value: Any) -> str:
     """Spelled as every type of it would be. Text keeps its case, which does not count later."""
     text = str(label_of(value))
-    if (moment := iso_moment(text)) is not None:
+    moment = iso_moment(text)
+    if moment is not None:
         return moment.isoformat().removesuffix("T00:00:00")
     key = label_key(text)
     return (text if key == fold(text) else key).replace("/", "//")

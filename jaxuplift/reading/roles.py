@@ -68,7 +68,8 @@ def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:
     names = [
         [c for c in f.columns if c not in reserved and not stray(f, c)] for f in frames.values()
     ]
-    first, last = names[0], set(names[-1])
+    first = names[0]
+    last = set(names[-1])
     unmatched = {name_key(name): name for name in last.difference(first)}
     for name in first:
         if name not in last and name_key(name) in unmatched:
@@ -80,12 +81,15 @@ def _shared(frames: dict[str, nw.DataFrame], reserved: set[Any]) -> list[str]:
 
 
 def _check(names: list[str], roles: Roles) -> None:
-    if leaking := [name for name in names + roles.controls if name in roles.reserved]:
+    leaking = [name for name in names + roles.controls if name in roles.reserved]
+    if leaking:
         role = "control" if leaking[0] in roles.controls else "feature"
         raise ValueError(f"{checks.show(leaking)} cannot be both a {role} and a label or weight.")
-    if twice := [name for name in names if name in roles.controls]:
+    twice = [name for name in names if name in roles.controls]
+    if twice:
         raise ValueError(f"{checks.show(twice)} cannot be both a feature and a control.")
-    if unnamed := [name for name in names + roles.controls if not isinstance(name, str)]:
+    unnamed = [name for name in names + roles.controls if not isinstance(name, str)]
+    if unnamed:
         raise ValueError(
             f"The names of features and controls must be text, unlike {checks.show(unnamed)}. "
             "In pandas, rename(columns=str) makes them so."
@@ -95,13 +99,15 @@ def _check(names: list[str], roles: Roles) -> None:
 
 def learn_encoding(frames: dict[str, nw.DataFrame], roles: Roles, cells: bool) -> FrameEncoding:
     """The encoding of frames that come with none. With `cells`, the treatments are a report."""
-    own = roles.extra + roles.controls
+    one_sided = roles.extra + roles.controls
     shared = roles.features
     if shared is None:
         shared = [
-            name for name in _shared(frames, {*roles.reserved, *roles.placing}) if name not in own
+            name
+            for name in _shared(frames, {*roles.reserved, *roles.placing})
+            if name not in one_sided
         ]
-        if not (shared or own or cells or len({*roles.placing}) > 1):
+        if not (shared or one_sided or cells or len({*roles.placing}) > 1):
             raise ValueError(
                 "There are no features: the tables share no column besides the labels. "
                 "For a plain average, pass features=[]."
@@ -109,13 +115,16 @@ def learn_encoding(frames: dict[str, nw.DataFrame], roles: Roles, cells: bool) -
     names = listed(shared + roles.extra)
     _check(names, roles)
     for i, (table, frame) in enumerate(frames.items()):
-        require_columns(shared + own * (i == 0), frame.columns, table)
+        require_columns(shared + one_sided * (i == 0), frame.columns, table)
 
     def column(name: str) -> Column:
-        found = {t: read(f.get_column(name)) for t, f in frames.items() if name in f.columns}
-        return learn(name, found, roles.argument_of(name), cells and "treatments" in found)
+        contents_of = {t: read(f.get_column(name)) for t, f in frames.items() if name in f.columns}
+        return learn(
+            name, contents_of, roles.argument_of(name), cells and "treatments" in contents_of
+        )
 
-    columns, controls = [*map(column, names)], [*map(column, roles.controls)]
+    columns = [*map(column, names)]
+    controls = [*map(column, roles.controls)]
     theirs = frames["treatments"].columns if "treatments" in frames else shared + roles.controls
     return FrameEncoding((), ()).with_columns(
         columns, controls, [c for c in columns + controls if c.name in theirs]

@@ -37,13 +37,15 @@ def as_frame(table: Any) -> nw.DataFrame | None:
 
 
 def required_frame(table: Any, name: str) -> nw.DataFrame:
-    if (frame := as_frame(table)) is None:
+    frame = as_frame(table)
+    if frame is None:
         checks.refuse_lazy(table)
         raise ValueError(
             f"The {name} must be a pandas, Polars or Arrow table in memory, "
             f"not {type(table).__name__}."
         )
-    if not len(frame := _without_blank_rows(frame)):
+    frame = _without_blank_rows(frame)
+    if not len(frame):
         raise ValueError(f"{name} is empty: it has 0 rows.")
     return frame
 
@@ -101,29 +103,32 @@ class Contents(NamedTuple):
         return Contents("date", _days([iso_moment(text) for text in self.texts])[self.values])
 
     def level_rows(self) -> collections.Counter[str]:
-        found: collections.Counter[str] = collections.Counter()
+        counts: collections.Counter[str] = collections.Counter()
         for text, rows in zip(self.texts, np.bincount(self.values).tolist(), strict=False):
-            found[fold(text)] += rows
-        return found
+            counts[fold(text)] += rows
+        return counts
 
     def level_shares(self) -> dict[str, float]:
         return {level: rows / len(self.values) for level, rows in self.level_rows().items()}
 
 
 def read(series: nw.Series) -> Contents:
-    dtype, empty = series.dtype, series.is_null().to_numpy()
+    dtype = series.dtype
+    empty = series.is_null().to_numpy()
     if empty.all():
         return Contents("empty", np.full(len(empty), np.nan))
-    present, kind = series.drop_nulls(), "number"
+    present = series.drop_nulls()
+    kind = "number"
     if dtype in (nw.Datetime, nw.Date):
         moments = present if dtype == nw.Datetime else present.cast(nw.Datetime("us"))
-        found, kind = moments.dt.timestamp("us").to_numpy() / _DAY, "date"
+        days = moments.dt.timestamp("us").to_numpy() / _DAY
+        kind = "date"
     elif dtype == nw.Duration:
-        found = _days(present.to_numpy(), "m8[us]")
+        days = _days(present.to_numpy(), "m8[us]")
     elif dtype in (nw.Int64, nw.UInt64):  # Arrow refuses to round those past 2**53
-        found = present.to_numpy().astype(float)
+        days = present.to_numpy().astype(float)
     elif dtype.is_numeric() or dtype == nw.Boolean:
-        found = present.cast(nw.Float64).to_numpy()
+        days = present.cast(nw.Float64).to_numpy()
     elif dtype.is_nested():
         raise ValueError(f"Column {series.name!r} holds {dtype}. Unpack it or leave it out.")
     elif dtype in (nw.Categorical, nw.Enum):
@@ -132,15 +137,16 @@ def read(series: nw.Series) -> Contents:
         objects = present.to_list()
         types = set(map(type, objects))
         if all(issubclass(t, numbers.Real | decimal.Decimal | np.bool_) for t in types):
-            found = np.array(objects, float)
+            days = np.array(objects, float)
         elif all(issubclass(t, datetime.date) for t in types):
-            found, kind = _days([*map(_in_utc, objects)]), "date"
+            days = _days([*map(_in_utc, objects)])
+            kind = "date"
         else:
             return _text("text", series.to_list())
-    values = np.asarray(found, float)
+    values = np.asarray(days, float)
     if empty.any():
         values = np.full(len(empty), np.nan)
-        values[~empty] = found
+        values[~empty] = days
     checks.refuse_rows(np.isinf(values), f"Column {series.name!r}", "infinity")
     return Contents("empty" if np.isnan(values).all() else kind, values)
 

@@ -34,7 +34,9 @@ def split(key: Array, data: Data, holdout: float = 0.3) -> tuple[Any, Any]:
     """
     host_only("split", key, data, holdout)
     checks.within(holdout, 0, 1, "holdout")
-    large, data, rng = data, sample_of(data), host_generator(key)
+    large = data
+    data = sample_of(data)
+    rng = host_generator(key)
     check_complete(data, fewest=2)
 
     def choose(size: int) -> np.ndarray:
@@ -69,7 +71,8 @@ def split(key: Array, data: Data, holdout: float = 0.3) -> tuple[Any, Any]:
 def _held_out_of_panel(rng: np.random.Generator, data: SeparateLabels, share: float) -> np.ndarray:
     def within(group: np.ndarray) -> np.ndarray:
         """That share of each group, rounded at random, but never all or none of several."""
-        order, sizes = np.lexsort((rng.random(len(group)), group)), np.bincount(group)
+        order = np.lexsort((rng.random(len(group)), group))
+        sizes = np.bincount(group)
         wanted = np.floor(share * sizes + rng.random(len(sizes)))
         wanted = np.where(sizes > 1, np.clip(wanted, 1, sizes - 1), wanted)
         return np.argsort(order) - (np.cumsum(sizes) - sizes)[group] < wanted[group]

@@ -32,11 +32,11 @@ def with_strata(encoding: Known, names: Sequence[Any]) -> Known:
     checks.refuse_past(checks.MAX_STRATA, len(names), "columns of strata")
     if not encoding.populations:
         return dataclasses.replace(encoding, strata=tuple(map(Stratum, names)))
-    own = [stratum.name for stratum in encoding.strata]
-    if names and set(names) != set(own):
+    known_names = [stratum.name for stratum in encoding.strata]
+    if names and set(names) != set(known_names):
         raise ValueError(
-            f"strata= is {list(names)}, but the encoding or the rates have {own}. Give the same "
-            "strata where those are made."
+            f"strata= is {list(names)}, but the encoding or the rates have {known_names}. Give the "
+            "same strata where those are made."
         )
     return encoding
 
@@ -55,11 +55,16 @@ def strata_codes(
     A row whose level the other side lacks gets a population of -1. An encoding that `is_new`
     learns its levels, and any periods that it lists give only their order.
     """
-    host_only("Reading strata", populations, [[c.values for c in own] for own in columns.values()])
-    strata, codes = [], []
+    host_only(
+        "Reading strata",
+        populations,
+        [[c.values for c in of_table] for of_table in columns.values()],
+    )
+    strata = []
+    codes = []
     for j, stratum in enumerate(encoding.strata):
         kind = Kind(f"{stratum.name!r} level", 1, checks.MAX_STRATUM_LEVELS)
-        given = [own[j] for own in columns.values()]
+        given = [of_table[j] for of_table in columns.values()]
         known = () if is_new else stratum.levels
         levels, rows = label_codes(
             given,
@@ -72,12 +77,13 @@ def strata_codes(
         if stratum.role == "period":
             order = np.argsort(positions(levels, stratum.levels))
             rank = np.append(np.argsort(order), -1)
-            levels, rows = tuple(levels[i] for i in order), [rank[own] for own in rows]
+            levels = tuple(levels[i] for i in order)
+            rows = [rank[of_table] for of_table in rows]
         if not known and stratum.role != "period":
             stratum = dataclasses.replace(stratum, has_rare_levels=_has_rare(rows, of_report))
         strata.append(dataclasses.replace(stratum, levels=levels))
         codes.append(rows)
-    tables = [np.column_stack(own) for own in zip(*codes, strict=True)]
+    tables = [np.column_stack(of_table) for of_table in zip(*codes, strict=True)]
     populations = [
         np.where((table < 0).any(axis=1), -1, k)
         for table, k in zip(tables, populations, strict=True)
@@ -105,7 +111,9 @@ def _check_homes(
     """If each table keeps every population within one level, it must be the same level."""
     for j, stratum in enumerate(strata):
         levels = [table[:, j] for table in tables]
-        in_each = all(are_nested([k], [own]) for k, own in zip(populations, levels, strict=True))
+        in_each = all(
+            are_nested([k], [level]) for k, level in zip(populations, levels, strict=True)
+        )
         if in_each and not are_nested(populations, levels):
             raise ValueError(
                 f"Each population lies in one level of {stratum.name!r}, but the two tables put "
@@ -116,7 +124,8 @@ def _check_homes(
 def _roles(populations: list[np.ndarray], tables: list[np.ndarray], of_cells: bool) -> list[str]:
     """The treatment side is the last table."""
     columns = [[table[:, j] for table in tables] for j in range(tables[0].shape[1])]
-    roles, unit = [""] * len(columns), populations[-1]
+    roles = [""] * len(columns)
+    unit = populations[-1]
     for j, column in enumerate(columns):
         others = (c for i, c in enumerate(columns) if i != j and roles[i] != "redundant")
         if any(are_nested(other, column) for other in others):
@@ -133,9 +142,11 @@ def _roles(populations: list[np.ndarray], tables: list[np.ndarray], of_cells: bo
 
 def with_units(data: SeparateLabels) -> SeparateLabels:
     """The data with the units that the treatment rows have, and each row's among them."""
-    own = data.encoding.has_role("nested", "crossed", "period")
+    of_units = data.encoding.has_role("nested", "crossed", "period")
     keys = {
-        name: np.column_stack([table.population, np.asarray(data.table_of(name).strata)[:, own]])
+        name: np.column_stack(
+            [table.population, np.asarray(data.table_of(name).strata)[:, of_units]]
+        )
         for name, table in data.tables().items()
     }
     if data.treatments is not None:
@@ -146,8 +157,8 @@ def with_units(data: SeparateLabels) -> SeparateLabels:
     else:
         return data
 
-    found = {n: checks.on_device(positions_among(k, units), np.int32) for n, k in keys.items()}
-    data = data.map(lambda name, table: table._replace(unit=found[name]))
+    unit_of = {n: checks.on_device(positions_among(k, units), np.int32) for n, k in keys.items()}
+    data = data.map(lambda name, table: table._replace(unit=unit_of[name]))
     return dataclasses.replace(data, units=checks.on_device(units, np.int32))
 
 

@@ -26,9 +26,11 @@ def times_of(labels: Sequence[Label], name: str, declared: Sequence[Label]) -> l
     text that counts, such as "week 7" and "2024-W07".
     """
     texts = [str(label) for label in labels]
-    if all(moments := [*map(iso_moment, texts)]):
+    moments = [*map(iso_moment, texts)]
+    if all(moments):
         return [(seconds,) for seconds in np.array(moments, "M8[us]").astype(float) / 1e6]
-    if np.all((places := positions(labels, declared)) >= 0):
+    places = positions(labels, declared)
+    if np.all(places >= 0):
         return [(place,) for place in places]
 
     numbers = [tuple(map(int, re.findall(r"\d+", text))) for text in texts]
@@ -41,15 +43,18 @@ def times_of(labels: Sequence[Label], name: str, declared: Sequence[Label]) -> l
         if not other:
             return [(value,) for value in values]
     elif are_alike and len(numbers[0]) == 1:
-        if not (other := _other_reading([own[0] for own in numbers])):
+        other = _other_reading([digits[0] for digits in numbers])
+        if not other:
             return numbers
-    elif are_alike and all(own and own[0] in _YEARS for own in numbers):
+    elif are_alike and all(digits and digits[0] in _YEARS for digits in numbers):
         return numbers
     raise unclear_order(labels, name, other)
 
 
 def unclear_order(labels: Sequence[Label], name: str, other: str) -> ValueError:
-    formats = " or ".join(f'format="{own}"' for own in _formats_that_fit([*map(str, labels)]))
+    formats = " or ".join(
+        f'format="{pattern}"' for pattern in _formats_that_fit([*map(str, labels)])
+    )
     remedy = (
         f"Parse them with pandas.to_datetime(column.astype(str), {formats}), or give their order "
         if formats
@@ -92,8 +97,8 @@ def _other_reading_of_dots(texts: Sequence[str]) -> str:
     """Decimals are in order if they step evenly, or are a year and a count with leading zeros."""
     whole, _, after = zip(*(text.partition(".") for text in texts), strict=True)
     values = [*map(float, texts)]
-    is_padded = any(own.startswith("0") for own in after) or len({*map(len, after)}) == 1
-    is_after_a_year = is_padded and all(int(own) in _YEARS for own in whole)
+    is_padded = any(digits.startswith("0") for digits in after) or len({*map(len, after)}) == 1
+    is_after_a_year = is_padded and all(int(digits) in _YEARS for digits in whole)
     if len({*values}) == len(values) and (_is_regular(values) or is_after_a_year):
         return ""
     return "two counts with a dot between them, such as a year and a week, or a month and a year"
@@ -106,7 +111,8 @@ def _padded(digits: str, form: str) -> str:
 def _parsed(texts: Sequence[str], form: str) -> list[datetime.datetime]:
     """The texts as moments in this format, or none if any does not fit."""
     if not re.search("%[Yy]", form):
-        texts, form = [f"{text} 2000" for text in texts], f"{form} %Y"  # any leap year
+        texts = [f"{text} 2000" for text in texts]
+        form = f"{form} %Y"  # any leap year
     try:
         return [datetime.datetime.strptime(text, form) for text in texts]
     except ValueError:

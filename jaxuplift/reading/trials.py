@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks, treatments
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import Label
 from jaxuplift.data.supplied import per_treatment
@@ -29,14 +30,14 @@ class _Trial(NamedTuple):
 
 def split_trial(
     key: Array,
-    x: Any,
+    x: RowsLike,
     y: Any,
     t: Any,
     policies: Sequence[Any] | Mapping[Any, Any],
     propensity: Any = None,
     *,
-    treated: Any = None,
-    untreated: Any = None,
+    treated: Label | None = None,
+    untreated: Label | None = None,
     dose: bool = False,
     features: Sequence[str] | None = None,
 ) -> SeparateLabels:
@@ -71,7 +72,8 @@ def split_trial(
         lowest = np.min(next(iter(trial.labels.values())).values)
         choices = treatments.declared(trial.encoding, None, lowest, False)
     given, choices = treatments.encode(trial.labels, choices, True)
-    received, rows = np.asarray(given).reshape(len(trial.y), -1), np.arange(len(trial.y))
+    received = np.asarray(given).reshape(len(trial.y), -1)
+    rows = np.arange(len(trial.y))
 
     def chances(policy: Any, name: str, closed: bool) -> np.ndarray:
         """For each flag, or for the arms together, the chance of each choice: rows by those."""
@@ -85,7 +87,7 @@ def split_trial(
         checks.within(chance.sum(axis=1), 0, most, f"{name}, summed over the arms,", closed=closed)
         return np.column_stack([np.maximum(1 - chance.sum(axis=1), 0), chance])[:, None]
 
-    own = chances(
+    of_policy = chances(
         received.mean(axis=0).squeeze() if propensity is None else propensity, "propensity", False
     )
     choice = received.astype(int)
@@ -93,9 +95,10 @@ def split_trial(
         choice = choice @ np.arange(1, choice.shape[1] + 1)[:, None]
     part, draw = np.asarray(jax.random.uniform(key, (2, len(rows))))
     side, population = np.divmod((2 * len(named) * part).astype(int), len(named))
-    ratio, largest = np.zeros(len(rows)), 0.0
+    ratio = np.zeros(len(rows))
+    largest = 0.0
     for k, policy in enumerate(named.values()):
-        ratios = chances(policy, "A policy", True) / own
+        ratios = chances(policy, "A policy", True) / of_policy
         largest = max(largest, ratios.max(axis=2).prod(axis=1).max())
         chosen = np.take_along_axis(ratios, choice[:, :, None], 2)
         ratio += (population == k) * chosen.prod(axis=(1, 2))
@@ -115,7 +118,8 @@ def split_trial(
 
 
 def _from_frame(table: Any, outcome: str, treatment: Any, features: Any) -> _Trial:
-    frame, names = required_frame(table, "trial"), listed(treatment)
+    frame = required_frame(table, "trial")
+    names = listed(treatment)
     require_columns([outcome, *names], frame.columns, "The trial")
     roles = Roles(None if features is None else listed(features), [], [], {outcome, *names})
     encoding = learn_encoding({"outcomes": frame}, roles, False)
@@ -126,7 +130,7 @@ def _from_frame(table: Any, outcome: str, treatment: Any, features: Any) -> _Tri
     return _Trial(encoding.matrix(table, "the trial"), y, labels, encoding)
 
 
-def _from_arrays(x: Any, y: Any, t: Any, features: Any) -> _Trial:
+def _from_arrays(x: RowsLike, y: Any, t: Any, features: Any) -> _Trial:
     checks.same_rows({"x": x, "y": y, "t": t})
     frame = as_frame(x)
     encoding: Encoding

@@ -24,10 +24,12 @@ def with_zero_rows(
 
     Customers get no such rows, since a cell with none has no mean.
     """
-    report, frames = side if isinstance(side, Cells) else None, dict(frames)
+    report = side if isinstance(side, Cells) else None
+    frames = dict(frames)
     tables = frames | ({"report": report.keys} if report else {})
     grids = rows_on_the_grid(tables, encoding)
-    outcomes, rows = frames["outcomes"], grids["outcomes"]
+    outcomes = frames["outcomes"]
+    rows = grids["outcomes"]
     if not rows.is_one_to_a_cell:
         return frames, report
     zeros = zeros_of(rows.example >= 0)
@@ -61,11 +63,13 @@ def _extended(
     frame: nw.DataFrame, example: np.ndarray, new: np.ndarray, encoding: Encoding
 ) -> tuple[nw.DataFrame, np.ndarray]:
     """With a row for each `new` cell, and the row that each is a copy of: its region's latest."""
-    old, has_row = np.arange(len(frame)), example >= 0
+    old = np.arange(len(frame))
+    has_row = example >= 0
     source = np.append(old, np.take_along_axis(example, nearest_earlier(has_row), axis=1)[new])
     of_period = np.append(old, example.max(axis=0)[new.nonzero()[1]])
     columns = [frame.get_column(encoding.strata[0].name)[of_period.tolist()]]  # type: ignore[arg-type]
-    if (marks := read_marks(frame, encoding.tested, "table")) is not None:
+    marks = read_marks(frame, encoding.tested, "table")
+    if marks is not None:
         marks = np.append(marks, with_unknown_marks(marks[example] & has_row, has_row)[new])
         columns.append(nw.new_series(str(encoding.tested), marks, backend=frame.implementation))
     return frame[source.tolist()].with_columns(columns), source

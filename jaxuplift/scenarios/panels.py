@@ -41,11 +41,13 @@ class Panel:
     uplift: Field = usual_uplift
 
     def draw(self, seed: int, scale: float = 1.0) -> PanelDraw:
-        rng, week = np.random.default_rng(seed), np.arange(self.weeks)
+        rng = np.random.default_rng(seed)
+        week = np.arange(self.weeks)
         shape = self.regions, self.weeks
-        level, season = rng.normal(size=(self.regions, 1)), np.sin(week / 4) + week / self.weeks
+        level = rng.normal(size=(self.regions, 1))
+        season = np.sin(week / 4) + week / self.weeks
         lasting = np.linalg.cholesky(0.7 ** np.abs(week[:, None] - week))
-        own = level + season * (1 + 0.2 * level) + 0.15 * rng.normal(size=shape) @ lasting.T
+        regional = level + season * (1 + 0.2 * level) + 0.15 * rng.normal(size=shape) @ lasting.T
         if self.launches:
             ranking = np.argsort(-level[:, 0] - rng.normal(size=self.regions))
             chosen = ranking[: int(self.treated * self.regions)]
@@ -53,7 +55,7 @@ class Panel:
             launch[rng.permutation(chosen), 0] = np.resize(self.launches, len(chosen))
             rate = (week >= launch) * rng.uniform(0.5, 0.9, (self.regions, 1))
             power = 1 + self.growth * np.maximum(week - launch, 0)
-            own[chosen] += self.drift * week
+            regional[chosen] += self.drift * week
         else:
             rate = np.exp(0.3 * level + 0.3 * season + 0.4 * rng.normal(size=shape))
             power = np.ones(shape)
@@ -69,7 +71,7 @@ class Panel:
         t = rng.random(len(x)) < chance if self.launches else rng.poisson(chance)
         effect = t * power[region, when] * self.uplift(x)
         baseline = 3 + np.sin(2 * x[:, 0]) + 1.5 * x[:, -1]
-        y = baseline + own[region, when] + 0.3 * season[when] * x[:, 1] + effect
+        y = baseline + regional[region, when] + 0.3 * season[when] * x[:, 1] + effect
         y = y + rng.normal(size=len(x))
 
         cells = np.indices(shape).reshape(2, -1)
@@ -81,7 +83,8 @@ class Panel:
             report["spend"] = rate.ravel()
         roles = {"outcome": "y", "population": "region", "period": "week", "rows": "fixed"}
         # Where the effect grows, the uplift is that of the weeks that were treated.
-        many, typical = people(MANY_ROWS)[0], np.average(power, weights=rate)
+        many = people(MANY_ROWS)[0]
+        typical = np.average(power, weights=rate)
         return PanelDraw(
             dict(zip(FEATURES, x.T, strict=True)) | {"region": region, "week": when, "y": y},
             report,

@@ -10,7 +10,8 @@ from jaxuplift.scenarios.pairs import Field
 
 Columns = dict[str, np.ndarray]
 FEATURES = ["x0", "x1", "x2", "x3", "x4"]
-TEST_ROWS, MANY_ROWS = 4000, 200_000
+TEST_ROWS = 4000
+MANY_ROWS = 200_000
 
 
 class DesignDraw(NamedTuple):
@@ -41,15 +42,17 @@ class Courts:
 
     def draw(self, seed: int, scale: float = 1.0) -> DesignDraw:
         rng = np.random.default_rng(seed)
-        strict, trend = rng.normal(size=self.courts), np.linspace(-0.5, 0.5, self.years)
-        own = 0.8 * strict + 0.6 * rng.normal(size=self.courts)
+        strict = rng.normal(size=self.courts)
+        trend = np.linspace(-0.5, 0.5, self.years)
+        of_court = 0.8 * strict + 0.6 * rng.normal(size=self.courts)
         lenient = 1.1 * rng.normal(size=(self.courts, self.judges))
         if self.lottery:
             lenient = np.tile([-1.5, 1.5], (self.courts, 1))
 
         def people(rows: int) -> tuple[Columns, np.ndarray, np.ndarray, np.ndarray]:
             seat = rng.permutation(rows) % (self.courts * self.judges)
-            (court, judge), year = np.divmod(seat, self.judges), rng.integers(self.years, size=rows)
+            court, judge = np.divmod(seat, self.judges)
+            year = rng.integers(self.years, size=rows)
             if self.lottery:
                 judge = 1 * (rng.random(rows) < expit(strict[court]))
             x = rng.normal(size=(rows, len(FEATURES)))
@@ -57,7 +60,7 @@ class Courts:
             rate = expit(0.7 * strict[court] + lenient[court, judge] + trend[year] + 0.5 * x[:, 1])
             t = 1.0 * (rng.random(rows) < rate)
             baseline = 3 + np.sin(2 * x[:, 0]) + 1.5 * x[:, -1]
-            untreated = baseline + own[court] * (1 + 0.3 * x[:, 0]) + 2 * trend[year]
+            untreated = baseline + of_court[court] * (1 + 0.3 * x[:, 0]) + 2 * trend[year]
             labels = {"judge": judge if self.lottery else seat, "court": court, "year": year}
             columns = dict(zip(FEATURES, x.T, strict=True)) | labels
             return columns, x, t, untreated + rng.normal(size=rows)

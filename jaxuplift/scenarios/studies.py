@@ -45,7 +45,8 @@ class Study:
 
     def draw(self, seed: int, scale: float = 1.0) -> StudyDraw:
         """Draw both tables, with their sizes multiplied by `scale`."""
-        rng, count = np.random.default_rng(seed), self.populations
+        rng = np.random.default_rng(seed)
+        count = self.populations
         traits = np.stack([(rng.permutation(count) + 0.5) / count for _ in range(4)], axis=1)
         shock = self.shocks * rng.normal(size=count)
         shares = np.exp(self.uneven * rng.normal(size=(2, count)))
@@ -61,7 +62,8 @@ class Study:
         (x, k), (x_t, k_t) = (
             people(int(n * scale), s) for n, s in zip(self.rows, shares, strict=True)
         )
-        rates, unseen = self.rates(x, traits[k]), rng.normal(size=len(x))
+        rates = self.rates(x, traits[k])
+        unseen = rng.normal(size=len(x))
         t = self._treat(rng, rates, unseen)
         effect = (t * self.uplift(x)).reshape(len(x), -1).sum(axis=1)
         mean = self.baseline(x) + effect + shock[k] + self.confounding * unseen

@@ -38,18 +38,22 @@ class Checksum:
         return bool(np.all(np.abs(self.sums - other.sums) <= np.sqrt(self.squares)))
 
 
-def checksum(table: Any) -> Checksum:
+def checksum(table: "pa.Table") -> Checksum:
     floats = [i for i, column in enumerate(table.columns) if column.type in _ROUNDINGS]
     exact = (words_of(column) for i, column in enumerate(table.columns) if i not in floats)
     words = joined(exact, len(table))
     sums, squares = np.zeros((2, table.num_columns, 2))
-    factor, before, blur_before = uniform(words) - 0.5, np.zeros(len(table)), 0.0
+    factor = uniform(words) - 0.5
+    before = np.zeros(len(table))
+    blur_before = 0.0
     for i in floats:
         values = table.column(i).to_numpy()
         blur = _ROUNDINGS[table.column(i).type] * float(np.finfo(values.dtype).eps)
         values = np.nan_to_num(values.astype(float), nan=np.pi, posinf=0, neginf=0)
-        for j, (terms, own) in enumerate([(factor, blur), (before, max(blur, blur_before))]):
+        for j, (terms, tolerance) in enumerate([(factor, blur), (before, max(blur, blur_before))]):
             terms = terms * values
-            sums[i, j], squares[i, j] = terms.sum(), own**2 * np.einsum("i,i", terms, terms)
-        before, blur_before = factor * values, blur
+            sums[i, j] = terms.sum()
+            squares[i, j] = tolerance**2 * np.einsum("i,i", terms, terms)
+        before = factor * values
+        blur_before = blur
     return Checksum(len(table), int(words.sum()), sums, squares)

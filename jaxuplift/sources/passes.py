@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from jaxuplift.numerics.values import Tree
 from jaxuplift.sources.checksums import Checksum, checksum
 from jaxuplift.sources.words import mixed, row_words
 
+if TYPE_CHECKING:
+    import pyarrow as pa
+
 _PARTITION_BITS = 40  # a partition may have a trillion rows
 
 
 class ArrowRows(NamedTuple):
-    table: Any  # of Arrow
+    table: "pa.Table"  # of Arrow
     # Of each row in this pass: its partition, and its place in that. A join keeps neither.
     position: np.ndarray
     source: str  # the file or the partition
@@ -58,16 +61,16 @@ class Passes:
 
     def first(self, function: Callable[[ArrowRows], Tree]) -> tuple[Tree, "Passes"]:
         """The sum, and the passes that will hold the table to what this one found."""
-        found, seen = self._run(function, True, False)
+        total, seen = self._run(function, True, False)
         if not seen.kept.rows:
             raise ValueError(f"{self.name} is empty: it has 0 rows.")
-        return found, dataclasses.replace(self, seen=seen)
+        return total, dataclasses.replace(self, seen=seen)
 
     def total(
         self, function: Callable[[ArrowRows], Tree], progress: bool = True, *, grows: bool = False
     ) -> Tree:
         try:
-            found, seen = self._run(function, progress, grows)
+            total, seen = self._run(function, progress, grows)
         except UnreadableError as error:  # Arrow reads a rewritten file by its old footer
             raise ValueError(
                 f"{error} It could be read before, so a file has changed or is out of reach."
@@ -79,17 +82,19 @@ class Passes:
                 "query does not keep it. End the query with a sort, write its "
                 "result to Parquet, or pass cluster= to split by a key."
             )
-        return found
+        return total
 
     def _run(
         self, function: Callable[[ArrowRows], Any], progress: bool, grows: bool
     ) -> tuple[Any, Seen]:
-        filters, are_distinct = self.filters, self.are_distinct
+        filters = self.filters
+        are_distinct = self.are_distinct
 
-        def summand(table: Any, origin: Origin) -> tuple[_Sum, Seen]:
+        def summand(table: "pa.Table", origin: Origin) -> tuple[_Sum, Seen]:
             first = (origin.partition << _PARTITION_BITS) + origin.start
             position = np.arange(first, first + len(table), dtype=np.uint64)
-            rows, whole = ArrowRows(table, position, origin.name, are_distinct), checksum(table)
+            rows = ArrowRows(table, position, origin.name, are_distinct)
+            whole = checksum(table)
             for keeps in filters:
                 rows = rows.only(keeps(rows))
             seen = Seen(whole, checksum(rows.table) if filters else whole)
@@ -99,11 +104,11 @@ class Passes:
         options = {"total": before and before.rows, "unit": " rows", "unit_scale": True}
         with progress_bar(progress, self.name, **options) as bar:
             sums = self.table.total(summand, self.columns, bar.update, grows)
-        found, seen = sums or (_Sum(None), Seen())
+        total, seen = sums or (_Sum(None), Seen())
         if before is not None and not before.agrees_with(now := seen.table):
             counts = f"it had {before.rows:,} rows, and has {now.rows:,}"
             raise changed(self.name, "its values differ" if now.rows == before.rows else counts)
-        return found.value, seen
+        return total.value, seen
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,8 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _EMPTY = np.iinfo(np.int64).min  # as NumPy has it for a time that is not known
 # The last bits of a float, which depend on the order in which an engine has added a sum. A label
 # keeps its 12 digits. A row keeps 6, so that hardly one in a billion is rounded both ways.
-_LABEL_BLUR, _ROW_BLUR = 12, 31
+_LABEL_BLUR = 12
+_ROW_BLUR = 31
 _ROUND_UP_FROM = 0.618  # of a step. At a half, the boundaries would be round numbers
 _LONGEST_NUMBER = 18  # digits that always fit in a word
 
@@ -38,17 +39,18 @@ def joined(columns: Iterable[np.ndarray], rows: int) -> np.ndarray:
     return mixed(words)
 
 
-def is_text(column: Any) -> bool:
+def is_text(column: "pa.ChunkedArray") -> bool:
     """Whether its values are objects, which are worth reading once each."""
     return not (pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type))
 
 
-def distinct_rows(column: Any) -> tuple[np.ndarray, np.ndarray]:
+def distinct_rows(column: "pa.ChunkedArray") -> tuple[np.ndarray, np.ndarray]:
     """A row for each different value, and every row's position among those."""
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
     encoded = pc.dictionary_encode(column, "encode").combine_chunks()
-    position, rows = encoded.indices.to_numpy(), np.zeros(len(encoded.dictionary), int)
+    position = encoded.indices.to_numpy()
+    rows = np.zeros(len(encoded.dictionary), int)
     rows[position] = np.arange(len(position))
     return rows, position
 
@@ -57,12 +59,12 @@ def _digest(text: str) -> int:
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), signed=True)
 
 
-def _by_value(column: Any, word: Callable[[Any], int]) -> np.ndarray:
+def _by_value(column: "pa.ChunkedArray", word: Callable[[Any], int]) -> np.ndarray:
     rows, position = distinct_rows(column)
     return np.array([*map(word, column.take(rows).to_pylist())], np.int64)[position].view(np.uint64)
 
 
-def words_of(column: Any, blur: int = _LABEL_BLUR) -> np.ndarray:
+def words_of(column: "pa.ChunkedArray", blur: int = _LABEL_BLUR) -> np.ndarray:
     """Equal values get equal words, whatever the types in which partitions hold them."""
     if pa.types.is_integer(column.type) or pa.types.is_boolean(column.type):
         return column.cast(pa.int64(), safe=False).fill_null(_EMPTY).to_numpy().view(np.uint64)
@@ -84,11 +86,11 @@ def _float_words(values: np.ndarray, blur: int) -> np.ndarray:
     return np.where(np.isnan(values), _EMPTY, words).view(np.uint64)
 
 
-def row_words(table: Any) -> np.ndarray:
+def row_words(table: "pa.Table") -> np.ndarray:
     return joined((words_of(column, _ROW_BLUR) for column in table.columns), len(table))
 
 
-def label_words(column: Any) -> np.ndarray:
+def label_words(column: "pa.ChunkedArray") -> np.ndarray:
     """Labels that mean the same get equal words, whatever their types and spelling."""
 
     def word(value: Any) -> int:

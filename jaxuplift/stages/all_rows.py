@@ -162,12 +162,12 @@ def _problems(
     rows: ResidualRows, instruments: Values, counts_per_weight: Values | float
 ) -> list[tuple[Problem, Values]]:
     """For each treatment, the regression of the residual on its own lever, and f₀."""
-    own = own_stage(rows, instruments)
+    stage = own_stage(rows, instruments)
     weight = rows.mass() * counts_per_weight
     # The residual has seen the lever's own noise, by B·f₀ on average.
-    seen = own.lever * ratio(apply(own.own_bias, rows.uplift), rows.lever.information)
+    seen = stage.lever * ratio(apply(stage.own_bias, rows.uplift), rows.lever.information)
     labels = rows.residual[:, None] + seen
     return [
         (Problem(rows.features.z, label, lever, weight, rows.fold), start)
-        for label, lever, start in zip(labels.T, own.lever.T, rows.uplift.T, strict=True)
+        for label, lever, start in zip(labels.T, stage.lever.T, rows.uplift.T, strict=True)
     ]

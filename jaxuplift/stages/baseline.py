@@ -173,11 +173,14 @@ def _random_slopes(
     that they take up nothing that follows the lever, and within the folds: in a thin stratum, a
     mean over all of them would carry a row's own outcome into its prediction.
     """
-    weight, strata = as_counts(fixed.weight), fixed.strata
-    level, count = strata.codes[j], len(strata.totals[j])
+    weight = as_counts(fixed.weight)
+    strata = fixed.strata
+    level = strata.codes[j]
+    count = len(strata.totals[j])
     cell = row_codes(xp.column_stack([fixed.population, level, fold]))
     cells = factors([cell], [len(level)], weight)
-    residual = ratio(residual, size := xp.sqrt(mean(residual**2, weight)))
+    size = xp.sqrt(mean(residual**2, weight))
+    residual = ratio(residual, size)
 
     def on_column(values: Values) -> tuple[Values, Values]:
         column = xp.asarray(values[:, None], float)

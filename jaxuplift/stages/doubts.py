@@ -21,11 +21,14 @@ from jaxuplift.stages.rows import Residualized
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them
 _EXAMINED_ROWS = 2**15
-_BINS, _ROWS_PER_BIN = 32, 50
+_BINS = 32
+_ROWS_PER_BIN = 50
 _MARKS = 0.03  # the part of a variance that a column explains, from which it is named
 # Weights dominate when they leave only so many effective rows, and this part of the real
 # ones, or when one row decides this part of a mean's variance.
-_FEW_EFFECTIVE, _KEPT_ROWS, _DOMINANT = 30, 0.2, 0.3
+_FEW_EFFECTIVE = 30
+_KEPT_ROWS = 0.2
+_DOMINANT = 0.3
 # The outcome's regressions hardly see populations that together hold less of its weight, and the
 # error of centring the lever can then outgrow the lever itself.
 _LEAST_WEIGHT = 1e-3
@@ -82,8 +85,10 @@ def _unidentified_rows(
 ) -> Iterator[str]:
     rows = residualized.rows
     outcomes = rows.table.counted()
-    unknown, uncovered = ~rows.identified[:, j], ~rows.covered
-    if (part := mean(1.0 * unknown, outcomes.weight)) <= FEW:
+    unknown = ~rows.identified[:, j]
+    uncovered = ~rows.covered
+    part = mean(1.0 * unknown, outcomes.weight)
+    if part <= FEW:
         return
     alone = ~uncovered & (rows.lever.overlap[:, j] < LEAST_OVERLAP)
     causes = {
@@ -110,19 +115,20 @@ def _dominant_weights(data: SeparateLabels) -> Iterator[str]:
     for name, table in data.people().items():
         mass = np.asarray(jax.device_get(table).mass, float)
         sample = np.asarray(table.population) * (count <= FEW_POPULATIONS)
-        for own in (mass[(sample == k) & (mass > 0)] for k in np.unique(sample[mass > 0])):
-            size, largest = effective_size(own), own.max() ** 2 / (own @ own)
-            few_left = size < min(_FEW_EFFECTIVE, _KEPT_ROWS * len(own))
-            if few_left or (largest > _DOMINANT and len(own) > _FEW_EFFECTIVE):
-                found = (
-                    f"A few rows of the {name} hold most of the weight: a sample of {len(own):,} "
-                    f"rows has an effective size of {size:,.0f}"
+        for weights in (mass[(sample == k) & (mass > 0)] for k in np.unique(sample[mass > 0])):
+            size = effective_size(weights)
+            largest = weights.max() ** 2 / (weights @ weights)
+            few_left = size < min(_FEW_EFFECTIVE, _KEPT_ROWS * len(weights))
+            if few_left or (largest > _DOMINANT and len(weights) > _FEW_EFFECTIVE):
+                finding = (
+                    f"A few rows of the {name} hold most of the weight: a sample of "
+                    f"{len(weights):,} rows has an effective size of {size:,.0f}"
                 )
                 if name == "treatments":  # the rates' errors have no degrees of freedom
                     raise ValueError(
-                        f"{found}, which cannot show its rate's error. Cap the weights."
+                        f"{finding}, which cannot show its rate's error. Cap the weights."
                     )
-                yield f"{found}, so intervals are wide. Cap the weights."
+                yield f"{finding}, so intervals are wide. Cap the weights."
                 break
 
 
@@ -141,11 +147,11 @@ def _few_events(outcomes: Table, data: SeparateLabels) -> Iterator[str]:
     if not size_of_a_rare_event(outcomes):
         return
     y = outcomes.label[outcomes.weight > 0]
-    found = (
+    finding = (
         f"The outcome has only {np.count_nonzero(y != np.median(y))} event(s): it is "
         f"{np.median(y):g} in all the other rows."
     )
-    yield data.design.few_events(found, "Add rows, or use a commoner outcome.")
+    yield data.design.few_events(finding, "Add rows, or use a commoner outcome.")
 
 
 def _strata_without_a_lever(strata: Factors, unknown: Values, encoding: Encoding) -> str:

@@ -72,7 +72,9 @@ class FixedEffects(NamedTuple):
 
 def fixed_effects(z: Values, chosen: Values, rows: Table, encoding: Encoding) -> FixedEffects:
     """Those of the rows' strata, and of the chosen columns of z."""
-    population, count, kept = rows.population, len(encoding.populations), needed(chosen)
+    population = rows.population
+    count = len(encoding.populations)
+    kept = needed(chosen)
     weight = normalised(rows.weight)
     shares = group_sums(weight, population, count)
     strata = rows._replace(weight=weight).within(encoding)
@@ -85,7 +87,8 @@ def fixed_effects(z: Values, chosen: Values, rows: Table, encoding: Encoding) ->
         within = strata.residuals(basis[population])
         # Making the basis orthonormal has magnified the rounding of any column of whole strata.
         whitener = principal_axes(gram(within, weight, within), ROUNDING).whitener()
-        basis, means = dot(basis, whitener), dot(means_of(within), whitener)
+        basis = dot(basis, whitener)
+        means = dot(means_of(within), whitener)
     absorbed = strata.only(encoding.has_role("nested")).rank()
     return FixedEffects(population, weight, basis, means, strata, absorbed)
 

@@ -16,7 +16,8 @@ def size_of_a_rare_event(outcomes: Table) -> Values:
     counted = outcomes.weight > 0
     usual = usual_values(outcomes.label[:, None], outcomes.weight)[0]
     departure = counted * (outcomes.label - usual)
-    events, largest = xp.sum(departure != 0), xp.abs(departure).max()
+    events = xp.sum(departure != 0)
+    largest = xp.abs(departure).max()
     size = largest * xp.sqrt(ratio(xp.sum(ratio(departure, largest) ** 2), 1.0 * events))
     is_rare = events < xp.minimum(_FEW_EVENTS, counted.sum() / 10)
     return is_rare * xp.where(events > 0, size, or_one(xp.abs(usual)))

@@ -24,7 +24,8 @@ from jaxuplift.stages.rates.result import Rates
 
 # A treatment is mixed up with others if this much of it lies along a direction that the rates do
 # not move in: a small part, plus what three standard errors of that direction would explain.
-_MIXED, _MIXED_AT_MOST = 0.002, 0.3
+_MIXED = 0.002
+_MIXED_AT_MOST = 0.3
 
 
 class FirstStageRows(NamedTuple):
@@ -100,8 +101,10 @@ def strength(rows: FirstStageRows, weight: Values, rates: Rates) -> Values:
     the rates' noise counts, and not which rows there are. Several treatments are tested along the
     eigenvectors of mean(R), as by Cragg and Donald (1993).
     """
-    errors, summary = rates.errors, rates.first_stage
-    weight, count = normalised(weight), len(summary.rows)
+    errors = rates.errors
+    summary = rates.first_stage
+    weight = normalised(weight)
+    count = len(summary.rows)
     scatter = mean(summary.rows[:, None] * summary.std_error**2, summary.rows)
     unit = ratio(1.0, xp.sqrt(scatter + dot(weight, rows.lever**2)))
     products = xp.sum(weight[:, None, None] * rows.response(), axis=0)
@@ -118,7 +121,8 @@ def strength(rows: FirstStageRows, weight: Values, rates: Rates) -> Values:
     variance = each(variance_along, vectors.T * unit[None])
     z = xp.maximum(values, 0) / xp.sqrt(variance + (values.max() / STRONGEST) ** 2 + 1e-30)
 
-    moves, loading = is_identified(z), vectors**2
+    moves = is_identified(z)
+    loading = vectors**2
     unmoved = dot(loading, 1.0 * ~moves)
     explained = dot(loading, ratio(moves * IDENTIFIED**2, z**2))
     part = loading * ratio(1.0 * moves, values)[None]

@@ -98,7 +98,8 @@ class Taper(NamedTuple):
     def instrument(self, stage: FirstStageRows, lever: Lever) -> FirstStageRows:
         """For ω·V⁻¹d, whose own-observation bias is B times its derivative in the own rate."""
         plain = stage.along(lever.precision)
-        q, share = plain.lever, self.share[:, None]
+        q = plain.lever
+        share = self.share[:, None]
         size = xp.sum(q * stage.lever, axis=1, keepdims=True)
         direct = self.factor * (1 - share * size) + 2 * self.slope * lever.information * q**2
         across = apply(stage.own_bias.swapaxes(1, 2), q)
@@ -173,17 +174,20 @@ def in_levels_with_a_lever(
     lever: Lever, noise: Values, rows: Table, described: Values, encoding: Encoding
 ) -> Values:
     """The same test, in the levels of categorical columns that group whole populations."""
-    found = xp.ones(lever.value.shape, bool)
-    own = lever.information * apply(lever.precision, lever.value)
+    has_lever = xp.ones(lever.value.shape, bool)
+    own_lever = lever.information * apply(lever.precision, lever.value)
     for flags in map(np.array, encoding.categories()):
         x = rows.x[:, flags] > 0
         used = xp.any(x & (rows.weight > 0)[:, None], axis=0)
-        if not is_needed(groups := xp.all(described[flags] | ~used)):
+        groups = xp.all(described[flags] | ~used)
+        if not is_needed(groups):
             continue
         code = xp.where(x.any(axis=1), x.argmax(axis=1), len(flags))
         levels = factors([code], [len(flags) + 1], rows.weight)
         share = levels.shares(rows.population)[:, 0]
-        clear = levels.means(own**2, 0) > SMALL_LEVER**2 * mean(own**2, rows.weight)[None]
-        threshold, _ = _in_levels(levels, 0, own**2, noise, share)
-        found = found & (~groups | (clear & (levels.means(own**2, 0) > threshold)))
-    return found
+        clear = (
+            levels.means(own_lever**2, 0) > SMALL_LEVER**2 * mean(own_lever**2, rows.weight)[None]
+        )
+        threshold, _ = _in_levels(levels, 0, own_lever**2, noise, share)
+        has_lever = has_lever & (~groups | (clear & (levels.means(own_lever**2, 0) > threshold)))
+    return has_lever

@@ -22,7 +22,8 @@ def _leaks(
     supplied: Values, residual: Values, lever: Values, rows: tuple[Columns, Values, Values]
 ) -> bool:
     """Whether the part of a mean that x does not explain follows any column of the lever."""
-    beyond, weights = _beyond_x(supplied, rows), rows[1][:, None] * lever
+    beyond = _beyond_x(supplied, rows)
+    weights = rows[1][:, None] * lever
     bias = np.abs(beyond @ weights)
     clear, harmful = (ratio(bias, np.sqrt(part**2 @ weights**2)) for part in (beyond, residual))
     return bool(np.any((clear > _CLEAR) & (harmful > _HARMFUL)))
@@ -50,8 +51,10 @@ def refuse_leak(
 
 def knows_the_population(data: SeparateLabels, name: str, mean: Values) -> bool:
     """Whether a mean for this table follows the populations' mean labels, beyond x."""
-    rows, count = inputs(data, name), len(data.encoding.populations)
-    columns = fit_columns(rows.x, rows.weight, described := population_columns(rows, count))[1]
+    rows = inputs(data, name)
+    count = len(data.encoding.populations)
+    described = population_columns(rows, count)
+    columns = fit_columns(rows.x, rows.weight, described)[1]
     fixed = fixed_effects(columns.z, described, rows, data.encoding)
     given = columns.only(columns.nonlinear), rows.weight, folds(LEVER_SEED, data, name, FOLDS)
     by_rates = inputs(data, name if data.treatments is None else "treatments")

@@ -40,7 +40,8 @@ def model_of(fitted: CrossFit, data: SeparateLabels) -> Model:
     report = _report(fitted, columns, alpha, data)
     terms, alpha, covariance = _in_range(regressions, alpha, covariance)
     if len(alpha) == 1:
-        covariance, report = covariance[0], Report(report.rows, *pick(report[1:], 0))
+        covariance = covariance[0]
+        report = Report(report.rows, *pick(report[1:], 0))
     model = Model(
         _basis(scaler, terms),
         alpha.ravel(),
@@ -86,7 +87,8 @@ def _scope(
 ) -> Scope:
     """Carry what the outcome rows show about identification over to any x."""
     x, weight = local((data.outcome_table().x, data.outcome_table().mass))
-    ends, unknown = _coarse_ends(scaler, x, weight), 1.0 * ~fitted.rows.identified
+    ends = _coarse_ends(scaler, x, weight)
+    unknown = 1.0 * ~fitted.rows.identified
     unknown = unknown * (xp.sum(unknown * (weight > 0)[:, None], axis=0) >= _FEWEST_UNKNOWN)[None]
     if not is_needed(unknown):
         return Scope(*ends, ConstantBasis(), xp.zeros((unknown.shape[1], 1)), freedom)
@@ -95,8 +97,10 @@ def _scope(
     def learned(label: Values) -> Regression:
         return regress(anywhere, label, 1.0, weight, fitted.rows.fold, _SCOPE_EFFORT).regression
 
-    found = each(learned, unknown.T)
-    return Scope(*ends, _basis(scaler, found.terms), found.coefficients.mean(axis=1), freedom)
+    regressions = each(learned, unknown.T)
+    return Scope(
+        *ends, _basis(scaler, regressions.terms), regressions.coefficients.mean(axis=1), freedom
+    )
 
 
 def _coarse_ends(scaler: Scaler, x: Values, weight: Values) -> tuple[Values, Values]:
@@ -107,7 +111,8 @@ def _coarse_ends(scaler: Scaler, x: Values, weight: Values) -> tuple[Values, Val
     """
     x = xp.where(weight[:, None] > 0, x, x[xp.argmax(weight)][None])
     knots = scaler.knots[:, : x.shape[1]]
-    middle, unit = knots[len(knots) // 2], (knots[-1] - knots[0]) / 2
+    middle = knots[len(knots) // 2]
+    unit = (knots[-1] - knots[0]) / 2
 
     def reach(distance: Values) -> Values:
         steps = xp.ceil(2 * xp.log2(xp.maximum(ratio(distance, unit), _LEAST_REACH)))

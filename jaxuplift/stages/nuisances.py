@@ -50,7 +50,8 @@ def with_nuisances(
     """
     check_data(data)
     means = {"outcomes": outcome_mean, "treatments": treatment_mean}
-    if absent := [name for name, m in means.items() if m is not None and name not in data.tables()]:
+    absent = [name for name, m in means.items() if m is not None and name not in data.tables()]
+    if absent:
         raise ValueError(f"A mean was given for the {absent[0]}, which the data lack.")
     has_rates = not data.side.has_people
     if has_rates and (policies is not None or treatment_mean is not None):
@@ -79,7 +80,8 @@ def with_nuisances(
 
 
 def _checked_mean(given: Any, data: SeparateLabels, name: str) -> Array:
-    table, argument = data.table_of(name), f"{name.removesuffix('s')}_mean"
+    table = data.table_of(name)
+    argument = f"{name.removesuffix('s')}_mean"
     is_chance = name == "treatments" and data.encoding.kind != "doses"
     if is_estimator(given):
         host_only(f"An estimator for {argument}", data)
@@ -124,7 +126,8 @@ def _learned_mean(estimator: Any, data: SeparateLabels, name: str, argument: str
 
 def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRates, Array | None]]:
     """For each table, the rates at its rows, and in the paper's case the gap."""
-    labels, encoding = data.encoding.populations, data.encoding
+    labels = data.encoding.populations
+    encoding = data.encoding
     order: Any = positions(policies, labels) if isinstance(policies, Mapping) else []
     if sorted(order) != [*range(len(labels))]:
         raise ValueError(f"policies must be a dict with the keys {checks.show(labels, 20)}.")
@@ -148,9 +151,9 @@ def _known_rates(data: SeparateLabels, policies: Any) -> dict[str, tuple[RowRate
             terms = member[:, None] * rate, share * both, second, (1 - 2 * k) * rate
             sums[name] = [total + term for total, term in zip(sums[name], terms, strict=True)]
     known = {}
-    for name, (own, means, second, gap) in sums.items():
-        centre = means[:, : own.shape[1]]
+    for name, (own_rate, means, second, gap) in sums.items():
+        centre = means[:, : own_rate.shape[1]]
         covariances = xp.split(second - means[:, :, None] * centre[:, None], 2, axis=1)
-        rates = RowRates(own, centre, *covariances)
+        rates = RowRates(own_rate, centre, *covariances)
         known[name] = checks.tree_on_device((rates, gap[:, 0] if data.is_papers_case else None))
     return known

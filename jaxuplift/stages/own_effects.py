@@ -32,7 +32,8 @@ class OwnEffects(NamedTuple):
 
 
 def no_own_effects(populations: int) -> OwnEffects:
-    zero, zeros = np.zeros(()), np.zeros(populations)
+    zero = np.zeros(())
+    zeros = np.zeros(populations)
     return OwnEffects(zero, zero, zero, zero, zeros, zeros)
 
 

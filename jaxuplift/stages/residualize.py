@@ -80,10 +80,14 @@ def _with_residuals(
 ) -> tuple[Table, Scaler, Columns, Values]:
     """The table with its mean and its share, and the scaler, columns and folds that gave them."""
     refuse_gradient(data)
-    table, rows = local(data.table_of(name)), inputs(data, name)
+    table = local(data.table_of(name))
+    rows = inputs(data, name)
     scaler = fit_scaler(rows.x, rows.weight, 1 if name == "outcomes" else MIN_GROUP)
-    columns, fold = scaled(scaler, rows.x), folds(seed_of(key), data, name, FOLDS)
-    first, share, given = 1.0 * (rows.population == 0), table.share, table.mean
+    columns = scaled(scaler, rows.x)
+    fold = folds(seed_of(key), data, name, FOLDS)
+    first = 1.0 * (rows.population == 0)
+    share = table.share
+    given = table.mean
     if share is None:
         share = regress(columns, first, 1.0, rows.weight, fold, _SHARE_EFFORT).held_out
         overall = mean(first, rows.weight)

@@ -95,7 +95,9 @@ def _fit_rating(
     described = population_columns(rows, len(data.encoding.populations))
     scaler, columns = fit_columns(rows.x, rows.weight, described)
     of_features, features = fit_features(rows, described, data.encoding)
-    both_folds = (folds(own, data.sample, "outcomes", FOLDS) for own in (LEVER_SEED, seed))
+    both_folds = (
+        folds(each_seed, data.sample, "outcomes", FOLDS) for each_seed in (LEVER_SEED, seed)
+    )
     rated = _Rated(source.sample, rows, at_rows, columns, features, *both_folds)
     state = _Rating(for_rows, ColumnScaling(scaler, columns.nonlinear), of_features, seed)
     return source.map(state.apply, rated), of_features, described

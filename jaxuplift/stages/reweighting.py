@@ -24,7 +24,8 @@ from jaxuplift.stages.residualize import residualize
 POOR_OVERLAP = 0.2  # the part of a sample's effective size that survives its density ratios
 # Each of so many largest populations gets a ratio of its own, if it has the rows. The rest of a
 # table share one.
-_MOST_RATIOS, _FEWEST_ROWS = 256, 50
+_MOST_RATIOS = 256
+_FEWEST_ROWS = 50
 
 
 def reweight(
@@ -61,10 +62,10 @@ def with_ratios(
     data: SeparateLabels, target: Any = None, ratios: Any = None, most: int = _MOST_RATIOS
 ) -> SeparateLabels:
     if ratios is None:
-        found = [*map(checks.on_device, _sample_ratios(data, target, most))]
+        each_table = [*map(checks.on_device, _sample_ratios(data, target, most))]
     else:
-        found = [checks.non_negative(r, "ratios") for r in per_table(ratios, data, "ratios")]
-    by_name = dict(zip(data.tables(), found, strict=True))
+        each_table = [checks.non_negative(r, "ratios") for r in per_table(ratios, data, "ratios")]
+    by_name = dict(zip(data.tables(), each_table, strict=True))
     # What x tells of the population changes with the weights, so it must be fitted again.
     return data.map(
         lambda name, table: table._replace(density_ratio=by_name[name], share=None, levers=None)
@@ -107,9 +108,11 @@ def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]
         present = group_sums(xp.ones(len(z)), sample + 1, count + 1)[possible + 1] > 0
 
         def one(k: Values) -> Values:
-            own = needed(sample == k)
-            found = density_ratio(z[own], (weight * (sample == k))[own], goal_z, goal_weight)
-            return (sample == k) * put(found, own, len(z))
+            members = needed(sample == k)
+            weights = density_ratio(
+                z[members], (weight * (sample == k))[members], goal_z, goal_weight
+            )
+            return (sample == k) * put(weights, members, len(z))
 
         return each(one, possible[needed(present)]).sum(axis=0)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
@@ -41,9 +42,9 @@ def sweep(
     basis: Basis,
     *,
     critic: Basis | None = None,
-    scales: Any = None,
-    ridge_f: Any = None,
-    ridge_g: Any = None,
+    scales: ArrayLike | None = None,
+    ridge_f: ArrayLike | None = None,
+    ridge_g: ArrayLike | None = None,
 ) -> Sweep:
     """Choose the bandwidth and both penalties of `fit_minimax` by four-fold cross-validation.
 
@@ -69,7 +70,7 @@ def summarize(
     *,
     gap: Model | None = None,
     critic: Basis | None = None,
-    scales: Any = None,
+    scales: ArrayLike | None = None,
 ) -> Moments:
     """The first half of `sweep`: moments for each scale and fold, of one table or both.
 

@@ -63,7 +63,7 @@ def fit_uplift(
         The rows with their held-out uplift and its residual, and the regressions.
     """
     stage = residualized.corrected(rows)
-    own = own_stage(rows, residualized.rates.errors.instruments)
+    own_part = own_stage(rows, residualized.rates.errors.instruments)
     lever = rows.lever.value
     shrinkage = shrinkage_of(residualized.strength)
     treatments = len(shrinkage)
@@ -73,11 +73,13 @@ def fit_uplift(
     # An outcome of two values is quiet where it is certain. Weights would let those rows set the
     # length scales, to the cost of all others.
     effort = effort._replace(weighted=xp.logical_not(two_valued))
-    fits = _backfitted(rows, own.lever, shrinkage, effort)
+    fits = _backfitted(rows, own_part.lever, shrinkage, effort)
 
     noise = xp.exp(xp.log(fits.noise).mean(axis=0))
     precision = rows.weight / noise**2
-    gains = gain(dot(precision, own.lever * lever), dot(precision, diagonals(own.response())))
+    gains = gain(
+        dot(precision, own_part.lever * lever), dot(precision, diagonals(own_part.response()))
+    )
     uplift = fits.held_out.T * gains[None]
     levels = 0 * gains
     if treatments > 1:  # one Newton step solves for the levels jointly
@@ -103,17 +105,19 @@ def variation_of(rows: ResidualRows, noise: Values) -> Values:
     return ratio(scores.sum(axis=0), xp.sqrt(xp.sum(scores**2, axis=0)))
 
 
-def _backfitted(rows: ResidualRows, own: Values, shrinkage: Values, effort: Effort) -> Fit:
-    """Each treatment's fit, to what the others' leave. They start from their `own` levers."""
-    d, treatments = rows.lever.value, own.shape[1]
+def _backfitted(rows: ResidualRows, own_levers: Values, shrinkage: Values, effort: Effort) -> Fit:
+    """Each treatment's fit, to what the others' leave. They start from their own levers."""
+    d = rows.lever.value
+    treatments = own_levers.shape[1]
 
     def fitted(label: Values, multiplier: Values, effort: Effort) -> Fit:
         return regress(rows.features, label, multiplier, rows.weight, rows.fold, effort)
 
     if treatments == 1:
         return stack([fitted(rows.label, d[:, 0], effort)])
-    first = each(lambda column: fitted(rows.label, column, _FIRST_EFFORT).held_out, own.T)
-    uplifts, fits = list(shrinkage[:, None] * first), []
+    first = each(lambda column: fitted(rows.label, column, _FIRST_EFFORT).held_out, own_levers.T)
+    uplifts = list(shrinkage[:, None] * first)
+    fits = []
     for j in range(treatments):
         others = sum(d[:, i] * uplifts[i] for i in range(treatments) if i != j)
         fits.append(fitted(rows.label - others, d[:, j], effort))

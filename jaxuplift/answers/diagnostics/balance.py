@@ -20,11 +20,9 @@ FEW_ROWS = 100  # a smaller sample's mean is too rough to show anything
 
 def imbalance(data: SeparateLabels) -> dict[str, float]:
     """For each shared feature, the widest difference between samples, in standard deviations."""
-    outcomes, names, count = (
-        placed(inputs(data, "outcomes")),
-        data.encoding.names,
-        len(data.encoding.populations),
-    )
+    outcomes = placed(inputs(data, "outcomes"))
+    names = data.encoding.names
+    count = len(data.encoding.populations)
     shared = np.array([i for i in data.encoding.shared_columns() if i < len(names)], int)
     origin = outcomes.x[:1, shared].astype(float)
     samples = [_sample_moments(outcomes, outcomes.x[:, shared] - origin, data.encoding)]
@@ -44,10 +42,13 @@ def imbalance(data: SeparateLabels) -> dict[str, float]:
 
 def _sample_moments(rows: Table, x: Values, encoding: Encoding) -> tuple[Values, Values]:
     """The means and variances of x in each population that is large enough, within any strata."""
-    weight, count, strata = rows.weight[:, None], len(encoding.populations), rows.within(encoding)
+    weight = rows.weight[:, None]
+    count = len(encoding.populations)
+    strata = rows.within(encoding)
     between: Values | float = 0.0  # the variance of a column that describes whole strata
     if strata.codes:
-        within, centre = strata.residuals(x), mean(x, rows.weight)
+        within = strata.residuals(x)
+        centre = mean(x, rows.weight)
         varies = mean(within**2, rows.weight) > ROUNDING**2 * mean(x**2, rows.weight)
         between = (~varies * mean((x - centre) ** 2, rows.weight))[None]
         x = centre + varies * within
@@ -84,7 +85,8 @@ def against_the_lever(scores: Scores, level: float) -> list[Results]:
 
     unit = outcomes.population if by_population else None if data.nested else outcomes.cluster
     units = int(np.count_nonzero(weight if unit is None else np.bincount(unit, weight)))
-    x, names = standardised(outcomes.x), data.encoding.names + data.encoding.control_names
+    x = standardised(outcomes.x)
+    names = data.encoding.names + data.encoding.control_names
 
     def correlations(lever: Values) -> Results:
         pulls = (weight * lever)[:, None] * x

@@ -66,17 +66,17 @@ class Diagnosis:
     def table(self) -> dict[str, list[Any]]:
         """A row per population, as columns for a pandas or Polars `DataFrame`."""
         assert self.populations is not None
-        found = self.populations
-        columns: dict[str, list[Any]] = {"population": [*found.labels]}
-        for name, rate in zip(found.treatments, found.rate.T, strict=True):
-            columns[f"{name} " * (len(found.treatments) > 1) + "rate"] = rate.tolist()
+        populations = self.populations
+        columns: dict[str, list[Any]] = {"population": [*populations.labels]}
+        for name, rate in zip(populations.treatments, populations.rate.T, strict=True):
+            columns[f"{name} " * (len(populations.treatments) > 1) + "rate"] = rate.tolist()
         for table in dict.fromkeys(name for name, _ in self.effective_sizes):
             columns[f"effective_{table}"] = [
-                float(round(self.effective_sizes[table, k])) for k in found.labels
+                float(round(self.effective_sizes[table, k])) for k in populations.labels
             ]
         if self.agreement is not None:
             columns["misfit_in_std_errors"] = np.round(
-                ratio(found.misfit, found.std_error), 1
+                ratio(populations.misfit, populations.std_error), 1
             ).tolist()
         return columns
 

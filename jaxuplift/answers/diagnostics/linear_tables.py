@@ -18,7 +18,7 @@ from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import principal_axes
 from jaxuplift.numerics.linalg import gram, mean, or_one
-from jaxuplift.numerics.values import Values, pick
+from jaxuplift.numerics.values import Values, as_columns, pick
 
 
 class Pulls(NamedTuple):
@@ -30,7 +30,7 @@ class Pulls(NamedTuple):
 
 def _columns(table: Table) -> Values:
     rows = table.counted()
-    return np.column_stack([rows.x, rows.label]).astype(float)
+    return np.concatenate([rows.x, as_columns(rows.label)], axis=1, dtype=float)
 
 
 class LinearTable(NamedTuple):
@@ -43,10 +43,18 @@ class LinearTable(NamedTuple):
     clusters: int
     cluster_field: str = "cluster"  # that of a `Table` which says in which a row is
 
-    def x_and_label(self) -> list[np.ndarray]:
-        """Both as variables."""
-        variables = np.concatenate([self.means, np.eye(len(self.scatter))])
-        return np.hsplit(variables, [self.places.x.shape[1]])
+    def x(self) -> np.ndarray:
+        """The features and the controls, as variables."""
+        return self._variables(slice(self.places.x.shape[1]))
+
+    def label(self) -> np.ndarray:
+        return self._variables(slice(self.places.x.shape[1], None))
+
+    def _variables(self, columns: slice) -> np.ndarray:
+        return np.concatenate([self.means[:, columns], np.eye(len(self.scatter))[:, columns]])
+
+    def _evaluation(self) -> "_Evaluation":
+        return _Evaluation(self.means, self.per_mass, bool(self.scatter.any()))
 
     def of_places(self, values: Values) -> Values:
         """The variables that have these values throughout each place."""
@@ -61,7 +69,7 @@ class LinearTable(NamedTuple):
         return variables[: len(self.means)]
 
     def weighted_at_sample(self, variables: Values) -> Values:
-        return _Evaluation(self.means, self.per_mass).weighted(self.source.sample, variables)
+        return self._evaluation().weighted(self.source.sample, variables)
 
     def gram(self, left: Values, right: Values) -> Values:
         """Σ w·left·rightᵀ over the rows."""
@@ -76,7 +84,7 @@ class LinearTable(NamedTuple):
 
     def pulls(self, on_rows: Values, residual: Values) -> Pulls:
         """A row pulls by its weight, times each variable `on_rows`, times the `residual`."""
-        evaluation = _Evaluation(self.means, self.per_mass)
+        evaluation = self._evaluation()
         clusters = self.clusters
         field = self.cluster_field
 
@@ -94,9 +102,12 @@ class _Evaluation(NamedTuple):
 
     means: Values
     per_mass: Values
+    is_scattered: bool  # whether any row departs from its place's means
 
     def values(self, rows: Table, variables: Values) -> Values:
         of_places, slopes = np.split(variables, [len(self.means)])
+        if not self.is_scattered:
+            return rows.from_places(of_places)
         return (
             rows.from_places(of_places) + (_columns(rows) - rows.from_places(self.means)) @ slopes
         )
@@ -158,7 +169,7 @@ def linear_regression(table: LinearTable, effects: Factors) -> LinearRegression:
     weight = table.places.weight
     if not effects.codes:
         effects = effects.beside(np.zeros(len(weight), int), 1)
-    x = table.x_and_label()[0]
+    x = table.x()
     x[: len(weight)] -= mean(table.between(x), weight)
     x = x / or_one(np.sqrt(table.mean_squares(x)))
     within = _absorbed(effects, x)

@@ -62,7 +62,8 @@ class _OnPopulations(NamedTuple):
 
     def on_treatments(self, by_population: Values) -> Values:
         """The weights on t, per unit of a row's weight, that give these sums of the rates."""
-        table, effects = self.full.table, self.full.effects
+        table = self.full.table
+        effects = self.full.effects
         totals = np.concatenate(effects.totals)
         exposure = np.pad(by_population, ((0, len(totals) - len(by_population)), (0, 0)))
         ridge = ROUNDING**2 * totals[:, None]  # the sums need not agree
@@ -95,7 +96,7 @@ def _on_populations(table: LinearTable, t: Values, encoding: Encoding) -> _OnPop
 def first_stage_of_rows(residualized: Residualized, data: Data) -> TextbookFirstStage:
     source = data.source("treatments")
     table = linear_table(source, np.ones(len(source.sample.x), bool), data.sample.clusters)
-    fit = _on_populations(table, table.x_and_label()[1], data.encoding)
+    fit = _on_populations(table, table.label(), data.encoding)
     freedom = max(table.size - fit.others - fit.contrasts, 0)
     noise = ratio(table.size * table.mean_squares(fit.residual), freedom)
 
@@ -110,7 +111,7 @@ def first_stage_of_cells(residualized: Residualized, data: SeparateLabels) -> Te
     """Each cell counts by its people, and its rate's variance is known."""
     source = data.source("treatments")
     table = linear_table(source, np.ones(len(source.sample.x), bool), 0, in_counts=False)
-    fit = _on_populations(table, table.x_and_label()[1], data.encoding)
+    fit = _on_populations(table, table.label(), data.encoding)
     people = table.places.weight[:, None]
     covariance = residualized.rates.errors.covariance
     noise = np.mean(people * diagonals(covariance), axis=0)
@@ -131,7 +132,7 @@ def first_stage_of_file(residualized: Residualized, data: SeparateLabels) -> Tex
     errors = residualized.rates.errors
     at_outcomes = InMemory(rows.table._replace(label=stage.unshrunk, place=None))
     table = linear_table(at_outcomes, rows.weight > 0, 0)
-    fit = _on_populations(table, table.x_and_label()[1], data.encoding)
+    fit = _on_populations(table, table.label(), data.encoding)
     noise = mean(summary.rows[:, None] * summary.std_error**2, 1.0 * (summary.rows > 0))
     explained = summary.rows.sum() * fit.explained / table.places.weight.sum()
 
@@ -156,7 +157,7 @@ def textbook(
     predicted = table.of_sample(first.predicted)
     size = np.sqrt(table.mean_squares(predicted))
     d = second.residuals(ratio(predicted, size))
-    y = second.residuals(table.x_and_label()[1])
+    y = second.residuals(table.label())
     matrix = table.gram(d, d)
     if np.linalg.eigvalsh(matrix)[0] <= ROUNDING**2 * weight.sum():
         unknown = ratio_estimate(0, 0, np.zeros((2, 2)), TARGET, level, np.inf)

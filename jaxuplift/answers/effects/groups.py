@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, distinct, positions, unused
 from jaxuplift.data.tables import Table
@@ -40,13 +41,14 @@ def present_groups(codes: np.ndarray) -> np.ndarray:
     return present
 
 
-def _labelled(x: Any, labels: Any) -> tuple[list[Label], np.ndarray]:
+def _labelled(x: RowsLike, labels: Any) -> tuple[list[Label], np.ndarray]:
     checks.same_rows({"the table": x, "by": labels})
     return distinct(checks.flat(labels, "by"), "by")
 
 
 def _by_column(encoding: Encoding, x: np.ndarray, name: str) -> tuple[list[Label], np.ndarray]:
-    columns, levels = encoding.columns_of(name), encoding.levels()
+    columns = encoding.columns_of(name)
+    levels = encoding.levels()
     if columns[0] in levels and encoding.sources()[columns[0]] == name:
         flags = x[:, columns]
         labels: list[Label] = [levels[i] for i in columns]

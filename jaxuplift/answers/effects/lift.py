@@ -69,7 +69,8 @@ class Lift:
         return Results({n: getattr(self, n) for n in ("total", "per_unit", "relative")}, "lift")
 
     def _report(self) -> tuple[dict[str, list[Any]], list[str]]:
-        columns, total = self._figures().table(), self.total
+        columns = self._figures().table()
+        total = self.total
         notes = [
             f"The intervals are at {100 * total.level:g}%, over the {total.described_target()}."
         ]
@@ -103,7 +104,7 @@ def relative_of(total: Estimate, actual: float) -> Estimate:
     ends = np.nan_to_num([total.value, total.lower, total.upper])
     value, lower, upper = ratio(ends, np.abs(actual - ends)).tolist()
     error = float(ratio(total.std_error * abs(actual), (actual - total.value) ** 2))
-    found = total._replace(
+    relative = total._replace(
         value=value, std_error=error, lower=min(lower, upper), upper=max(lower, upper)
     )
-    return found.unbounded() if total.lower <= actual <= total.upper else found
+    return relative.unbounded() if total.lower <= actual <= total.upper else relative

@@ -113,7 +113,8 @@ def _line(sums: Values, origin: Values, names: list[str], domain: Domain) -> _Li
     variance = np.diag(covariance)[:-1]
     spread = np.sqrt(variance * (variance > ROUNDING**2 * np.diag(sums)[1:-1] / sums[0, 0]))
     axes = principal_axes(ratio(covariance[:-1, :-1], np.outer(spread, spread)), ROUNDING)
-    if (tied := np.sum(axes.directions[:, axes.lengths == 0] ** 2, axis=1) > 1e-3).any():
+    tied = np.sum(axes.directions[:, axes.lengths == 0] ** 2, axis=1) > 1e-3
+    if tied.any():
         listed = checks.show(names[i] for i in np.flatnonzero(tied))
         raise ValueError(
             f"Among the {domain.target}, {listed} are constant or collinear. Leave one out of on=."

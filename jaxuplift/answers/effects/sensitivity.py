@@ -70,7 +70,9 @@ def sensitivity(
     check_data(data)
     check_request("sensitivity", key, data, target, level)
     checks.within(direct, 0, np.inf, "direct", closed=True)
-    scores, limit, results = row_scores("sensitivity", key, data), uplift_limit(data), []
+    scores = row_scores("sensitivity", key, data)
+    limit = uplift_limit(data)
+    results = []
     for average, error in measure(scores, target, level):
         reach = float(np.maximum(error.weights, 0).sum())
         ends = average.lower - direct * reach, average.upper + direct * reach

@@ -23,7 +23,8 @@ class Joint(NamedTuple):
 
     def correlation(self) -> np.ndarray:
         """Of all the estimates."""
-        whole, size = np.eye(len(self.is_bounded)), np.sqrt(np.diag(self.covariance))
+        whole = np.eye(len(self.is_bounded))
+        size = np.sqrt(np.diag(self.covariance))
         whole[np.ix_(self.is_bounded, self.is_bounded)] = ratio(
             self.covariance, np.outer(size, size)
         )
@@ -36,9 +37,11 @@ class Joint(NamedTuple):
 
     def p_value(self, are_apart: bool) -> float | None:
         """That of Wald's test. If they `are_apart`, only the covariance's scale is estimated."""
-        if (tested := len(self.values) - 1) < 1:
+        tested = len(self.values) - 1
+        if tested < 1:
             return None
-        contrast, freedom = np.diff(np.eye(tested + 1), axis=0), self.freedom
+        contrast = np.diff(np.eye(tested + 1), axis=0)
+        freedom = self.freedom
         apart = contrast @ self.values
         statistic = apart @ np.linalg.pinv(contrast @ self.covariance @ contrast.T) @ apart
         if np.isinf(freedom):
@@ -48,7 +51,8 @@ class Joint(NamedTuple):
             freedom = freedom * self.tails / tails
             return float(special.fdtrc(tested / tails, freedom, statistic / tested))
         # Hotelling's correction, for a covariance that rests on few clusters or populations.
-        if (left := freedom - tested + 1) < 1:
+        left = freedom - tested + 1
+        if left < 1:
             return None
         return float(special.fdtrc(tested, left, statistic * left / (freedom * tested)))
 

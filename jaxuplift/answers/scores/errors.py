@@ -5,13 +5,14 @@ as sparse rows, and only one at a time is ever dense.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from jaxuplift.numerics.groups import sparse_row
 from jaxuplift.numerics.linalg import apply
+from jaxuplift.numerics.values import Values
 from jaxuplift.stages.rates.errors import Influence
 from jaxuplift.stages.rates.saved import RateErrors
 
@@ -19,12 +20,16 @@ from jaxuplift.stages.rates.saved import RateErrors
 class Error(NamedTuple):
     """How an estimate depends on each thing that is random. It is linear in the estimate."""
 
-    rows: Any  # each row's pull. Those of a sample are scaled to give its table's variance
+    rows: (
+        Values | sparse.csr_array
+    )  # each row's pull. Those of a sample are scaled to give its table's variance
     weights: np.ndarray  # on the outcomes of the rows that count
-    populations: Any  # W_k, the sum of those weights
-    clusters: Any  # the sum of each cluster's pulls
-    rates: Any  # on each group's step
-    own_bias: Any  # each population's, whose square is its variance in Bekker's term
+    populations: Values | sparse.csr_array  # W_k, the sum of those weights
+    clusters: Values | sparse.csr_array  # the sum of each cluster's pulls
+    rates: Values | sparse.csr_array  # on each group's step
+    own_bias: (
+        Values | sparse.csr_array
+    )  # each population's, whose square is its variance in Bekker's term
 
     def compact(self) -> "Error":
         """The same error, to be kept among many."""

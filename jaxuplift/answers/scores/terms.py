@@ -69,7 +69,8 @@ def share_of(marked: np.ndarray, treatments: int) -> Term:
 
 def moment(stage: FirstStageRows, instrument: int, label: Values, uplift: Values) -> Score:
     """One instrument's d·ỹ - R·f."""
-    d, own_bias = stage.lever[:, instrument], np.sum(stage.own_bias[:, instrument] * uplift, axis=1)
+    d = stage.lever[:, instrument]
+    own_bias = np.sum(stage.own_bias[:, instrument] * uplift, axis=1)
     value = d * (label - np.sum(stage.unshrunk * uplift, axis=1)) + own_bias
     return Score(value, d, -d[:, None] * uplift, own_bias)
 

@@ -1,11 +1,10 @@
 """Pointwise intervals for the uplift."""
 
-from typing import Any
-
 import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.estimate import critical_value
 from jaxuplift.data.status import is_identified
 from jaxuplift.minimax.bases import Basis
@@ -27,7 +26,7 @@ from jaxuplift.numerics.values import Values, local, xp
 _FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])
 
 
-def predict_interval(model: Model, x: Any, level: float = 0.95) -> tuple[Array, Array]:
+def predict_interval(model: Model, x: RowsLike, level: float = 0.95) -> tuple[Array, Array]:
     """The lower and upper ends of an interval for each row's uplift, for a model from `fit`.
 
     It counts the noise of both tables, the populations' own effects and the prior's part. Its
@@ -78,7 +77,8 @@ def interval(
 def std_error_of(features: Values, covariance: Values) -> Values:
     """Rows by treatments, from the features of one treatment or of each."""
     if features.ndim == 2:
-        features, covariance = features[:, None], covariance[None]
+        features = features[:, None]
+        covariance = covariance[None]
     features = features.swapaxes(0, 1)
     size = or_one(xp.abs(features).max(axis=2))  # the variance itself may be too large for float32
     features = features / size[:, :, None]

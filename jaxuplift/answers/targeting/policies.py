@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.printing import number
 from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.supplied import by_label, per_treatment
@@ -42,14 +43,15 @@ class Policy(NamedTuple):
         return f"Policy({self.summary()}: those whose uplift is over {hurdle})"
 
     def summary(self) -> str:
-        names, counts = self.model.encoding.treatments, np.atleast_1d(self.treat.sum(axis=0))
+        names = self.model.encoding.treatments
+        counts = np.atleast_1d(self.treat.sum(axis=0))
         parts = (
             f"{n:,.0f}" + f" with {name}" * (len(names) > 1)
             for name, n in zip(names, counts, strict=True)
         )
         return f"treats {' and '.join(parts)} of {len(self.treat):,} rows"
 
-    def apply(self, x: Any, cost: Any = None) -> Any:
+    def apply(self, x: RowsLike, cost: Any = None) -> Any:
         """The decisions for other rows, by the same hurdle. A cost by row must be given again.
 
         A table that is not loaded gives a lazy column `treat`, as in `predict`. A cost by row is
@@ -57,13 +59,14 @@ class Policy(NamedTuple):
         """
         host_only("Policy.apply", self.model, x)
         if checks.is_lazy(x):
-            rule, cost = self._replace(treat=self.treat[:0]), self.cost_or(cost)
+            rule = self._replace(treat=self.treat[:0])
+            cost = self.cost_or(cost)
             if not isinstance(cost, str):
                 _costs(cost, self.model, None, 1)
 
             def decided(batch: Any) -> np.ndarray:
-                own = np.asarray(batch[cost]) if isinstance(cost, str) else cost
-                return as_columns(rule.apply(batch, own))
+                of_rows = np.asarray(batch[cost]) if isinstance(cost, str) else cost
+                return as_columns(rule.apply(batch, of_rows))
 
             others = [cost] if isinstance(cost, str) else []
             return lazy_result(self.model, x, decided, "treat", *others)
@@ -107,15 +110,20 @@ def _returns(gain: np.ndarray, price: np.ndarray) -> np.ndarray:
 
 def _offers(uplift: np.ndarray, cost: np.ndarray, exclusive: bool) -> _Offers:
     """Each flag is an offer. Arms are a ladder from none upwards, with falling returns."""
-    (count, treatments), eye = uplift.shape, np.eye(uplift.shape[1])
+    count, treatments = uplift.shape
+    eye = np.eye(uplift.shape[1])
     if not exclusive:
         return _Offers(_returns(uplift, cost), cost, np.broadcast_to(eye, (count, *eye.shape)))
-    rows, held, steps, last = np.arange(count), np.zeros(uplift.shape), [], np.full(count, np.inf)
+    rows = np.arange(count)
+    held = np.zeros(uplift.shape)
+    steps = []
+    last = np.full(count, np.inf)
     for _ in range(treatments):
         gain, price = (part - np.sum(held * part, axis=1, keepdims=True) for part in (uplift, cost))
         returns = _returns(gain, price)
         best = np.where(returns == returns.max(axis=1, keepdims=True), gain, -np.inf).argmax(axis=1)
-        last, helps = np.minimum(last, returns[rows, best]), returns[rows, best] > 0
+        last = np.minimum(last, returns[rows, best])
+        helps = returns[rows, best] > 0
         change = helps[:, None] * (eye[best] - held)
         steps.append((last, helps * price[rows, best], change))
         held = held + change
@@ -132,7 +140,7 @@ def _top_offers(uplift: np.ndarray, exclusive: bool) -> _Offers:
     return _Offers(value, np.ones_like(value), 1.0 * chosen[:, None])
 
 
-def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
+def _costs(cost: Any, model: Model, x: RowsLike, rows: int) -> np.ndarray:
     cost = by_label(cost, model.encoding.treatments)
     for part in cost.values() if isinstance(cost, Mapping) else [cost]:
         if hasattr(part, "iloc") and len(part) == rows:
@@ -143,7 +151,8 @@ def _costs(cost: Any, model: Model, x: Any, rows: int) -> np.ndarray:
 
 def _tolerance(policy: Policy, hurdle: float) -> float:
     """An uplift near 0 is rounded as finely as the model's typical one, and no more."""
-    report, size = policy.model.report, abs(hurdle)
+    report = policy.model.report
+    size = abs(hurdle)
     if policy.is_top and report is not None:
         size = max(size, np.hypot(*np.asarray([report.average, report.spread], float)).max())
     return _TIED * size
@@ -154,7 +163,8 @@ def _within(policy: Policy, offers: _Offers, budget: float, least: float) -> Pol
     levels, position, counts = np.unique(
         -offers.returns.ravel(), return_inverse=True, return_counts=True
     )
-    levels, spend = -levels, np.bincount(position, offers.price.ravel())
+    levels = -levels
+    spend = np.bincount(position, offers.price.ravel())
     slack = budget * (1 + _OVERSPEND) - np.cumsum(spend)
     if not np.any(slack < 0) or levels[first := int(np.argmax(slack < 0))] <= least:
         return policy
@@ -162,8 +172,10 @@ def _within(policy: Policy, offers: _Offers, budget: float, least: float) -> Pol
     near = np.abs(levels - levels[first]) <= tolerance
     # Equal rows form a segment, and rounding may have split it. They share what is left.
     if np.any((near & (counts > 1))[max(first - 1, 0) : first + 1]):
-        tied, last = counts[near].sum(), np.flatnonzero(near)[-1]
-        if (tie := np.floor(tied * (1 + slack[last] / spend[near].sum())) / tied) > 0:
+        tied = counts[near].sum()
+        last = np.flatnonzero(near)[-1]
+        tie = np.floor(tied * (1 + slack[last] / spend[near].sum())) / tied
+        if tie > 0:
             return policy._replace(hurdle=float(levels[first]), tie=float(tie))
         first = int(near.argmax())
     # The hurdle lies between two returns, where rounding carries neither across it.
@@ -173,7 +185,7 @@ def _within(policy: Policy, offers: _Offers, budget: float, least: float) -> Pol
 
 def choose_policy(
     model: Model,
-    x: Any,
+    x: RowsLike,
     cost: Any = 0.0,
     budget: float | None = None,
     *,
@@ -201,7 +213,8 @@ def choose_policy(
     check_model(model)
     model, is_known = _without_unknown_uplifts(model)
     uplift = np.asarray(predict_rows(model, encoded_rows(model, x)), float)
-    costs, names = _costs(cost, model, x, len(uplift)), model.encoding.treatments
+    costs = _costs(cost, model, x, len(uplift))
+    names = model.encoding.treatments
     if top_share is None and top_rows is None:
         policy = Policy(
             uplift, model, _fixed_cost(by_label(cost, names), costs), hurdle=1.0, tie=0.0

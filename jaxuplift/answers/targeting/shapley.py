@@ -13,6 +13,7 @@ import numpy as np
 from scipy import special
 
 from jaxuplift.data import checks
+from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.printing import aligned, html_table, number
@@ -24,9 +25,11 @@ from jaxuplift.numerics.tracing import host_only
 
 # Every coalition is tried up to so many columns, against every background row if that takes no
 # more predictions than these: some seconds' worth.
-_FEW_COLUMNS, _EXACT_PREDICTIONS = 8, 2**24
+_FEW_COLUMNS = 8
+_EXACT_PREDICTIONS = 2**24
 # Otherwise background rows are drawn to fill so many predictions, but never fewer than these.
-_PREDICTIONS, _FEWEST_DRAWS = 2**20, 32
+_PREDICTIONS = 2**20
+_FEWEST_DRAWS = 32
 _CANDIDATES = 1024  # background rows to draw from, which give its mean to 3% of its spread
 _MIXED_NUMBERS = 2**23  # in the rows that are predicted at once
 _PRINTED_COLUMNS = 20
@@ -58,7 +61,8 @@ class Explanation:
         }
 
     def _summary(self) -> str:
-        kind, base = "Exact" if self.is_exact else "Sampled", number(self.base)
+        kind = "Exact" if self.is_exact else "Sampled"
+        base = number(self.base)
         return f"{kind} Shapley values of {len(self.values):,} row(s), about a base of {base}."
 
     def __repr__(self) -> str:
@@ -75,7 +79,7 @@ class _Coalitions(NamedTuple):
     weights: np.ndarray  # (coalitions, columns)
 
 
-def explain(model: Model, x: Any, *, background: Any = None, progress: bool = True) -> Any:
+def explain(model: Model, x: RowsLike, *, background: Any = None, progress: bool = True) -> Any:
     """Shapley values of the predicted uplift, as an `Explanation`, or a dict of one per treatment.
 
     A column's value is how far it moves a row's prediction from the mean over the `background`
@@ -103,7 +107,8 @@ def explain(model: Model, x: Any, *, background: Any = None, progress: bool = Tr
     predicted = np.asarray(predict_rows(model, others), float)
     is_exact = len(names) <= _FEW_COLUMNS
     is_exact = is_exact and len(rows) * len(others) * 2 ** len(names) <= _EXACT_PREDICTIONS
-    explained, drawn = rows, others
+    explained = rows
+    drawn = others
     if not is_exact:
         kept = _evenly(np.argsort(predicted.sum(axis=1), kind="stable"), _CANDIDATES)
         if background is not None:
@@ -118,14 +123,14 @@ def explain(model: Model, x: Any, *, background: Any = None, progress: bool = Tr
         centre = values[0 if background is None else len(rows) :].mean(axis=0)
         values = values[: len(rows)] - centre
         base = np.asarray(predict_rows(model, drawn), float).mean(axis=0) + centre.sum(axis=0)
-    found = [
+    explanations = [
         Explanation(names, float(base[j]), values[:, :, j], is_exact, rows, model.encoding)
         for j in range(len(base))
     ]
-    return by_treatment(model.encoding.treatments, found)
+    return by_treatment(model.encoding.treatments, explanations)
 
 
-def _encoded(model: Model, x: Any, name: str) -> np.ndarray:
+def _encoded(model: Model, x: RowsLike, name: str) -> np.ndarray:
     checks.refuse_lazy(x)
     rows = np.asarray(encoded_rows(model, x))
     if not rows.size:
@@ -158,7 +163,8 @@ def _herded(x: np.ndarray, count: int) -> np.ndarray:
 
     z = standardised(x.astype(float))
     features = np.hstack([z, standardised(np.round(z**2, 9))])
-    distance, chosen = np.sum(features**2, axis=1), []  # of their sum from 0, with each next row
+    distance = np.sum(features**2, axis=1)
+    chosen = []  # of their sum from 0, with each next row
     for _ in range(count):
         chosen.append(distance.argmin())
         distance += 2 * features @ features[chosen[-1]]
@@ -193,7 +199,8 @@ def _mean_over(
     model: Model, rows: np.ndarray, background: np.ndarray, column: np.ndarray, progress: bool
 ) -> np.ndarray:
     """The values as rows by columns by treatments. `column` is that of each encoded feature."""
-    columns, treatments = column.max() + 1, len(model.encoding.treatments)
+    columns = column.max() + 1
+    treatments = len(model.encoding.treatments)
     total = np.zeros((len(rows), columns, treatments))
     with progress_bar(progress, "explain", total=len(background)) as bar:
         for other, (members, weights) in zip(background, _coalitions(columns), strict=False):

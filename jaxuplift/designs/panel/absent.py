@@ -63,13 +63,16 @@ def check_absent(data: SeparateLabels) -> None:
     gaps = inner_gaps(rows > 0) & rows.any(axis=0)
     if panel_of(data).absent is not None or not gaps.any():
         return
-    grid, table = grid_of(data), data.outcome_table()
+    grid = grid_of(data)
+    table = data.outcome_table()
     sums = grid.sums(grid.weight * np.asarray(table.label))
-    recorded, gaps = grid.size > 0, gaps[:, grid.periods]
+    recorded = grid.size > 0
+    gaps = gaps[:, grid.periods]
     if rows.max() == 1 and np.sum(recorded & (sums == 0)) >= _LISTED * gaps.sum():
         return
     kriging = fit_kriging(sums, sums, 1.0 * recorded, grid.tested)
-    if not (zeros := gaps & _may_be_zero(sums, recorded, kriging)).any():
+    zeros = gaps & _may_be_zero(sums, recorded, kriging)
+    if not zeros.any():
         return
 
     usual_size = ratio(grid.size.sum(axis=1), recorded.sum(axis=1))
@@ -89,7 +92,8 @@ def check_absent(data: SeparateLabels) -> None:
 
 def _may_be_zero(sums: np.ndarray, recorded: np.ndarray, kriging: Kriging) -> np.ndarray:
     """Where 0 is within the region's noise, or is one step below a count that the region has."""
-    residuals, untested = kriging.effects.residuals(sums), kriging.effects.weight > 0
+    residuals = kriging.effects.residuals(sums)
+    untested = kriging.effects.weight > 0
     spread = np.sqrt(ratio(np.sum(untested * residuals**2, axis=1), untested.sum(axis=1)))
     spread = np.maximum(spread, kriging.scale / np.sqrt(2))  # the scale is that of a change
     values = np.unique(np.abs(sums[recorded]))
@@ -105,7 +109,8 @@ def _total(
     kriging: Kriging, sums: np.ndarray, tested: np.ndarray, amounts: np.ndarray
 ) -> tuple[float, float]:
     """With its standard error. For a budget that is always on, it is the lift per unit."""
-    effects, residuals = kriging.effects, kriging.effects.residuals(sums)
+    effects = kriging.effects
+    residuals = kriging.effects.residuals(sums)
     contrast = kriging.contrast(tested if tested.any() else effects.weight * amounts)
     if not tested.any():
         contrast = ratio(contrast, np.sum(contrast * amounts))

@@ -65,7 +65,8 @@ def placebo_test(
     values: np.ndarray, outcome: np.ndarray, size: np.ndarray, tested: np.ndarray
 ) -> Placebo:
     earlier = (size > 0) & ~np.maximum.accumulate(tested, axis=1)
-    count, is_tested = earlier.sum(axis=1, keepdims=True), tested.any(axis=1, keepdims=True)
+    count = earlier.sum(axis=1, keepdims=True)
+    is_tested = tested.any(axis=1, keepdims=True)
     later_half = is_tested & earlier & (np.cumsum(earlier, axis=1) > (count + 1) // 2)
     controls = earlier & ~later_half
     compared = controls.sum(axis=0) >= FEWEST_CONTROLS
@@ -82,7 +83,8 @@ def placebo_test(
     parts = kriging.parts(contrast, residuals)
     errors = region_errors(kriging, RegionParts(contrast, parts, np.sum(size * pretended, axis=1)))
     chosen = selection(kriging, outcome, pretended).chosen
-    estimate, std_error = float(np.sum(contrast * (residuals - chosen))), errors.std_error()
+    estimate = float(np.sum(contrast * (residuals - chosen)))
+    std_error = errors.std_error()
     per_drift = float(np.sum(contrast * _drift(kriging, pretended, periods)))
     return Placebo(
         float(2 * special.stdtr(errors.freedom, -ratio(abs(estimate), std_error))),
@@ -122,7 +124,8 @@ def selection(
         return _credence(ratio(scores[is_tested].mean() - scores[is_control].mean(), by_chance))
 
     by_budget = max(map(credence_of_a_gap, budgets), default=0)
-    if not (share := max(credence_of_a_gap(kriging.level), by_budget)):
+    share = max(credence_of_a_gap(kriging.level), by_budget)
+    if not share:
         return none
     precision = is_control / kriging.scale**2
     apart = kriging.level - mean(kriging.level, precision)
@@ -139,7 +142,8 @@ def selection(
 def _are_ranked_by_sales(past: np.ndarray, is_tested: np.ndarray, is_control: np.ndarray) -> bool:
     """Whether the sum over some number of the latest periods parts the two groups."""
     sums = np.cumsum(past[:, ::-1], axis=1)
-    ours, theirs = sums[is_tested], sums[is_control]
+    ours = sums[is_tested]
+    theirs = sums[is_control]
     are_highest = ours.min(axis=0) > theirs.max(axis=0)
     are_lowest = ours.max(axis=0) < theirs.min(axis=0)
     return bool(np.any(are_highest | are_lowest))

@@ -33,7 +33,8 @@ class PanelRowRates(NamedTuple):
 
     def variances(self, exposure: np.ndarray) -> np.ndarray:
         """By region, that of a sum of the rates with these weights by row and treatment."""
-        errors, regions = self.fitted.errors, len(self.fitted.encoding.populations)
+        errors = self.fitted.errors
+        regions = len(self.fitted.encoding.populations)
         sums = group_sums((self.people * exposure.T).T, self.group, len(errors.step))
         return np.bincount(self.fitted.owners(), errors.group_variances(sums[:, :, None]), regions)
 
@@ -106,10 +107,12 @@ class Comparison(NamedTuple):
         An always-on budget's other cells are the controls, so they get effects of their own too.
         Those come after the marked cells'.
         """
-        grid, effects = self.grid, self.kriging.effects
+        grid = self.grid
+        effects = self.kriging.effects
         everywhere = np.ones(grid.size.shape, bool)
         parts = [everywhere] if cells is None else [cells, ~cells][: 1 + self.is_always_on]
-        targets, biases = self.targets(effects), grid.means(self.own_bias(effects))
+        targets = self.targets(effects)
+        biases = grid.means(self.own_bias(effects))
         contrasts = np.stack(
             [self.kriging.contrast(p * target) for p in parts for target in targets]
         )
@@ -132,7 +135,8 @@ class Comparison(NamedTuple):
 
     def _strengths(self, contrasts: np.ndarray) -> np.ndarray:
         """Each contrast of its own treatment's rates is 1, so this is one over that's error."""
-        grid, units = self.grid, np.eye(self.treatment.shape[1])
+        grid = self.grid
+        units = np.eye(self.treatment.shape[1])
         noise = [
             self.rates.variances(np.outer(grid.at_rows(contrast) * grid.parts(), unit)).sum()
             for contrast, unit in zip(contrasts, units, strict=False)
@@ -163,7 +167,8 @@ class Comparison(NamedTuple):
         inner = np.sqrt(self.thinning) * grid.within_cells(residual)
         on_rows, by_region = within_cells or (0.0, 0.0)
         amounts = np.abs(ratio(self.added, np.abs(self.added).max(axis=(0, 1)))).sum(axis=2)
-        on_cells, tested = grid.at_rows(contrast) * grid.parts(), grid.at_rows(grid.tested)
+        on_cells = grid.at_rows(contrast) * grid.parts()
+        tested = grid.at_rows(grid.tested)
         usual = ratio(*(grid.by_region(~tested * grid.weight * v) for v in (inner**2, 1)))
         excess = grid.by_region(tested * (on_cells * inner) ** 2)
         excess = np.maximum(excess - usual * grid.by_region(tested * on_cells**2), 0)
@@ -224,7 +229,8 @@ def compared(
     treatment: np.ndarray,
     slope_errors: np.ndarray,
 ) -> Comparison:
-    actual, gross = grid.means(y), np.abs(rates.value).max(axis=0)
+    actual = grid.means(y)
+    gross = np.abs(rates.value).max(axis=0)
     placebo = placebo_test(grid.means(outcome), actual, grid.size, grid.tested)
     budgets = np.einsum(
         "rs,rsj->jr", earlier_shares(grid.size, grid.tested), grid.means(rates.value)
@@ -232,15 +238,13 @@ def compared(
 
     def net_of(effects: np.ndarray) -> Comparison:
         """The levels and the shocks are those of the outcome without these effects per unit."""
-        values, without = (
-            grid.means(outcome - treatment @ effects),
-            grid.means(rates.value @ effects),
-        )
+        values = grid.means(outcome - treatment @ effects)
+        without = grid.means(rates.value @ effects)
         kriging = fit_kriging(values, actual - without, grid.size, grid.tested)
         added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
         added = added * (np.abs(added).max(axis=(0, 1)) > ROUNDING * gross)
         choice = selection(kriging, actual, grid.tested, [*budgets])
-        found = Comparison(
+        comparison = Comparison(
             grid=grid,
             rates=rates,
             outcome=outcome,
@@ -256,20 +260,20 @@ def compared(
         )
         slopes = period_lines(kriging.effects, actual - without, kriging.level)[1]
         in_level = budgets[:, :, None] * (slopes - choice.flattening)
-        return _with_budgets_out_of_the_level(found, in_level, effects)
+        return _with_budgets_out_of_the_level(comparison, in_level, effects)
 
-    found = net_of(0 * gross)
-    if not (found.is_always_on and is_identified(found.whole.strength).any()):
-        return found
+    comparison = net_of(0 * gross)
+    if not (comparison.is_always_on and is_identified(comparison.whole.strength).any()):
+        return comparison
     # An always-on budget's effect would pass for noise and for a part of the level. The weights
     # would then favour regions in which it happens to be small. So this is two-step generalised
     # least squares. An effect that is not identified is wild, and would put the rates' noise into
     # the weights.
-    return net_of(found.whole.value * is_identified(found.whole.strength))
+    return net_of(comparison.whole.value * is_identified(comparison.whole.strength))
 
 
 def _with_budgets_out_of_the_level(
-    found: Comparison, in_level: np.ndarray, taken: np.ndarray
+    comparison: Comparison, in_level: np.ndarray, taken: np.ndarray
 ) -> Comparison:
     """A running budget's effect is a part of the level, but does not grow with the market.
 
@@ -277,17 +281,17 @@ def _with_budgets_out_of_the_level(
     level. The effects that were `taken` out of the level are off by some d, and so the estimate is
     off by K·d, where K is its contrast of `in_level`. One step of Newton's method removes that.
     """
-    whole = found.per_unit()
+    whole = comparison.per_unit()
     is_known = is_identified(whole.strength)
     if not (in_level.any() and is_known.any()):
-        return found._replace(whole=whole)
+        return comparison._replace(whole=whole)
     feedback = np.tensordot(whole.contrasts, in_level, ((1, 2), (1, 2))) * np.outer(
         is_known, is_known
     )
     solver = np.linalg.inv(np.eye(len(taken)) - feedback)
     step = solver @ (is_known * (whole.value - taken))
-    found = found._replace(
-        misfit=found.misfit - np.tensordot(step, in_level, 1),
+    comparison = comparison._replace(
+        misfit=comparison.misfit - np.tensordot(step, in_level, 1),
         stretch=max(float(np.abs(np.diag(solver)).max()), 1),
     )
-    return found._replace(whole=whole._replace(value=whole.of(found.cell_outcomes())))
+    return comparison._replace(whole=whole._replace(value=whole.of(comparison.cell_outcomes())))

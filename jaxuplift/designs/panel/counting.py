@@ -48,7 +48,8 @@ def comparison_of_sums(given: Data, fitted: Rates) -> Comparison:
         size=1.0 * ((grid.size > 0) | is_zero),
         unit=1.0,
     )
-    people, rate = grid.unit * grid.size, extended(rates.value)
+    people = grid.unit * grid.size
+    rate = extended(rates.value)
     y = cells.at_rows(people) * extended(source.calibrated(_outcomes)[:, 0])
     if not grid.tested.any():
         # These rates are their own instrument, which must not share the count's noise.
@@ -84,7 +85,8 @@ def _explained(
     customers are left alone, since the campaign may change who comes. Also returns the
     errors of the first value's lines.
     """
-    x, recorded = np.asarray(rows.x, float), grid.size > 0
+    x = np.asarray(rows.x, float)
+    recorded = grid.size > 0
     if not x.size:
         return 0 * sums, sums[:, :, :0]
     x = x - x[grid.weight > 0].mean(axis=0)

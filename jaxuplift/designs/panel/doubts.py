@@ -17,24 +17,28 @@ _FEW_EXPOSED = 3  # treated rows in a cell: with fewer, over 5% of exposed cells
 
 
 def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
-    grid, rows = comparison.grid, inputs(data, "outcomes")
+    grid = comparison.grid
+    rows = inputs(data, "outcomes")
     assert rows.strata is not None
     if data.encoding.tested is None and not comparison.is_always_on:
         _check_launches(comparison)
-    has_weight, covered = rows.weight > 0, has_rate(data)
+    has_weight = rows.weight > 0
+    covered = has_rate(data)
     if data.table_of("outcomes").cell is None and (lacking := has_weight & ~covered).any():
         yield (
             f"{lacking.sum():,} outcome row(s), {lacking.mean():.1%} of all, are in cells with no "
             "treatment row, and are left out. Longer periods would keep them."
         )
-    if (dropped := has_weight & covered & ~np.isin(rows.strata[:, 0], grid.periods)).any():
+    dropped = has_weight & covered & ~np.isin(rows.strata[:, 0], grid.periods)
+    if dropped.any():
         periods = data.encoding.strata[0].levels
         yield (
             f"The period(s) {checks.show(periods[s] for s in np.unique(rows.strata[dropped]))} "
             f"have fewer than {FEWEST_CONTROLS} control regions, so their rows are left out: "
             f"{dropped.mean():.1%} of all."
         )
-    if len(lone := np.flatnonzero(np.count_nonzero(grid.size, axis=1) == 1)):
+    lone = np.flatnonzero(np.count_nonzero(grid.size, axis=1) == 1)
+    if len(lone):
         yield (
             f"The region(s) {checks.show(data.encoding.populations[r] for r in lone)} have only "
             "one period each, so they are compared with nothing. If they are mistyped, mend them."
@@ -49,7 +53,8 @@ def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
 
 def _check_launches(comparison: Comparison) -> None:
     """For Poisson's counts, the squared rate over its variance is the number of treated rows."""
-    grid, rates = comparison.grid, comparison.rates
+    grid = comparison.grid
+    rates = comparison.rates
     tested = grid.weight * grid.at_rows(grid.tested)
     noise = tested @ diagonals(rates.own_bias)
     if np.all(tested @ rates.value**2 - noise < _FEW_EXPOSED * noise):

@@ -57,7 +57,8 @@ def has_rate(data: SeparateLabels) -> np.ndarray:
 
 def cells_of_rows(data: SeparateLabels, name: str) -> np.ndarray:
     """Each row's position among all the encoding's regions by periods."""
-    region, period = np.asarray(data.table_of(name).population), data.table_of(name).strata
+    region = np.asarray(data.table_of(name).population)
+    period = data.table_of(name).strata
     return region * len(data.encoding.strata[0].levels) + np.asarray(period)[:, 0]
 
 
@@ -79,22 +80,28 @@ def grid_of(data: SeparateLabels, zeros: ZeroCells | None = None) -> Grid:
 
     Any `zeros` count as recorded, though their size is 0.
     """
-    rows, regions = inputs(data, "outcomes"), data.encoding.populations
+    rows = inputs(data, "outcomes")
+    regions = data.encoding.populations
     assert rows.strata is not None
-    weight, marks = np.asarray(rows.weight) * has_rate(data), data.table_of("outcomes").tested
+    weight = np.asarray(rows.weight) * has_rate(data)
+    marks = data.table_of("outcomes").tested
     size = on_the_grid(data, weight)
-    recorded, tested = size > 0, on_the_grid(data, weight * np.asarray(marks, bool)) > 0
+    recorded = size > 0
+    tested = on_the_grid(data, weight * np.asarray(marks, bool)) > 0
     if zeros is not None:
-        recorded, tested = recorded | zeros.is_zero, tested | (zeros.is_zero & zeros.is_tested)
+        recorded = recorded | zeros.is_zero
+        tested = tested | (zeros.is_zero & zeros.is_tested)
 
     controls = np.sum(recorded & ~tested, axis=0)
     compared = controls >= FEWEST_CONTROLS
     _check_controls(controls, tested.sum(axis=0) > 0, always_on=marks is None)
-    untested, tested = (recorded & ~tested)[:, compared], tested[:, compared]
+    untested = (recorded & ~tested)[:, compared]
+    tested = tested[:, compared]
     _check_earlier_periods(untested, tested, regions)
     _check_links(untested, tested, regions)
 
-    copies, period = 1 if rows.copies is None else rows.copies, rows.strata[:, 0]
+    copies = 1 if rows.copies is None else rows.copies
+    period = rows.strata[:, 0]
     usual = weight.sum() / np.sum(copies * (weight > 0))
     in_table = np.asarray(local(data.outcome_table()).mass, float).sum() / rows.weight.sum()
     return Grid(
@@ -113,14 +120,16 @@ def _check_controls(controls: np.ndarray, has_test: np.ndarray, always_on: bool)
             "No outcome row is in a tested cell. Check that the outcomes reach into the test, and "
             "any column given as tested=."
         )
-    if (most := controls[has_test | always_on].max()) < FEWEST_CONTROLS:
+    most = controls[has_test | always_on].max()
+    if most < FEWEST_CONTROLS:
         raise ValueError(
             f"There are too few control regions: at most {most} in a period of the test, where "
             f"{FEWEST_CONTROLS} are needed. If the report omits regions with no delivery, pass "
             "unlisted=0 to cells. If the controls had some of the treatment too, mark only the "
             "test's own cells with tested=."
         )
-    if (periods := np.sum(controls >= FEWEST_CONTROLS)) < FEWEST_EARLIER and always_on:
+    periods = np.sum(controls >= FEWEST_CONTROLS)
+    if periods < FEWEST_EARLIER and always_on:
         raise ValueError(
             f"There are too few periods: {periods}, where {FEWEST_EARLIER} are needed. If the "
             "report omits the earlier periods, which had no delivery, pass unlisted=0 to cells."
@@ -131,7 +140,8 @@ def _check_earlier_periods(
     untested: np.ndarray, tested: np.ndarray, regions: Sequence[Label]
 ) -> None:
     earlier = np.where(tested.any(axis=1), untested.sum(axis=1), FEWEST_EARLIER)
-    if (fewest := earlier.min()) >= FEWEST_EARLIER:
+    fewest = earlier.min()
+    if fewest >= FEWEST_EARLIER:
         return
     listed = checks.show(regions[r] for r in np.flatnonzero(earlier == fewest).tolist())
     fault = (
@@ -151,7 +161,8 @@ def _check_links(untested: np.ndarray, tested: np.ndarray, regions: Sequence[Lab
     """A tested cell needs controls that were also recorded in an untested period of its region."""
     untested = untested.astype(np.float32)
     are_linked = untested.T @ untested >= _FEWEST_LINKS  # periods by periods
-    if (cut_off := np.any(tested & (untested @ are_linked == 0), axis=1)).any():
+    cut_off = np.any(tested & (untested @ are_linked == 0), axis=1)
+    if cut_off.any():
         raise ValueError(
             "No control regions link the test to the earlier periods of the region(s) "
             f"{checks.show(regions[r] for r in np.flatnonzero(cut_off).tolist())}: {_FEWEST_LINKS} "

@@ -56,7 +56,8 @@ class Kriging(NamedTuple):
     def _innovations(self, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Those of the untested cells, and their regressions' fit in the periods of the test."""
         known = _filled(residuals, self.effects.weight > 0) @ self.whitener.T
-        fitted, in_test = np.zeros(known.shape), self.in_test()
+        fitted = np.zeros(known.shape)
+        in_test = self.in_test()
         regressions = self.regressions
         fitted[:, in_test] = regressions.within_periods(regressions.weight * known[:, in_test])
         return known, fitted
@@ -73,7 +74,8 @@ class Kriging(NamedTuple):
         """The weights on the values that give the sum of `target` times the differences."""
         if not self.hidden.any():
             return self.effects.contrast(target)
-        on_innovations, in_test = (self.hidden * target) @ self.root, self.in_test()
+        on_innovations = (self.hidden * target) @ self.root
+        in_test = self.in_test()
         on_known = ~self.hidden * on_innovations
         on_fitted = (self.hidden * on_innovations)[:, in_test]
         on_known[:, in_test] += self.regressions.weight * self.regressions.within_periods(on_fitted)
@@ -91,14 +93,17 @@ class Kriging(NamedTuple):
 
     def variances(self, contrast: np.ndarray) -> Variances:
         """What the controls leave unbalanced of the loadings is booked to the tested regions."""
-        on_innovations, in_test = contrast @ self.root, self.in_test()
+        on_innovations = contrast @ self.root
+        in_test = self.in_test()
         leverage = self.effects.leverage()
         leverage[:, in_test] = self.regressions.leverage()
         by_cell = (self.scale[:, None] * on_innovations) ** 2
-        own = by_cell.sum(axis=1)
+        by_region = by_cell.sum(axis=1)
         unbalanced = self.regressions.covariates[:, 2:].T @ on_innovations[:, in_test]
-        shared = np.sum(unbalanced**2) * normalised(own * self.hidden.any(axis=1))
-        return Variances(own + shared, np.sum(by_cell * (1 - leverage), axis=1) / self.optimism)
+        shared = np.sum(unbalanced**2) * normalised(by_region * self.hidden.any(axis=1))
+        return Variances(
+            by_region + shared, np.sum(by_cell * (1 - leverage), axis=1) / self.optimism
+        )
 
 
 def _filled(residuals: np.ndarray, observed: np.ndarray) -> np.ndarray:
@@ -119,7 +124,8 @@ def fit_kriging(
     Ω is fitted to the controls before the test, so that it has seen no placebo. If those periods
     are under half of all, or the test `is_pretended` and has half the past, it is fitted to all.
     """
-    untested, level = (size > 0) & ~tested, levels(outcome, size, tested)
+    untested = (size > 0) & ~tested
+    level = levels(outcome, size, tested)
     scale = region_scales(values, before_any_test(untested, tested), level)
     usual_size = ratio(np.sum(size * untested, axis=1), untested.sum(axis=1))
     effects = two_way(untested * ratio(size, (usual_size * scale**2)[:, None]), level)
@@ -129,22 +135,26 @@ def fit_kriging(
 
     shocks = _filled(effects.residuals(values), untested) / scale[:, None]
     hidden = carried_forward(tested, size > 0)
-    periods, earlier = size.shape[1], np.sum(~np.maximum.accumulate(hidden.any(axis=0)))
+    periods = size.shape[1]
+    earlier = np.sum(~np.maximum.accumulate(hidden.any(axis=0)))
     leverage = ratio(effects.leverage().sum(axis=1), untested.sum(axis=1))
     unfitted = shocks / np.sqrt(1 - np.minimum(leverage, MOST_LEVERAGE))[:, None]
     seen = periods if is_pretended or 2 * earlier < periods else earlier
     smooth = fit_smooth(unfitted[is_control, :seen], periods)
     root, whitener = _factor(smooth.covariance(), hidden)
 
-    in_test, innovations = hidden.sum(axis=0) > 0, shocks @ whitener.T
-    loadings, prior = np.zeros((len(level), 0)), Prior()
+    in_test = hidden.sum(axis=0) > 0
+    innovations = shocks @ whitener.T
+    loadings = np.zeros((len(level), 0))
+    prior = Prior()
     if in_test.any():
         known = np.flatnonzero(~in_test)[1:]  # the first innovation is the region's own effect
         distance = np.abs(known[:, None] - np.flatnonzero(in_test)).min(axis=1)
         loadings = principal_loadings(innovations[:, known], distance)
         on_innovations = np.sum(hidden * ((size * tested) @ root), axis=0)
         later = (untested * innovations) @ on_innovations
-        free, rows = effects.covariates / scale[:, None], is_control & (later != 0)
+        free = effects.covariates / scale[:, None]
+        rows = is_control & (later != 0)
         prior = fit_prior(loadings[rows], free[rows], later[rows])
     regressions = with_loadings(effects, prior.variance**0.5 * scale[:, None] * loadings, in_test)
     return Kriging(

@@ -37,16 +37,19 @@ class Delivery(NamedTuple):
 def delivery(data: SeparateLabels) -> Delivery:
     shape = len(data.encoding.populations), len(data.encoding.strata[0].levels)
     if data.rates is None:
-        table, marks = data.both()[1], data.table_of("treatments").tested
+        table = data.both()[1]
+        marks = data.table_of("treatments").tested
         counted = np.asarray(table.weight) > 0
-        cell, rate = cells_of_rows(data, "treatments")[counted], np.asarray(table.label)[counted]
+        cell = cells_of_rows(data, "treatments")[counted]
+        rate = np.asarray(table.label)[counted]
         marks = None if marks is None else np.asarray(marks)[counted]
     else:
         assert data.rates.units is not None
         assert isinstance(data.rates.model, CellRates | PanelRates)
         region, period = np.asarray(data.rates.units.keys).T
         cell = region * shape[1] + period
-        rate, marks = np.asarray(data.rates.model.rate), marks_in_file(data.rates, data.encoding)
+        rate = np.asarray(data.rates.model.rate)
+        marks = marks_in_file(data.rates, data.encoding)
     cells = shape[0] * shape[1]
     # Not by weight: in a long table's sample, a rare exposure may stand for itself alone.
     rows = np.bincount(cell, minlength=cells)
@@ -76,21 +79,24 @@ def marks_by_cell(marks: np.ndarray, cell: np.ndarray, cells: int, column: Any) 
 
 def tested_cells(data: SeparateLabels, of_outcomes: np.ndarray | None) -> np.ndarray | None:
     """Regions by periods, or None if the budget is always on. `of_outcomes` are marks by row."""
-    treated, column = delivery(data), data.encoding.tested
+    treated = delivery(data)
+    column = data.encoding.tested
     shape = treated.is_listed.shape
     counted = (np.asarray(data.outcome_table().weight) > 0) & has_rate(data)
     cell = cells_of_rows(data, "outcomes")[counted]
     if column is None:
-        region, outcome = cell // shape[1], np.asarray(data.outcome_table().label)[counted]
-        sums, rows = (np.bincount(region, own, shape[0]) for own in (np.abs(outcome), None))
+        region = cell // shape[1]
+        outcome = np.asarray(data.outcome_table().label)[counted]
+        sums, rows = (np.bincount(region, per_row, shape[0]) for per_row in (np.abs(outcome), None))
         return _from_launches(data, treated, ratio(sums, rows))
 
     marks = np.zeros(shape, bool) if treated.marks is None else treated.marks
     is_known = treated.is_listed & (treated.marks is not None)
     has_rows = np.bincount(cell, minlength=marks.size).reshape(shape) > 0
     if of_outcomes is not None:
-        own = marks_by_cell(of_outcomes[counted], cell, marks.size, column).reshape(shape)
-        marks, is_known = marks | own, is_known | has_rows
+        per_row = marks_by_cell(of_outcomes[counted], cell, marks.size, column).reshape(shape)
+        marks = marks | per_row
+        is_known = is_known | has_rows
     return None if marks[has_rows].all() else with_unknown_marks(marks, is_known)
 
 
@@ -125,18 +131,20 @@ def cells_of_each(added: np.ndarray, grid: Grid, outcome: np.ndarray) -> np.ndar
 
     `added` are the rates less their prediction. A tested cell of no treatment is one of all.
     """
-    tested, untested = grid.tested[:, :, None], ((grid.size > 0) & ~grid.tested)[:, :, None]
+    tested = grid.tested[:, :, None]
+    untested = ((grid.size > 0) & ~grid.tested)[:, :, None]
     sizes = ratio(np.sum(grid.size * np.abs(outcome), axis=1), grid.size.sum(axis=1))
     launched = np.maximum.accumulate(is_material(tested * np.abs(added), sizes), axis=1)
     noise = ratio(np.sum(untested * added**2, axis=1), untested.sum(axis=1))
     stands_out = np.sum(tested * added, axis=1) ** 2 > _CLEAR**2 * noise * tested.sum(axis=1)
-    own = launched & stands_out[:, None]
-    return tested & (own | ~own.any(axis=2, keepdims=True))
+    owned = launched & stands_out[:, None]
+    return tested & (owned | ~owned.any(axis=2, keepdims=True))
 
 
 def _from_launches(data: SeparateLabels, treated: Delivery, sizes: np.ndarray) -> np.ndarray | None:
     assert treated.marks is not None
-    is_recorded, first = treated.is_listed.any(axis=1), treated.is_listed.argmax(axis=1)
+    is_recorded = treated.is_listed.any(axis=1)
+    first = treated.is_listed.argmax(axis=1)
 
     def is_on_at_first(exposed: np.ndarray) -> bool:
         return bool(exposed[np.arange(len(first)), first].sum() > is_recorded.sum() / 2)
@@ -147,7 +155,8 @@ def _from_launches(data: SeparateLabels, treated: Delivery, sizes: np.ndarray) -
     if not is_on_at_first(exposed if has_controls else treated.marks):
         return np.maximum.accumulate(exposed, axis=1)
     for name, amounts in zip(data.encoding.treatments, treated.amounts.T, strict=True):
-        if (step := common_step(amounts.T, treated.is_listed)) is not None:
+        step = common_step(amounts.T, treated.is_listed)
+        if step is not None:
             raise ValueError(
                 f"A budget was running from the first period, and some regions changed {name!r} "
                 f"together in the period {data.encoding.strata[0].levels[step]!r}. That looks like "

@@ -110,14 +110,18 @@ class _Gains:
     """
 
     def __init__(self, comparison: Comparison, treatment: int):
-        self.comparison, self.treatment = comparison, treatment
-        grid, uplift = comparison.grid, comparison.whole.value
+        self.comparison = comparison
+        self.treatment = treatment
+        grid = comparison.grid
+        uplift = comparison.whole.value
         self.people = grid.unit * grid.size
         if comparison.is_always_on:
             amounts = grid.means(comparison.rates.value[:, treatment])
-            self.own, self.share = amounts != 0, np.zeros(grid.size.shape)
+            self.own = amounts != 0
+            self.share = np.zeros(grid.size.shape)
         else:
-            amounts, self.own = comparison.added[:, :, treatment], comparison.own[:, :, treatment]
+            amounts = comparison.added[:, :, treatment]
+            self.own = comparison.own[:, :, treatment]
             self.share = grid.unit * comparison.targets(comparison.kriging.effects)[treatment]
         self.amounts = self.people * self.own * amounts
         differences = comparison.kriging.differences(comparison.cell_outcomes())
@@ -131,8 +135,11 @@ class _Gains:
 
     def running_totals(self, ends: np.ndarray, target: str, level: float) -> list[Estimate]:
         """The total up to each of these periods."""
-        comparison, j, uplift = self.comparison, self.treatment, self.comparison.whole.value
-        grid, residual = comparison.grid, comparison.residuals(uplift)
+        comparison = self.comparison
+        j = self.treatment
+        uplift = self.comparison.whole.value
+        grid = comparison.grid
+        residual = comparison.residuals(uplift)
         if not comparison.is_always_on:
             # What a running budget would have brought is a part of what has to be predicted.
             residual = residual + grid.at_rows(~grid.tested * comparison.added[:, :, j] * uplift[j])
@@ -151,7 +158,8 @@ class _Gains:
 def _lift_of_test(
     comparison: Comparison, data: SeparateLabels, treatment: int, level: float
 ) -> Lift:
-    grid, gains = comparison.grid, _Gains(comparison, treatment)
+    grid = comparison.grid
+    gains = _Gains(comparison, treatment)
     has_weight = np.asarray(data.outcome_table().weight) > 0
     target = TESTED if np.all(grid.weight[: len(has_weight)][has_weight]) else "trimmed rows"
     per_unit = per_unit_in(comparison, None, treatment, level).estimate._replace(target=target)

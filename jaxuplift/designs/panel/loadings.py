@@ -53,12 +53,14 @@ def fit_prior(loadings: np.ndarray, free: np.ndarray, later: np.ndarray) -> Prio
         return Prior()
     basis = linalg.orth(free)
     freedom = len(later) - basis.shape[1]
-    later, loadings = (own - basis @ (basis.T @ own) for own in (later, loadings))
+    later, loadings = (pattern - basis @ (basis.T @ pattern) for pattern in (later, loadings))
     if freedom < 1 or not later.any():
         return Prior()
-    later, left = later / np.linalg.norm(later), 1 - np.sum(basis**2, axis=1)
+    later = later / np.linalg.norm(later)
+    left = 1 - np.sum(basis**2, axis=1)
     directions, sizes, _ = np.linalg.svd(loadings, full_matrices=False)
-    signal, along = sizes**2 / len(later), directions.T @ later
+    signal = sizes**2 / len(later)
+    along = directions.T @ later
 
     def held_out(priors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each control's error and its precision, under one prior or under a prior for each."""

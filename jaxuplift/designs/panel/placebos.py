@@ -18,7 +18,8 @@ from jaxuplift.numerics.linalg import effective_size, mean, normalised, ratio
 # Of a slope of the log variance, on log σ_r and on size. With few controls, the slopes stay near 0.
 # A wider one covered no better on real panels, and cost power where a tested region is an outlier.
 _PRIOR_SPREAD = 0.2
-_SCORING_STEPS, _LONGEST_STEP = 25, 1.0
+_SCORING_STEPS = 25
+_LONGEST_STEP = 1.0
 _LEAST_SEEN = 1e-6  # of a control's variance: with less, a regression goes right through it
 _FEWEST_SCATTERED = 3  # degrees of freedom among the tested regions: fewer only add noise
 
@@ -60,7 +61,7 @@ class RegionErrors(NamedTuple):
 
 def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = False) -> RegionErrors:
     """A total lacks the `tested_variance`, although the tested regions' parts scatter by it."""
-    expected, seen = (own + parts.row_variance for own in kriging.variances(parts.contrast))
+    expected, seen = (subset + parts.row_variance for subset in kriging.variances(parts.contrast))
     tested_variance = ~kriging.is_control * parts.tested_variance
     is_placebo = kriging.is_control & (seen > _LEAST_SEEN * expected)
     scores = is_placebo * ratio(parts.value, np.sqrt(seen.clip(0)))
@@ -70,18 +71,20 @@ def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = Fals
     variances = factor * expected + (not is_total) * tested_variance
 
     if kriging.is_control[kriging.hidden.any(axis=1)].all():  # no region stands apart as tested
-        own, own_freedom = is_placebo, is_placebo.sum() - 2.0
-        scatter, usual = expected * scores**2, own * factor * expected
+        subset = is_placebo
+        own_freedom = is_placebo.sum() - 2.0
+        scatter = expected * scores**2
+        usual = subset * factor * expected
     else:
-        own = (parts.dose != 0) & ~kriging.is_control
+        subset = (parts.dose != 0) & ~kriging.is_control
         scatter, usual, own_freedom = _own_scatter(
-            kriging, parts, own, factor * expected + tested_variance
+            kriging, parts, subset, factor * expected + tested_variance
         )
     excess = ratio(scatter.sum(), usual.sum())
     if excess > 1 and own_freedom >= _FEWEST_SCATTERED:
         own_freedom = min(own_freedom, float(effective_size(usual)))
-        variances = np.where(own, excess, 1) * variances
-        share = normalised(variances) @ own
+        variances = np.where(subset, excess, 1) * variances
+        share = normalised(variances) @ subset
         freedom = 1 / (share**2 / own_freedom + (1 - share) ** 2 / freedom)
     return RegionErrors(np.sqrt(variances), scores / np.sqrt(factor), freedom)
 
@@ -96,9 +99,11 @@ def _variance_model(
     """
     traits = np.column_stack([np.log(kriging.scale), size_scores(kriging.level)])
     design = np.column_stack([np.ones(len(traits)), traits - mean(traits, 1.0 * is_placebo)])
-    x, square = design[is_placebo], scores[is_placebo] ** 2
+    x = design[is_placebo]
+    square = scores[is_placebo] ** 2
     prior = np.diag([0, 1, 1]) / _PRIOR_SPREAD**2
-    solver, slopes = np.linalg.inv(x.T @ x / 2 + prior), np.array([np.log(square.mean()), 0, 0])
+    solver = np.linalg.inv(x.T @ x / 2 + prior)
+    slopes = np.array([np.log(square.mean()), 0, 0])
     for _ in range(_SCORING_STEPS):
         step = solver @ (x.T @ (square / np.exp(x @ slopes) - 1) / 2 - prior @ slopes)
         slopes += step / max(np.abs(design @ step).max() / _LONGEST_STEP, 1)
@@ -112,7 +117,7 @@ def _variance_model(
 
 
 def _own_scatter(
-    kriging: Kriging, parts: RegionParts, own: np.ndarray, variances: np.ndarray
+    kriging: Kriging, parts: RegionParts, among: np.ndarray, variances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each tested region's squared part, what the model expects of it, and their freedom.
 
@@ -120,7 +125,7 @@ def _own_scatter(
     launch date, and grow with a region's level.
     """
     launch = kriging.hidden.argmax(axis=1)
-    z, dose = (own * ratio(v, np.sqrt(variances)) for v in (parts.value, parts.dose))
+    z, dose = (among * ratio(v, np.sqrt(variances)) for v in (parts.value, parts.dose))
 
     def on_dose(values: np.ndarray) -> np.ndarray:
         return dose * ratio(*(np.bincount(launch, dose * v)[launch] for v in (values, dose)))
@@ -130,8 +135,8 @@ def _own_scatter(
     by_level = ratio(by_level, float(np.linalg.norm(by_level)))
     leverage = ratio(dose**2, np.bincount(launch, dose**2)[launch]) + by_level**2
     scatter = variances * (z - on_dose(z) - by_level * (by_level @ z)) ** 2
-    expected = own * variances * np.maximum(1 - leverage, 0)
-    return scatter, expected, own.sum() - len(np.unique(launch[own])) - 1
+    expected = among * variances * np.maximum(1 - leverage, 0)
+    return scatter, expected, among.sum() - len(np.unique(launch[among])) - 1
 
 
 def covariance_of(errors: list[RegionErrors]) -> np.ndarray:

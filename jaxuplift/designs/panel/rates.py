@@ -86,7 +86,8 @@ def _cell_sums(origin: Values, totals: Values, table: Table) -> tuple[Values, Va
 def _rates(
     model: CellRates | PanelRates, units: Units, covariance: Values, encoding: Encoding
 ) -> Rates:
-    rate, units = model.rate, units._replace(noise=diagonals(covariance))
+    rate = model.rate
+    units = units._replace(noise=diagonals(covariance))
     errors = RateErrors(0 * rate[:, :, None], covariance, covariance, 0 * rate[0] + len(rate))
     summary = _summary(units, rate, len(encoding.populations))
     return Rates(model, errors, None, summary, encoding, units)
@@ -211,7 +212,9 @@ def _as_function(regressions: Regression) -> Function:
 
 def _summary(units: Units, rate: Values, regions: int) -> FirstStage:
     """Each region's mean over its periods. The strength is that of the cells' differences."""
-    region, sizes, noise = units.keys[:, 0], np.asarray(units.rows), np.asarray(units.noise)
+    region = units.keys[:, 0]
+    sizes = np.asarray(units.rows)
+    noise = np.asarray(units.noise)
     totals = np.bincount(region, sizes, regions)
     part = (sizes / totals[region])[:, None]
     means, variances = (group_sums(v, region, regions) for v in (part * rate, part**2 * noise))

@@ -49,7 +49,8 @@ def _instrument(
     comparison: Comparison, effects: TwoWay, treatment: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The rates' regression on the imputation estimator's instruments, and its own bias B."""
-    grid, weight = comparison.grid, normalised(comparison.grid.weight)
+    grid = comparison.grid
+    weight = normalised(comparison.grid.weight)
     contrasts = np.stack([*map(effects.contrast, comparison.targets(effects))], axis=2)
     instruments = grid.at_rows(ratio(contrasts, grid.size[:, :, None])) * (weight > 0)[:, None]
     own_bias = comparison.own_bias(effects)

@@ -33,7 +33,8 @@ class PanelError(NamedTuple):
 
 def estimate_of(value: float, errors: RegionErrors, target: str, level: float) -> Estimate:
     """Where the interval spans a possible bias, the standard error is one that gives its width."""
-    critical, value = float(critical_value(level, errors.freedom)), float(value)
+    critical = float(critical_value(level, errors.freedom))
+    value = float(value)
     below, above = errors.reach(critical)
     std_error = (below + above) / (2 * critical)
     estimate = Estimate(value, std_error, value - below, value + above, target, level)
@@ -151,16 +152,20 @@ def per_unit_in(
     comparison: Comparison, cells: np.ndarray | None, treatment: int, level: float
 ) -> Measured:
     """The effect per unit of treatment in some of the cells, with no model of its shape."""
-    own: PerUnit = comparison.whole if cells is None else comparison.per_unit(cells)
+    per_unit: PerUnit = comparison.whole if cells is None else comparison.per_unit(cells)
     uplift = comparison.whole.value
     if cells is not None and comparison.is_always_on:
-        uplift = np.where(comparison.grid.at_rows(cells)[:, None], *np.split(own.value, 2))
+        uplift = np.where(comparison.grid.at_rows(cells)[:, None], *np.split(per_unit.value, 2))
     residual = comparison.residuals(uplift)
-    errors = comparison.errors(own.contrasts[treatment], residual, own.value[: len(own.strength)])
-    estimate = estimate_of(own.value[treatment], errors, TESTED, level)
-    if not own.strength[treatment]:  # nothing was added, or only together with another treatment
+    errors = comparison.errors(
+        per_unit.contrasts[treatment], residual, per_unit.value[: len(per_unit.strength)]
+    )
+    estimate = estimate_of(per_unit.value[treatment], errors, TESTED, level)
+    if not per_unit.strength[
+        treatment
+    ]:  # nothing was added, or only together with another treatment
         estimate = Estimate(np.nan, np.inf, -np.inf, np.inf, TESTED, level)
-    elif not is_identified(own.strength[treatment]):
+    elif not is_identified(per_unit.strength[treatment]):
         estimate = estimate.unbounded()
     return Measured(estimate, PanelError(np.zeros(0), errors))
 

@@ -38,16 +38,18 @@ def changes_scale(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) ->
     """Empirical Bayes: log σ_r is shrunk towards a line in the region's size."""
     changes = np.maximum(earlier.sum(axis=1) - 1, 0)
     variance = ratio(np.sum(np.diff(carried_forward(values, earlier)) ** 2, axis=1), changes)
-    if not (varies := variance > 0).any():
+    varies = variance > 0
+    if not varies.any():
         return np.ones(len(values))
-    own, size = np.log(or_one(variance)) / 2, size_scores(level)
+    log_size = np.log(or_one(variance)) / 2
+    size = size_scores(level)
     design = np.column_stack([np.ones(len(size)), size])
-    line = design @ np.linalg.lstsq(design[varies], own[varies])[0]
+    line = design @ np.linalg.lstsq(design[varies], log_size[varies])[0]
     # Changes of white noise overlap, which leaves their mean square these degrees of freedom.
     freedom = np.maximum(2 * changes**2 / (3 * changes - 1), 1)
     noise = special.polygamma(1, freedom / 2) / 4
-    spread = max(float(mean((own - line) ** 2 - noise, 1.0 * varies)), 0)
-    return np.exp(line + varies * spread / (spread + noise) * (own - line))
+    spread = max(float(mean((log_size - line) ** 2 - noise, 1.0 * varies)), 0)
+    return np.exp(line + varies * spread / (spread + noise) * (log_size - line))
 
 
 class Smooth(NamedTuple):
@@ -73,7 +75,8 @@ def fit_smooth(shocks: np.ndarray, periods: int) -> Smooth:
     """
     spectra = _spectra(shocks.shape[1])
     power = np.mean(fft.dct(shocks, norm="ortho")[:, 1:] ** 2, axis=0)
-    unit, fitted = power.mean() or 1.0, np.ones(len(power))
+    unit = power.mean() or 1.0
+    fitted = np.ones(len(power))
     for _ in range(_SCORING_STEPS):
         variances = optimize.nnls(spectra / fitted[:, None], power / unit / fitted)[0]
         variances[0] += _LEAST_NOISE

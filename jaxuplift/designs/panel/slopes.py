@@ -19,11 +19,12 @@ def period_slopes(
 
     They are shrunk by their split-half reliability, by Spearman and Brown's formula.
     """
-    weight, found = grid.weight * ~grid.at_rows(grid.tested), np.zeros(len(residual))
+    weight = grid.weight * ~grid.at_rows(grid.tested)
+    explained = np.zeros(len(residual))
 
     def slopes(within: np.ndarray, weight: np.ndarray) -> np.ndarray:
         effects = two_way(grid.sums(weight * within**2), level)
-        fitted = effects.fitted(grid.sums(weight * within * (residual - found)))
+        fitted = effects.fitted(grid.sums(weight * within * (residual - explained)))
         return fitted - fitted.mean(axis=1, keepdims=True)  # a region's own slope does no harm
 
     lines = np.zeros((len(residual), z.shape[1] + 1))
@@ -36,5 +37,5 @@ def period_slopes(
         if reliability > 0:
             lines[:, i] = reliability * grid.at_rows(slopes(within, weight))
             lines[:, -1] -= lines[:, i] * mean(column, weight)
-            found += lines[:, i] * (column - mean(column, weight))
+            explained += lines[:, i] * (column - mean(column, weight))
     return lines

@@ -11,7 +11,8 @@ _MOST = 2.5  # times a region's usual amount, beyond which one period's spike co
 _NO_CHANGE = 1e-6  # of a squared relative change, in float32
 # By chance, the largest of many mean squares of n values is within about exp(this / √n) of the
 # third. Simulated budgets with no test seldom pass that, nor the second number if it is larger.
-_BY_CHANCE, _LEAST_RATIO = 4.2, 1.7
+_BY_CHANCE = 4.2
+_LEAST_RATIO = 1.7
 
 
 def common_step(amounts: np.ndarray, is_listed: np.ndarray) -> int | None:
@@ -20,7 +21,8 @@ def common_step(amounts: np.ndarray, is_listed: np.ndarray) -> int | None:
     A test has a start and perhaps an end, so the largest change is compared with the third. A
     budget that is set anew every month has many like them.
     """
-    regions, periods = np.sum(amounts.any(axis=1)), amounts.shape[1]
+    regions = np.sum(amounts.any(axis=1))
+    periods = amounts.shape[1]
     if not regions or periods < _FEWEST_PERIODS:
         return None
     relative = carried_forward(amounts, is_listed)
@@ -30,7 +32,8 @@ def common_step(amounts: np.ndarray, is_listed: np.ndarray) -> int | None:
 
     step = np.arange(1, periods)
     for window in range(1, min(max(periods // 8, 1), _LONGEST_WINDOW) + 1):
-        before, after = np.minimum(window, step), np.minimum(window, periods - step)
+        before = np.minimum(window, step)
+        after = np.minimum(window, periods - step)
         change = (sums[:, step + after] - sums[:, step]) / after
         change -= (sums[:, step] - sums[:, step - before]) / before
         spread = change.var(axis=0) / (1 / before + 1 / after)

@@ -42,13 +42,16 @@ class TwoWay(PeriodRegressions):
 
     def fitted(self, sums: np.ndarray) -> np.ndarray:
         """All three terms, from the weighted values."""
-        weight, x, totals = self.weight, self.covariates, or_one(self.weight.sum(axis=1))
+        weight = self.weight
+        x = self.covariates
+        totals = or_one(self.weight.sum(axis=1))
 
         def profiled(effects: np.ndarray) -> np.ndarray:
             slopes = self.slopes(weight.T @ (x * effects[:, None]))
             return (1 + _TOLERANCE) * totals * effects - np.sum(x * (weight @ slopes), axis=1)
 
-        root, shape = np.sqrt(totals), (len(x), len(x))
+        root = np.sqrt(totals)
+        shape = (len(x), len(x))
         operator = linalg.LinearOperator(shape, lambda v: profiled(v / root) / root, dtype=float)
         left = np.sum(sums - weight * self.within_periods(sums), axis=1) / root
         enough = _TOLERANCE * np.linalg.norm(np.abs(sums).sum(axis=1) / root)
@@ -95,7 +98,8 @@ def with_loadings(effects: TwoWay, loadings: np.ndarray, periods: np.ndarray) ->
 
     The inverse is taken by blocks, since the constant and the level may be collinear.
     """
-    weight, free = effects.weight[:, periods], effects.solver[periods]
+    weight = effects.weight[:, periods]
+    free = effects.solver[periods]
     covariates = np.hstack([effects.covariates, loadings])
     gram = grams(weight, covariates)
     on_free = free @ gram[:, :2, 2:]

@@ -53,7 +53,8 @@ class Untested(NamedTuple):
 
         No placebo shows them if the column moves with the test. They are clustered by region.
         """
-        grid, chosen = self.grid, self.varies & self.of_cells()
+        grid = self.grid
+        chosen = self.varies & self.of_cells()
         if not chosen.any():
             return np.zeros((*grid.size.shape, 0))
         columns = self.within[:, chosen]
@@ -69,7 +70,8 @@ class Untested(NamedTuple):
         is_level = mean(self.within**2, self.weight) <= _ABSORBED
         moves = mean(1.0 * (self.within**2 > _MOVED), self.grid.weight * is_tested)
         stuck = np.flatnonzero(is_level & (moves > np.where(self.of_cells(), 0, _FEW_ROWS)))
-        if names := [encoding.sources()[i] for i in stuck if i >= len(encoding.names)]:
+        names = [encoding.sources()[i] for i in stuck if i >= len(encoding.names)]
+        if names:
             raise ValueError(
                 f"The control(s) {checks.show(dict.fromkeys(names))} vary only in the tested "
                 "cells, so their effect cannot be told from the test's. Pass them as further "
@@ -84,7 +86,9 @@ class Untested(NamedTuple):
 
 
 def untested_rows(columns: Columns, y: np.ndarray, grid: Grid) -> Untested:
-    effects, z = plain_effects(grid, y), np.asarray(columns.z, float)
-    weight, within = grid.weight * ~grid.at_rows(grid.tested), without_effects(z, grid, effects)
+    effects = plain_effects(grid, y)
+    z = np.asarray(columns.z, float)
+    weight = grid.weight * ~grid.at_rows(grid.tested)
+    within = without_effects(z, grid, effects)
     varies = np.asarray(columns.nonlinear) & (mean(within**2, weight) > _ABSORBED)
     return Untested(grid, effects, weight, z, within, varies)

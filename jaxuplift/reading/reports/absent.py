@@ -6,6 +6,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data import checks
+from jaxuplift.data.labels import Label
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.reading.column_types import MAX_LEVELS
 from jaxuplift.reading.reports.cells import Cells
@@ -18,7 +19,8 @@ _MATTERS = 0.005  # of the outcome rows: fewer in an absent band move the rates 
 
 def with_absent_cells(totals: Totals, report: Cells, cut: Cut) -> Totals:
     """Give each cell that only the outcomes have the unlisted rate, and the median size."""
-    if (rate := report.absent_rate) is None or (outcomes := cut.outcomes) is None:
+    rate = report.absent_rate
+    if rate is None or (outcomes := cut.outcomes) is None:
         return totals
     treated_somebody = cut.cell[without_people(report)]
     # Customers whom the shop could not place are in some listed cell, and not in an untreated one.
@@ -51,7 +53,8 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
         return ~np.isin(theirs, ours[is_listed]) & (totals.people[outcomes.cell] > 0) & (weight > 0)
 
     lacking = absent_rows(alike)
-    if (rate := report.absent_rate) is not None:
+    rate = report.absent_rate
+    if rate is not None:
         # A column that splits no cell may mean something else in the report, such as its last day.
         filled = absent_rows([c for c in alike if c in splitting])
         weights = (weight * rows for rows in (filled, 1))
@@ -59,7 +62,8 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
         treated = (1 - share)[:, None] * totals.treated + (share * rate * totals.people)[:, None]
         totals = Totals(treated, totals.people, (1 - share) ** 2 * totals.noise_variance)
         lacking = lacking & ~filled
-    if (part := np.average(lacking, weights=outcomes.weight)) > _MATTERS:
+    part = np.average(lacking, weights=outcomes.weight)
+    if part > _MATTERS:
         example = describe(outcomes.frame, [*cut.used, *alike], lacking.argmax())
         raise ValueError(
             f"The report is added up over {checks.show(alike)}, but lacks the rows of "
@@ -70,28 +74,30 @@ def with_absent_bands(totals: Totals, report: Cells, cut: Cut) -> Totals:
     return totals
 
 
-def _is_cut_alike(report: Cells, outcomes: nw.DataFrame, column: Any) -> bool:
+def _is_cut_alike(report: Cells, outcomes: nw.DataFrame, column: Label) -> bool:
     if column not in outcomes.columns or outcomes.get_column(column).n_unique() > MAX_LEVELS:
         return False
     _, (ours, theirs) = level_codes([report.keys, outcomes], column)
     return bool(np.isin(ours[report.shown & ~is_unknown(report.keys, [column])], theirs).all())
 
 
-def _splits(report: Cells, cut: Cut, column: Any) -> bool:
+def _splits(report: Cells, cut: Cut, column: Label) -> bool:
     (part,) = split_by([cut.cell], [report.keys], [column])
     return len(np.unique(part[report.shown])) > len(np.unique(cut.cell[report.shown]))
 
 
 def _refuse_gaps(totals: Totals, report: Cells, cut: Cut, bands: list[Any]) -> None:
     """Bands that the outcomes lack should be the same in every cell, unless they are nested."""
-    if not (bands := [band for band in bands if _is_crossed(report, cut, band)]):
+    bands = [band for band in bands if _is_crossed(report, cut, band)]
+    if not bands:
         return
     rows = ~np.isnan(report.people) & (cut.cell >= 0) & ~is_unknown(report.keys, bands)
     (level,) = split_by([0 * cut.cell], [report.keys], bands)
     pairs = np.unique(np.column_stack([cut.cell, level])[rows], axis=0)
     lacks = np.bincount(pairs[:, 0], minlength=cut.cells) < len(np.unique(pairs[:, 1]))
     matters = totals.treated.any(axis=1) | (report.absent_rate != 0)
-    if (short := report.shown & (lacks & matters & (totals.people > 0))[cut.cell]).any():
+    short = report.shown & (lacks & matters & (totals.people > 0))[cut.cell]
+    if short.any():
         raise ValueError(
             f"{report.share_of(short)} are in cells that lack a row for some level of "
             f"{checks.show(bands)}, such as {describe(report.keys, cut.used, short.argmax())}. If "
@@ -100,7 +106,7 @@ def _refuse_gaps(totals: Totals, report: Cells, cut: Cut, bands: list[Any]) -> N
         )
 
 
-def _is_crossed(report: Cells, cut: Cut, band: Any) -> bool:
+def _is_crossed(report: Cells, cut: Cut, band: Label) -> bool:
     """Whether most levels occur in several populations, as ages do and towns do not."""
     codes = [level_codes([report.keys], column)[1][0] for column in (band, cut.used[0])]
     levels = np.unique(np.column_stack(codes)[report.shown], axis=0)[:, 0]

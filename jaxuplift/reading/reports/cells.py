@@ -102,7 +102,8 @@ def cells(
     >>> ju.from_frames(sales, ju.cells(report, "reached", "people"), "spend", population="region")
     SeparateLabels(outcomes (4, 0), treatments (2, 0), populations ('north', 'south'))
     """
-    frame, given = required_frame(report, "report"), count if rate is None else rate
+    frame = required_frame(report, "report")
+    given = count if rate is None else rate
     if (count is None) == (rate is None) or (count is not None and out_of is None):
         raise ValueError("Give count= with out_of=, or else rate=.")
     if rate is not None and np.any(noise != 0):
@@ -142,7 +143,7 @@ def cells(
             raise ValueError("unlisted= takes one number, such as 0.")
         checks.within(unlisted, 0 if rate is None else -np.inf, np.inf, "unlisted", closed=True)
         unlisted = float(unlisted)
-    found = Cells(
+    result = Cells(
         keys=keys,
         treatments=names,
         given=values,
@@ -152,10 +153,10 @@ def cells(
         bands=tuple(listed(bands)),
         unlisted=unlisted,
     )
-    if not found.shown.any():
+    if not result.shown.any():
         raise ValueError("Every cell of the report is empty or suppressed.")
-    checks.within(spread[found.shown], 0, np.inf, "noise", closed=True)
-    return found
+    checks.within(spread[result.shown], 0, np.inf, "noise", closed=True)
+    return result
 
 
 def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
@@ -168,8 +169,8 @@ def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
 
     keys = report.keys[np.flatnonzero(report.shown).tolist()]
     for column in keys.columns:
-        found = texts(keys, column)
-        if len(found) > 1 and (totals := (found & TOTALS) - texts(outcomes, column)):
+        labelled = texts(keys, column)
+        if len(labelled) > 1 and (totals := (labelled & TOTALS) - texts(outcomes, column)):
             raise ValueError(
                 f"The report has a row of totals: column {column!r} holds {checks.show(totals)}, "
                 "which no outcome row does. Remove the Total rows."
@@ -177,7 +178,8 @@ def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
 
 
 def refuse_used_bands(report: Cells, used: Sequence[Label]) -> None:
-    if both := [band for band in report.bands if band in used]:
+    both = [band for band in report.bands if band in used]
+    if both:
         raise ValueError(
             f"{checks.show(both)} cannot be in bands=, which are added up, and also tell the cells "
             "apart. Leave it out of bands=, or list it in extra_features=."

@@ -24,8 +24,8 @@ def level_codes(frames: Sequence[nw.DataFrame], column: Any) -> tuple[list[str],
         rows = [seen.setdefault(value, len(seen)) for value in frame.get_column(column).to_list()]
         return np.array([position.setdefault(label_key(v), len(position)) for v in seen])[rows]
 
-    found = [*map(codes, frames)]
-    return list(position), found
+    coded = [*map(codes, frames)]
+    return list(position), coded
 
 
 def split_by(
@@ -41,11 +41,11 @@ def is_unknown(frame: nw.DataFrame, columns: Sequence[Any], *, empty: bool = Fal
 
     In a report, an `empty` label does not: it may mark a row of totals.
     """
-    found = np.zeros(len(frame), bool)
+    unknown = np.zeros(len(frame), bool)
     for column in columns:
         levels, (codes,) = level_codes([frame], column)
-        found |= np.array([bool(UNKNOWN.search(v)) if v else empty for v in levels])[codes]
-    return found
+        unknown |= np.array([bool(UNKNOWN.search(v)) if v else empty for v in levels])[codes]
+    return unknown
 
 
 def describe(frame: nw.DataFrame, columns: Sequence[Any], row: Any) -> str:

@@ -7,7 +7,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import beyond, distinct, label_key, positions, unique
+from jaxuplift.data.labels import Label, beyond, distinct, label_key, positions, unique
 from jaxuplift.data.status import warn
 from jaxuplift.reading.building import RawTable
 from jaxuplift.reading.columns import FrameEncoding, encode
@@ -20,7 +20,8 @@ from jaxuplift.reading.series import read_labels
 
 # An unlisted population is a slip, and no holdout, if it has at most so many rows and this part of
 # those of the smallest listed one.
-_STRAY_ROWS, _STRAY_PART = 5, 0.1
+_STRAY_ROWS = 5
+_STRAY_PART = 0.1
 
 
 class _Places(NamedTuple):
@@ -63,15 +64,17 @@ def cut_into_cells(
     if not added and report.absent_rate is None:  # only what the report lacks needs them
         outcomes = None
     labels, sides = _places(report, outcomes and outcomes[1], encoding, used[0])
-    codes, rows = row_keys(*map(np.column_stack, sides)), None
+    codes = row_keys(*map(np.column_stack, sides))
+    rows = None
     if outcomes is not None:
-        frame, (values, name) = outcomes[0], outcomes[1].weight
+        frame = outcomes[0]
+        values, name = outcomes[1].weight
         rows = Outcomes(frame, codes[1], np.asarray(checks.weights(values, len(frame), name)))
         if report.absent_rate is not None:
             _check_unlisted(labels, sides[0], sides[1], encoding)
     first = np.unique(np.concatenate(codes), return_index=True)[1]
     x, position = (np.concatenate(parts)[first] for parts in zip(*sides, strict=True))
-    of_cells = [known[own] for known, own in zip(labels, position.T, strict=True)]
+    of_cells = [known[of_column] for known, of_column in zip(labels, position.T, strict=True)]
     return Cut(used, added, x, of_cells, _cell_of_every_row(report, codes[0], rows, used), rows)
 
 
@@ -85,14 +88,14 @@ def _places(
         both = np.hstack([p for p in (outcomes.x.values, outcomes.controls) if p is not None])
         x.append(both[:, encoding.shared_columns()])
 
-    def coded(j: int, column: Any) -> tuple[np.ndarray, list[np.ndarray]]:
+    def coded(j: int, column: Label) -> tuple[np.ndarray, list[np.ndarray]]:
         called = f"Column {column!r} of the report ({'a stratum' if j else 'the population'})"
         sides = [distinct(read_labels(keys, column, called), called)]
         known = spelled_once(sides[0][0])
         if outcomes is not None:
             sides.append(distinct(*(outcomes.population, *outcomes.strata)[j]))
             known += unique(beyond(sides[1][0], known))
-        return np.array(known, object), [positions(own, known)[rows] for own, rows in sides]
+        return np.array(known, object), [positions(of_side, known)[rows] for of_side, rows in sides]
 
     columns = [population, *(stratum.name for stratum in encoding.strata)]
     labels, codes = zip(*itertools.starmap(coded, enumerate(columns)), strict=True)
@@ -108,24 +111,29 @@ def _check_unlisted(
         columns = [*zip(nouns, labels, report.codes.T, outcomes.codes.T, strict=True)]
         for column in columns[:1] if encoding.is_panel else columns:  # periods have their own check
             _check_labels(*column)
-    if (is_listed := np.isin(outcomes.codes[:, 0], report.codes[:, 0])).any():
+    is_listed = np.isin(outcomes.codes[:, 0], report.codes[:, 0])
+    if is_listed.any():
         check_bands(encoding, outcomes.x[is_listed], report.x)
 
 
 def _check_labels(noun: str, labels: np.ndarray, report: np.ndarray, outcomes: np.ndarray) -> None:
     placed = np.array([not UNKNOWN.search(label_key(label)) for label in labels])
-    spare, is_listed = ~np.isin(report, outcomes) & placed[report], np.isin(outcomes, report)
-    rows, new = np.bincount(outcomes), np.unique(outcomes[~is_listed])
+    spare = ~np.isin(report, outcomes) & placed[report]
+    is_listed = np.isin(outcomes, report)
+    rows = np.bincount(outcomes)
+    new = np.unique(outcomes[~is_listed])
     if spare.mean() >= DROPPABLE and len(new):
         raise ValueError(
             f"The report's {noun}(s) {checks.show(labels[np.unique(report[spare])], 20)} have no "
             f"outcome rows, while the outcomes' {checks.show(labels[new], 20)} would count as "
             "unlisted. Spell them alike, or remove the former."
         )
-    if totals := [label for label in labels[new] if label_key(label) in TOTALS]:
+    totals = [label for label in labels[new] if label_key(label) in TOTALS]
+    if totals:
         raise ValueError(f"The outcomes have a row of totals, {checks.show(totals)}. Remove it.")
     fewest = rows[outcomes[is_listed]].min(initial=len(outcomes))
-    if len(stray := new[(rows[new] <= min(_STRAY_ROWS, _STRAY_PART * fewest)) & placed[new]]):
+    stray = new[(rows[new] <= min(_STRAY_ROWS, _STRAY_PART * fewest)) & placed[new]]
+    if len(stray):
         warn(
             f"The {noun}(s) {checks.show(labels[stray], 20)} count as unlisted, but have only "
             f"{rows[stray].sum():,} outcome row(s). If they are mistyped or totals, mend them."

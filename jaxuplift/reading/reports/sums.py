@@ -34,9 +34,11 @@ def summed(report: Cells, cut: Cut) -> Totals:
         return np.bincount(cut.cell[counted], np.nan_to_num(values[counted]), cut.cells)
 
     if report.noise is None:
-        treated, noise = report.values * report.people[:, None], np.zeros(len(counted))
+        treated = report.values * report.people[:, None]
+        noise = np.zeros(len(counted))
     else:
-        treated, noise = report.values + shared_out, report.noise
+        treated = report.values + shared_out
+        noise = report.noise
     people = total(report.people) * ~_has_blank_part(report, cut)
     return Totals(np.column_stack([*map(total, treated.T)]), people, total(noise**2))
 
@@ -47,11 +49,11 @@ def _unplaced(report: Cells, cut: Cut) -> np.ndarray:
     Those people are among the other bands' totals. So where the bands are added up, such a row adds
     to the count alone.
     """
-    found = ~report.shown & ~np.isnan(report.values).any(axis=1) & (report.noise is not None)
-    if not (found.any() and cut.added):
-        return np.zeros_like(found)
+    unplaced = ~report.shown & ~np.isnan(report.values).any(axis=1) & (report.noise is not None)
+    if not (unplaced.any() and cut.added):
+        return np.zeros_like(unplaced)
     unknown = (report.people == 0) | is_unknown(report.keys, cut.added)
-    return found & unknown & np.isin(cut.cell, cut.cell[report.shown])
+    return unplaced & unknown & np.isin(cut.cell, cut.cell[report.shown])
 
 
 def without_people(report: Cells) -> np.ndarray:
@@ -68,16 +70,19 @@ def _shared_among_bands(
     People who were reached in an unknown band are among those of the known ones, in proportion to
     their counts. Left out, they would make every rate too low.
     """
-    gained, is_shared = np.zeros(report.values.shape), np.zeros(len(counted), bool)
+    gained = np.zeros(report.values.shape)
+    is_shared = np.zeros(len(counted), bool)
     if report.noise is None or not (left := without_people(report) & ~counted).any():
         return gained, is_shared
-    if (lost := left & is_unknown(report.keys, cut.used[:1])).any():
+    lost = left & is_unknown(report.keys, cut.used[:1])
+    if lost.any():
         raise ValueError(
             f"{report.share_of(lost)} count people whose population is not known, such as "
             f"{report.first_of(lost)}. Without them the rates are too low. Add them to the "
             "populations that they belong to, or remove them if they are outside all of those."
         )
-    columns, values = [*cut.used, *cut.added], np.nan_to_num(report.values)
+    columns = [*cut.used, *cut.added]
+    values = np.nan_to_num(report.values)
     unknown = np.column_stack([is_unknown(report.keys, [column]) for column in columns])
     weights = np.where(values > 0, values, _TIE * np.nan_to_num(report.people)[:, None])
     weights = weights * report.shown[:, None]
@@ -95,9 +100,10 @@ def _shared_among_bands(
 
 def _check_counts_without_people(report: Cells, cut: Cut, counted: np.ndarray) -> None:
     """A cell may lack its size. But a band that has none anywhere may be a name for "unknown"."""
-    if not (lost := without_people(report) & ~counted).any():
+    lost = without_people(report) & ~counted
+    if not lost.any():
         return
-    found = (
+    finding = (
         f"{report.share_of(lost)} have no people in {report.out_of!r}, such as "
         f"{report.first_of(lost)}."
     )
@@ -105,19 +111,19 @@ def _check_counts_without_people(report: Cells, cut: Cut, counted: np.ndarray) -
         level = level_codes([report.keys], column)[1][0]
         if report.noise is not None and not np.isin(level[lost], level[report.people > 0]).all():
             raise ValueError(
-                f"{found} No row of that {column!r} has any. If they are people whom the platform "
-                "could not place, the other rates are too low: name their band Unknown. Otherwise "
-                "fill in their people, or remove them."
+                f"{finding} No row of that {column!r} has any. If they are people whom the "
+                "platform could not place, the other rates are too low: name their band Unknown. "
+                "Otherwise fill in their people, or remove them."
             )
-    warn(f"{found} They are left out. Fill it in, or remove them if they are totals.")
+    warn(f"{finding} They are left out. Fill it in, or remove them if they are totals.")
 
 
 def _has_blank_part(report: Cells, cut: Cut) -> np.ndarray:
     """For each cell. Small counts are the ones that get suppressed, so the rest would mislead."""
     blank = (report.people > 0) & ~report.shown & np.isin(cut.cell, cut.cell[report.shown])
-    found = np.isin(np.arange(cut.cells), cut.cell[blank])
+    has_blank = np.isin(np.arange(cut.cells), cut.cell[blank])
     if not blank.any():
-        return found
+        return has_blank
     lost = np.isin(cut.cell, cut.cell[blank])
     message = (
         f"{report.share_of(lost)} are added up with a row that is blank or suppressed, such as "
@@ -127,7 +133,7 @@ def _has_blank_part(report: Cells, cut: Cut) -> np.ndarray:
     if len(np.unique(cut.cell[report.shown & ~lost])) < 2:
         raise ValueError(message)
     warn(message)
-    return found
+    return has_blank
 
 
 def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:
@@ -136,22 +142,24 @@ def _refuse_duplicates(report: Cells, cut: Cut, counted: np.ndarray) -> None:
     repeats = counted & (np.bincount(part, counted)[part] > 1)
     if not repeats.any():
         return
-    found = (
+    finding = (
         f"The report has duplicate cells: {repeats.sum():,} rows repeat one, such as "
         f"{report.first_of(repeats)}."
     )
     spellings = report.keys.get_column(cut.used[0]).filter(repeats.tolist()).unique().to_list()
-    if merged := _spelled_alike(spellings):
+    merged = _spelled_alike(spellings)
+    if merged:
         raise ValueError(
-            f"{found} The labels {checks.show(merged)} differ only in case or spacing, so they "
+            f"{finding} The labels {checks.show(merged)} differ only in case or spacing, so they "
             "count as one. If they are different populations, number them."
         )
-    if not (columns := _splitting_columns(report, part, repeats)):
-        raise ValueError(f"{found} No other column tells them apart. Remove the repeats.")
+    columns = _splitting_columns(report, part, repeats)
+    if not columns:
+        raise ValueError(f"{finding} No other column tells them apart. Remove the repeats.")
     weights = ", with their people as out_of=" * (report.out_of is None)
     raise ValueError(
-        f"{found} They differ in {checks.show(columns)}. If those rows count different people, as "
-        f"age groups do, pass bands={checks.show(columns)} to cells{weights}. If they may count "
+        f"{finding} They differ in {checks.show(columns)}. If those rows count different people, "
+        f"as age groups do, pass bands={checks.show(columns)} to cells{weights}. If they may count "
         "the same people again, as days and ads do, export the report without that breakdown. If "
         "they are several treatments, give each a column. If they are periods that the outcomes "
         "have too, pass period= to from_frames."
@@ -174,8 +182,10 @@ def _splitting_columns(report: Cells, part: np.ndarray, repeats: np.ndarray) -> 
     def distinct_rows(columns: list[Any]) -> int:
         return row_keys(np.column_stack([part[repeats], *(codes[c] for c in columns)]))[0].max()
 
-    kept, most = keys.columns, distinct_rows(keys.columns)
+    kept = keys.columns
+    most = distinct_rows(keys.columns)
     for column in sorted(kept, key=lambda c: (keys.schema[c].is_numeric(), codes[c].max()))[::-1]:
-        if distinct_rows(others := [c for c in kept if c != column]) == most:
+        others = [c for c in kept if c != column]
+        if distinct_rows(others) == most:
             kept = others
     return kept

@@ -60,8 +60,8 @@ def with_cells(
 
     known = totals.people > 0
     labels = [
-        Given(own[known], f"column {column!r} of the report")
-        for column, own in zip(placing, cut.labels, strict=True)
+        Given(of_cells[known], f"column {column!r} of the report")
+        for column, of_cells in zip(placing, cut.labels, strict=True)
     ]
     tested = _tested(report, cut, totals, encoding.tested) if encoding.is_panel else None
     data = _built(raw, report, cut.x[known], labels, *pick((totals, tested), known), encoding)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
-from jaxuplift.data.labels import label_key
+from jaxuplift.data.labels import Label, label_key
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import describe
 from jaxuplift.reading.reports.places import Cut
@@ -19,7 +19,8 @@ _FALSE_ALARM = 1e-6
 _CODE = re.compile(r"-(\d)\1*(\.\1+)?|99+(\.9+)?")
 # Times the largest other value: for a code that has the others' sign, or the only negative value;
 # and for any value at all, since even the largest of skewed regions is nearer to the second.
-_FAR, _VERY_FAR = 10, 1000
+_FAR = 10
+_VERY_FAR = 1000
 
 
 def check_values(report: Cells, encoding: Encoding) -> None:
@@ -46,7 +47,8 @@ def check_sums(totals: Totals, report: Cells, cut: Cut, kind: str) -> None:
 
     if report.noise is not None and not report.shown.all():
         _refuse_impossible(totals, kind, first_of, report.out_of)
-    cell, people = cut.cell[report.shown], report.people[report.shown]
+    cell = cut.cell[report.shown]
+    people = report.people[report.shown]
     rows = np.bincount(cell)[cell]
     repeated = np.allclose(people * rows, np.bincount(cell, people)[cell], 1e-9)
     if report.bands and repeated and len(np.unique(people[rows > 1])) > 1:
@@ -67,10 +69,12 @@ def _refuse_impossible(
     totals: Totals, kind: str, first_of: Callable[[np.ndarray], str], out_of: Any
 ) -> None:
     """Counts below 0 or above their people, by more than their noise allows. NaN passes."""
-    counts, people = totals.treated, np.where(totals.people > 0, totals.people, np.inf)[:, None]
+    counts = totals.treated
+    people = np.where(totals.people > 0, totals.people, np.inf)[:, None]
     slack = largest_noise(totals, _FALSE_ALARM)
     impossible = (counts < -slack) | ((counts > people + slack) & (kind != "doses"))
-    if (bad := impossible.any(axis=1)).any():
+    bad = impossible.any(axis=1)
+    if bad.any():
         row = bad.argmax()
         count = counts[row, impossible[row].argmax()]
         causes = {
@@ -109,14 +113,16 @@ def _refuse_codes(report: Cells, name: Any, values: np.ndarray, signed: bool) ->
         return  # such as -1 and 1 for less and more
     ends = np.union1d(levels[levels < 0], levels[-1:])
     suspects = [v for v in ends if _CODE.fullmatch(f"{v:.15g}")]
-    if not len(rest := np.setdiff1d(levels, suspects)):
+    rest = np.setdiff1d(levels, suspects)
+    if not len(rest):
         return
     codes = [v for v in suspects if abs(v) > _FAR * np.abs(rest).max() or v < 0 < rest.min()]
     second, largest = levels[np.argsort(np.abs(levels))[-2:]]
     factor = _FAR if largest < 0 < levels[1] else _VERY_FAR
     if not codes and len(levels) > 2 and abs(largest) > factor * abs(second):
         codes = [largest]
-    if (rows := np.isin(values, codes)).any():
+    rows = np.isin(values, codes)
+    if rows.any():
         listed = ", ".join(f"{code:.15g}" for code in codes)
         raise ValueError(
             f"Column {name!r} of the report has {listed}, far from its other values, in "
@@ -126,8 +132,9 @@ def _refuse_codes(report: Cells, name: Any, values: np.ndarray, signed: bool) ->
         )
 
 
-def _refuse_fractions(report: Cells, name: Any, counts: np.ndarray) -> None:
-    if not (rows := ~is_whole(counts)).any():
+def _refuse_fractions(report: Cells, name: Label, counts: np.ndarray) -> None:
+    rows = ~is_whole(counts)
+    if not rows.any():
         return
     if np.nanmax(counts) <= 1:
         cause = "They look like shares: pass them as rate=."

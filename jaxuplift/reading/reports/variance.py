@@ -22,7 +22,8 @@ def rate_variance(report: Cells, totals: Totals, population: np.ndarray, doses: 
     people = totals.people[:, None]
     if report.noise is None:
         return np.zeros_like(totals.treated)
-    rate, added = totals.treated / people, totals.noise_variance[:, None] / people**2
+    rate = totals.treated / people
+    added = totals.noise_variance[:, None] / people**2
     sampling = _sampling_variance(rate, people, added, population, doses)
     return added + (sampling * _counts_events(report, rate, sampling) if doses else sampling)
 
@@ -30,11 +31,13 @@ def rate_variance(report: Cells, totals: Totals, population: np.ndarray, doses: 
 def _counts_events(report: Cells, rate: np.ndarray, poisson: np.ndarray) -> np.ndarray:
     """Whether each dose is a count. Poisson's variance would tie any other total to its unit."""
     assert report.noise is not None
-    given, noised = report.given[report.shown], report.noise[report.shown] > 0
+    given = report.given[report.shown]
+    noised = report.noise[report.shown] > 0
     whole = (is_whole(given) | noised[:, None]).all(axis=0)
     frequent = np.nansum(given, axis=0) >= _FEWEST_EVENTS * report.people[report.shown].sum()
     matters = poisson.mean(axis=0) > _MATTERS * rate.var(axis=0)
-    if (unclear := np.flatnonzero(whole & ~frequent & matters)).size and not noised.any():
+    unclear = np.flatnonzero(whole & ~frequent & matters)
+    if unclear.size and not noised.any():
         raise ValueError(
             f"The totals of {checks.show(report.treatments[j] for j in unclear)} are so small for "
             "their people that they have two readings. If they are exact amounts, such as spend in "
@@ -54,22 +57,23 @@ def _sampling_variance(
     """
     kept = np.clip(rate, 0, np.inf if doses else 1)
     worth = 1 / (1 / people + 4 * added)  # the people whose exact count would be as precise
-    own, freedom = kept, worth
+    per_person = kept
+    freedom = worth
     if not doses:
-        own = kept * (1 - kept) * people / np.maximum(people - 1, 1)
+        per_person = kept * (1 - kept) * people / np.maximum(people - 1, 1)
         freedom = worth * np.maximum(1 - 1 / people, 0)
-    overall = ratio(np.sum(freedom * own, axis=0), freedom.sum())[None]
+    overall = ratio(np.sum(freedom * per_person, axis=0), freedom.sum())[None]
     if freedom.sum() < _PEOPLE_FOR_A_VARIANCE:
         overall = _leaning(overall, freedom.sum(), _within_populations(kept, population))
     alike = row_codes(np.floor(np.log2(people)))
     shown = group_sums(freedom, alike, len(alike))[alike]
-    pooled = ratio(group_sums(freedom * own, alike, len(alike))[alike], shown)
-    return _leaning(own, freedom, _leaning(pooled, shown, overall)) / people
+    pooled = ratio(group_sums(freedom * per_person, alike, len(alike))[alike], shown)
+    return _leaning(per_person, freedom, _leaning(pooled, shown, overall)) / people
 
 
-def _leaning(own: np.ndarray, freedom: np.ndarray, pooled: np.ndarray) -> np.ndarray:
+def _leaning(measured: np.ndarray, freedom: np.ndarray, pooled: np.ndarray) -> np.ndarray:
     trust = freedom / (freedom + _PEOPLE_FOR_A_VARIANCE)
-    return trust * own + (1 - trust) * pooled
+    return trust * measured + (1 - trust) * pooled
 
 
 def _within_populations(rate: np.ndarray, population: np.ndarray) -> np.ndarray:

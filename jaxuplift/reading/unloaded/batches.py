@@ -34,7 +34,7 @@ class Clusters(NamedTuple):
     def size(self) -> int:
         return min(len(self.words), MOST_CLUSTERS)
 
-    def codes(self, plan: Plan, table: Any) -> np.ndarray:
+    def codes(self, plan: Plan, table: "pa.Table") -> np.ndarray:
         words = label_words(table[plan.cluster])
         if len(self.words) > MOST_CLUSTERS:
             return (words % np.uint64(MOST_CLUSTERS)).astype(np.int32)
@@ -58,19 +58,21 @@ class Reader:
 
     def batch(self, rows: ArrowRows, encoding: Encoding, weight: np.ndarray | None = None) -> Table:
         assert isinstance(encoding, FrameEncoding)
-        plan, table, dtype = self.plan, rows.table, jnp.result_type(float)
+        plan = self.plan
+        table = rows.table
+        dtype = jnp.result_type(float)
         place = _among(self.keys, plan.places(table), plan.table)
         of_places = pick(self.by_place, place)
         weight = (plan.weights(table) if weight is None else weight) * (of_places.weight > 0)
         cluster = None if self.clusters is None else self.clusters.codes(plan, table)
 
         def encoded(columns: tuple[Column, ...]) -> np.ndarray:
-            own = columns if plan.table == "outcomes" else encoding.shared(columns)
-            contents = (contents_of(table, column.name) for column in own)
-            return encode_contents(own, contents, len(table), plan.table, quiet=True)
+            picked = columns if plan.table == "outcomes" else encoding.shared(columns)
+            contents = (contents_of(table, column.name) for column in picked)
+            return encode_contents(picked, contents, len(table), plan.table, quiet=True)
 
         controls = encoded(encoding.controls)
-        own = of_places._replace(
+        picked = of_places._replace(
             x=encoded(encoding.columns),
             label=np.asarray(self._labels(table, encoding), dtype),
             weight=weight,
@@ -80,11 +82,13 @@ class Reader:
             identity=identities(rows, cluster, self.nested),
         )
         if self.unknown:
-            marks = [np.isin(words_of(table[name]), own) for name, own in self.unknown.items()]
-            own = own._replace(cell=-np.any(marks, axis=0).astype(np.int32))
-        return own
+            marks = [
+                np.isin(words_of(table[name]), picked) for name, picked in self.unknown.items()
+            ]
+            picked = picked._replace(cell=-np.any(marks, axis=0).astype(np.int32))
+        return picked
 
-    def _labels(self, table: Any, encoding: Encoding) -> Any:
+    def _labels(self, table: "pa.Table", encoding: Encoding) -> Any:
         plan = self.plan
         if plan.table == "outcomes":
             name = plan.labels[0]
@@ -108,7 +112,7 @@ def sum_batches(
     progress: bool,
 ) -> Tree:
     def summand(rows: ArrowRows) -> Any:
-        batches = (reader.batch(rows.part(own), encoding) for own in parts_of(rows, encoding))
+        batches = (reader.batch(rows.part(piece), encoding) for piece in parts_of(rows, encoding))
         return functools.reduce(added, map(function, batches))
 
     return passes.total(summand, progress)

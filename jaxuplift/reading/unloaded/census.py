@@ -1,7 +1,7 @@
 """The first pass: it checks the labels and the weights, and counts every place."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -35,31 +35,32 @@ class Plan(NamedTuple):
     def called(self, column: str) -> str:
         return f"Column {column!r} of the {self.table}"
 
-    def numbers(self, table: Any, column: str) -> np.ndarray:
+    def numbers(self, table: "pa.Table", column: str) -> np.ndarray:
         return as_numbers(contents_of(table, column), self.called(column))
 
-    def weights(self, table: Any) -> np.ndarray:
+    def weights(self, table: "pa.Table") -> np.ndarray:
         if self.weight is None:
             return np.ones(len(table))
         return checks.non_negative(self.numbers(table, self.weight), self.called(self.weight))
 
-    def is_event(self, table: Any) -> np.ndarray:
+    def is_event(self, table: "pa.Table") -> np.ndarray:
         if self.table != "outcomes":
             return np.zeros(len(table), bool)
         return self.numbers(table, self.labels[0]) != 0
 
-    def places(self, table: Any) -> np.ndarray:
+    def places(self, table: "pa.Table") -> np.ndarray:
         return joined((words_of(table[name]) for name in self.placing), len(table))
 
 
-def contents_of(table: Any, name: str) -> Contents:
+def contents_of(table: "pa.Table", name: str) -> Contents:
     """`read`, which meets each text only once."""
-    own, position = table.select([name]), slice(None)
+    single = table.select([name])
+    position = slice(None)
     if is_text(table[name]) and not pa.types.is_nested(table[name].type):
         rows, position = distinct_rows(table[name])  # type: ignore[assignment]
-        own = own.take(rows)
-    found = read(nw.from_native(own, eager_only=True).get_column(name))
-    return found._replace(values=found.values[position])
+        single = single.take(rows)
+    contents = read(nw.from_native(single, eager_only=True).get_column(name))
+    return contents._replace(values=contents.values[position])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,8 @@ class Census:
 
     def __add__(self, other: "Census") -> "Census":
         for name in self.kinds.keys() & other.kinds.keys():
-            if (ours := self.kinds[name])[0] != (theirs := other.kinds[name])[0]:
+            ours = self.kinds[name]
+            if ours[0] != (theirs := other.kinds[name])[0]:
                 raise ValueError(
                     f"{self.plan.called(name)} is {' in '.join(ours)}, but {' in '.join(theirs)}. "
                     "Read all of it alike."
@@ -83,7 +85,8 @@ def census(plan: Plan, rows: ArrowRows) -> Census:
     for name in plan.required:
         is_empty = rows.table[name].is_null(nan_is_null=True).to_numpy()
         checks.refuse_rows(is_empty, plan.called(name), "an empty label")
-    weight, is_event = plan.weights(rows.table), plan.is_event(rows.table)
+    weight = plan.weights(rows.table)
+    is_event = plan.is_event(rows.table)
     counts = np.column_stack([weight > 0, weight, weight**2, is_event & (weight > 0)])
     places = _within_the_limit(plan, tally(plan.places(rows.table), counts))
     kinds = {

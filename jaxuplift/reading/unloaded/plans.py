@@ -22,25 +22,29 @@ def planned(
     bands: list[Any] | None,
 ) -> dict[str, tuple[Passes, Plan]]:
     """`known` is any encoding, and `bands` are the columns that tell a report's cells apart."""
-    found, columns = {}, {name: table.columns for name, table in tables.items()}
+    plans = {}
+    columns = {name: table.columns for name, table in tables.items()}
     roles = request.roles
     for name, table in tables.items():
-        own, labels = columns[name], request.labels[name]
-        other = next((c for n, c in columns.items() if n != name), own if bands is None else bands)
+        chosen = columns[name]
+        labels = request.labels[name]
+        other = next(
+            (c for n, c in columns.items() if n != name), chosen if bands is None else bands
+        )
         if known is not None:
             shared = [*known.sources()]
         elif roles.features is not None:
             shared = roles.features
         else:  # with names that nearly match, which are refused later
             theirs = {*map(name_key, other)}
-            shared = [c for c in own if name_key(c) in theirs]
+            shared = [c for c in chosen if name_key(c) in theirs]
         listed = [*shared, *(roles.features or []), *roles.extra, *roles.controls]
         if name == "outcomes" and known is None:
-            require_columns(listed, own, name)
+            require_columns(listed, chosen, name)
         measures = {*labels, request.weight}
         placing = [
             *roles.placing,
-            *(c for c in [*(bands or []), request.tested] if c in own and c not in measures),
+            *(c for c in [*(bands or []), request.tested] if c in chosen and c not in measures),
         ]
         plan = Plan(
             name,
@@ -51,22 +55,24 @@ def planned(
                 *labels * (name == "treatments"),
                 *[request.cluster] * (request.cluster is not None),
             ],
-            features=[c for c in own if c in listed and c not in roles.reserved],
-            weight=request.weight if request.weight in own else None,
+            features=[c for c in chosen if c in listed and c not in roles.reserved],
+            weight=request.weight if request.weight in chosen else None,
             cluster=request.cluster,
             is_panel=request.is_panel,
         )
         if not all(isinstance(column, str) for column in plan.columns()):
             raise ValueError(f"The columns of {name} need names that are text.")
-        found[name] = Passes(name, _lazy(table, plan), plan.columns()), plan
-    return found
+        plans[name] = Passes(name, _lazy(table, plan), plan.columns()), plan
+    return plans
 
 
 def _lazy(table: LazyTable | nw.DataFrame, plan: Plan) -> LazyTable:
     """A frame in memory beside a large one goes the same way, so that both are split alike."""
     if not isinstance(table, nw.DataFrame):
         return table
-    own = table.select(plan.columns())
-    is_pandas = own.implementation.is_pandas()
-    arrow = from_pandas(own.to_native(), f"the {plan.table}") if is_pandas else own.to_arrow()
+    selected = table.select(plan.columns())
+    is_pandas = selected.implementation.is_pandas()
+    arrow = (
+        from_pandas(selected.to_native(), f"the {plan.table}") if is_pandas else selected.to_arrow()
+    )
     return ArrowTable(ds.dataset(arrow))

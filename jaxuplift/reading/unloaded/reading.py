@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from jaxuplift.data import checks
+from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import label_of
 from jaxuplift.data.source import WeightSums
 from jaxuplift.data.tables import SeparateLabels, Table
@@ -38,42 +39,43 @@ class _Scanned(NamedTuple):
 
 
 def large_data(
-    tables: dict[str, tuple[Passes, Plan]], read: Callable[..., SeparateLabels], encoding: Any
+    tables: dict[str, tuple[Passes, Plan]], read: Callable[..., SeparateLabels], encoding: Encoding
 ) -> LargeData:
     """`read` is `from_frames` for a frame of each table, a weight column and an encoding."""
     scanned = {}
     for name, (passes, plan) in tables.items():
-        found, passes = passes.first(functools.partial(census, plan))
-        sample = draw(passes, found)
+        counted, passes = passes.first(functools.partial(census, plan))
+        sample = draw(passes, counted)
         if not passes.filters:  # or else they have chosen the rows by the whole table's identities
             passes = dataclasses.replace(passes, are_distinct=sample.are_distinct)
-        scanned[name] = _Scanned(passes, found, sample)
-    data, clusters = _read_samples(scanned, read, encoding), None
-    sampled = {name: own for name, own in scanned.items() if not own.sample.is_whole}
+        scanned[name] = _Scanned(passes, counted, sample)
+    data = _read_samples(scanned, read, encoding)
+    clusters = None
+    sampled = {name: scan for name, scan in scanned.items() if not scan.sample.is_whole}
     if sampled and data.clusters:
         data, clusters = _with_clusters(data, scanned)
     streams = {}
-    for name, own in sampled.items():
-        data, streams[name] = _streamed(data, name, own, clusters)
-    whole = [own.passes for own in scanned.values() if own.sample.is_whole]
-    tables = {name: (own.passes, own.census.plan) for name, own in scanned.items()}
+    for name, scan in sampled.items():
+        data, streams[name] = _streamed(data, name, scan, clusters)
+    whole = [scan.passes for scan in scanned.values() if scan.sample.is_whole]
+    tables = {name: (scan.passes, scan.census.plan) for name, scan in scanned.items()}
 
     def verify() -> None:
         for passes in whole:
             passes.total(lambda _: None)
 
     def part(seed: int, share: float, of_clusters: Any, is_held: bool) -> LargeData:
-        own = dict(tables)
+        scan = dict(tables)
         for name, (passes, plan) in tables.items():
             if name == "outcomes" or not plan.is_panel:
                 keeps = _Part(seed, share, is_held, plan, clusters, of_clusters)
-                own[name] = dataclasses.replace(passes, filters=(*passes.filters, keeps)), plan
-        return large_data(own, read, data.encoding)
+                scan[name] = dataclasses.replace(passes, filters=(*passes.filters, keeps)), plan
+        return large_data(scan, read, data.encoding)
 
     def parts(*chosen: Any) -> tuple[LargeData, LargeData]:
         return part(*chosen, is_held=False), part(*chosen, is_held=True)  # type: ignore[misc]
 
-    rows = {name: own.passes.rows for name, own in scanned.items()}
+    rows = {name: scan.passes.rows for name, scan in scanned.items()}
     return LargeData(data, rows, streams, verify, parts)
 
 
@@ -97,35 +99,36 @@ class _Part:
 
 
 def _read_samples(
-    scanned: dict[str, _Scanned], read: Callable[..., SeparateLabels], encoding: Any
+    scanned: dict[str, _Scanned], read: Callable[..., SeparateLabels], encoding: Encoding
 ) -> SeparateLabels:
-    frames, weight = (
-        {},
-        next(
-            (own.census.plan.weight for own in scanned.values() if own.census.plan.weight), _WEIGHT
-        ),
+    frames = {}
+    weight = next(
+        (scan.census.plan.weight for scan in scanned.values() if scan.census.plan.weight), _WEIGHT
     )
-    for name, own in scanned.items():
-        table = own.sample.rows.table
+    for name, scan in scanned.items():
+        table = scan.sample.rows.table
         table = table.drop_columns([weight] * (weight in table.column_names))
-        frames[name] = table.append_column(weight, pa.array(own.sample.weight))
+        frames[name] = table.append_column(weight, pa.array(scan.sample.weight))
     try:
         return read(frames, weight, encoding)
     except ValueError as error:
-        places = "".join(_rarest_values(own, str(error)) for own in scanned.values())
+        places = "".join(_rarest_values(scan, str(error)) for scan in scanned.values())
         raise ValueError(f"{error}{places}") from None
 
 
 def _rarest_values(scanned: _Scanned, message: str) -> str:
     """Where the rarest value of a column is, if a refusal names the column and that value."""
-    witnesses, table, said = scanned.sample.witnesses, scanned.sample.rows.table, ""
+    witnesses = scanned.sample.witnesses
+    table = scanned.sample.rows.table
+    said = ""
     for name in table.column_names:
         if repr(name) not in message or pa.types.is_nested(table[name].type):
             continue
         words, counts = np.unique(words_of(table[name]), return_counts=True)
-        own = np.searchsorted(words, words_of(witnesses.table[name])).clip(max=len(words) - 1)
-        row = int(counts[own].argmin())
-        if (text := str(label_of(witnesses.table[name][row].as_py()))) in message:
+        position = np.searchsorted(words, words_of(witnesses.table[name])).clip(max=len(words) - 1)
+        row = int(counts[position].argmin())
+        text = str(label_of(witnesses.table[name][row].as_py()))
+        if text in message:
             source = witnesses.facts["source"][row]
             said += f" In the {scanned.census.plan.table}, {name!r} is {text!r} in {source}."
     return said
@@ -136,11 +139,11 @@ def _with_clusters(
 ) -> tuple[SeparateLabels, Clusters]:
     """The sample with codes that a batch can work out on its own."""
     words = (
-        label_words(own.sample.rows.table[own.census.plan.cluster]) for own in scanned.values()
+        label_words(scan.sample.rows.table[scan.census.plan.cluster]) for scan in scanned.values()
     )
     clusters = Clusters(np.unique(np.concatenate([*words])))
     codes = {
-        n: clusters.codes(own.census.plan, own.sample.rows.table) for n, own in scanned.items()
+        n: clusters.codes(scan.census.plan, scan.sample.rows.table) for n, scan in scanned.items()
     }
     data = data.map(
         lambda name, table: (
@@ -156,14 +159,19 @@ def _streamed(
     data: SeparateLabels, name: str, scanned: _Scanned, clusters: Clusters | None
 ) -> tuple[SeparateLabels, Stream]:
     table = jax.device_get(data.table_of(name))
-    drawn, weight, enriched = scanned.sample.rows, scanned.sample.weight, scanned.sample.enriched
-    keys, plan = scanned.census.places.keys, scanned.census.plan
-    place, heaviest_last = np.searchsorted(keys, drawn.facts["place"]), np.argsort(weight)
+    drawn = scanned.sample.rows
+    weight = scanned.sample.weight
+    enriched = scanned.sample.enriched
+    keys = scanned.census.places.keys
+    plan = scanned.census.plan
+    place = np.searchsorted(keys, drawn.facts["place"])
+    heaviest_last = np.argsort(weight)
     example = put(heaviest_last, place[heaviest_last], len(keys))
     by_place = pick(table._replace(x=table.x[:, :0], controls=None), example)
     unknown = {}
     if table.cell is not None and data.rates is not None and data.rates.support is not None:
-        encoding, names = data.rates.encoding, data.rates.encoding.sources()
+        encoding = data.rates.encoding
+        names = data.rates.encoding.sources()
         columns = [names[flags[0]] for flags in encoding.categories()]
         unknown = _unknown_levels(drawn.table.select(columns), table.cell >= 0)
     reader = Reader(plan, np.asarray(keys), by_place, clusters, data.nested, unknown)
@@ -177,8 +185,8 @@ def _streamed(
     if enriched is not None:
         rows = scanned.rows(enriched)
         batches = tuple(
-            reader.batch(rows.part(own), data.encoding, enriched.facts["weight"][own])
-            for own in parts_of(rows, data.encoding)
+            reader.batch(rows.part(piece), data.encoding, enriched.facts["weight"][piece])
+            for piece in parts_of(rows, data.encoding)
         )
     run = functools.partial(sum_batches, scanned.passes, reader)
     weights = scanned.census.places.sums[:, :3].T * (by_place.weight > 0)
@@ -193,7 +201,7 @@ def _streamed(
     )
 
 
-def _unknown_levels(table: Any, is_known: np.ndarray) -> dict[str, np.ndarray]:
+def _unknown_levels(table: "pa.Table", is_known: np.ndarray) -> dict[str, np.ndarray]:
     """Every level has witnesses, so those that no known row of the sample has are the unknown."""
     columns = {name: words_of(table[name]) for name in table.column_names}
     return {name: np.setdiff1d(words, words[is_known]) for name, words in columns.items()}

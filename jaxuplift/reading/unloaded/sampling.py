@@ -51,22 +51,24 @@ class _Kept:
         return _Kept(self.plan, self.drawn + other.drawn, witnesses)
 
 
-def draw(passes: Passes, found: Census) -> Sample:
+def draw(passes: Passes, census: Census) -> Sample:
     size = min(SAMPLE_ROWS, _SAMPLE_CELLS // len(passes.columns))
     # Where each place has one row, the witnesses are the whole table anyway.
-    if passes.rows <= size or found.places.sums[:, 0].max() <= 1:
-        kept = passes.total(functools.partial(_kept, found.plan, np.full(2, np.inf)), grows=True)
+    if passes.rows <= size or census.places.sums[:, 0].max() <= 1:
+        kept = passes.total(functools.partial(_kept, census.plan, np.full(2, np.inf)), grows=True)
         rows = _in_order(kept.drawn)
         are_distinct = _are_distinct(rows, 1.0)
         return Sample(rows, rows.facts["weight"], kept.witnesses, are_distinct, is_whole=True)
 
-    counts, weights, _, events = found.places.sums.T
-    chance, by_outcome = size / max(counts.sum(), size), np.zeros(2)
-    if found.plan.table == "outcomes":
+    counts, weights, _, events = census.places.sums.T
+    chance = size / max(counts.sum(), size)
+    by_outcome = np.zeros(2)
+    if census.plan.table == "outcomes":
         by_outcome = _case_control(np.array([np.sum(counts - events), events.sum()]), size)
-    keep = functools.partial(_kept, found.plan, np.maximum(chance, by_outcome))
+    keep = functools.partial(_kept, census.plan, np.maximum(chance, by_outcome))
     kept = passes.total(keep, grows=True)
-    drawn, witnesses = _in_order(kept.drawn), kept.witnesses
+    drawn = _in_order(kept.drawn)
+    witnesses = kept.witnesses
     del kept
     enriched = drawn.take(np.flatnonzero(_is_drawn(drawn, by_outcome)))
     weight = enriched.facts["weight"] / by_outcome[1 * enriched.facts["is_event"]]
@@ -74,10 +76,8 @@ def draw(passes: Passes, found: Census) -> Sample:
 
     at_random = drawn.take(np.flatnonzero(drawn.facts["priority"] < chance))
     rows = _in_order(at_random + witnesses)
-    place, priority = (
-        np.searchsorted(found.places.keys, rows.facts["place"]),
-        rows.facts["priority"],
-    )
+    place = np.searchsorted(census.places.keys, rows.facts["place"])
+    priority = rows.facts["priority"]
     is_random = (priority < chance) | (
         ranks_in_groups(place, priority.argsort())[0] < ROWS_PER_PLACE
     )
@@ -106,10 +106,10 @@ def _is_drawn(rows: Drawn, chances: np.ndarray) -> np.ndarray:
 
 
 def _kept(plan: Plan, chances: np.ndarray, rows: ArrowRows) -> _Kept:
-    found = described(plan, rows)
-    witnesses = witnesses_of(plan, found)
+    description = described(plan, rows)
+    witnesses = witnesses_of(plan, description)
     facts = witnesses.facts | {"source": np.full(len(witnesses.table), rows.source, object)}
-    drawn = found.take(np.flatnonzero(_is_drawn(found, chances)))
+    drawn = description.take(np.flatnonzero(_is_drawn(description, chances)))
     return _Kept(plan, drawn, Drawn(witnesses.table, facts))
 
 

@@ -28,7 +28,7 @@ _SPELLINGS = 2 * MAX_LEVELS  # of a column's levels, that get witnesses
 class Drawn:
     """Rows of the table, each with what a later step needs to know of it."""
 
-    table: Any
+    table: "pa.Table"
     facts: dict[str, np.ndarray]
 
     def __add__(self, other: "Drawn") -> "Drawn":
@@ -43,7 +43,7 @@ class Drawn:
         return Drawn(self.table.take(rows), {k: v[rows] for k, v in self.facts.items()})
 
 
-def _with_categories_of(table: Any, other: Any) -> Any:
+def _with_categories_of(table: "pa.Table", other: Any) -> Any:
     """A column that the two hold as different kinds of category, or one as text, becomes one kind.
 
     Arrow joins any other types by itself.
@@ -80,8 +80,10 @@ def ranks_in_groups(group: np.ndarray, order: np.ndarray) -> tuple[np.ndarray, n
 
 def witnesses_of(plan: Plan, drawn: Drawn) -> Drawn:
     """Those of any rows are among their batches' own."""
-    table, facts = drawn.table, drawn.facts
-    order, kept = np.argsort(facts["priority"]), np.zeros(len(table), bool)
+    table = drawn.table
+    facts = drawn.facts
+    order = np.argsort(facts["priority"])
+    kept = np.zeros(len(table), bool)
 
     def keep(group: np.ndarray, each: int, groups: float = np.inf) -> None:
         rank, code = ranks_in_groups(group, order)
@@ -115,7 +117,8 @@ def witnesses_of(plan: Plan, drawn: Drawn) -> Drawn:
 
 def _ends(values: np.ndarray) -> list[Any]:
     """The rows of the least and the greatest value, and of a gap."""
-    if not (gaps := np.isnan(values)).any():
+    gaps = np.isnan(values)
+    if not gaps.any():
         return [values.argmin(), values.argmax()]
     present = np.flatnonzero(~gaps)
     return [gaps.argmax(), *(present[_ends(values[present])] if len(present) else [])]

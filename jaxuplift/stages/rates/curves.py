@@ -35,10 +35,12 @@ _COMMON_EFFORT = Effort(kernel_steps=3, max_rules=3, search_rows=CAPACITY)
 _OWN_EFFORT = Effort(kernel_steps=4, max_rules=4)
 # A population gets a fit of its own if it is among so many largest, and has both this part of the
 # table and this many rows. Below that, borrowing from the others does better.
-_MOST_LEADERS, _LEADER_ROWS = 24, 200
+_MOST_LEADERS = 24
+_LEADER_ROWS = 200
 _HELPS = 2.0  # standard errors by which held-out rows must favour it, or it only swells the file
 # The covariance of the coefficients is kept for each population, so their features are rationed.
-_COVARIANCE_CELLS, _MOST_COLUMNS = 2**19, 64
+_COVARIANCE_CELLS = 2**19
+_MOST_COLUMNS = 64
 _FEW_COLUMNS = (
     32  # past these, a column's slope differs among the populations only if that is clear
 )
@@ -80,7 +82,8 @@ def fit_design(
     columns: Columns, rows: Table, common: Values, count: int, kept_for: int
 ) -> RateDesign:
     """For `count` populations. A covariance is `kept_for` so many groups, which may be more."""
-    treatments, width = common.shape[1], rows.x.shape[1]
+    treatments = common.shape[1]
+    width = rows.x.shape[1]
     centre = mean(common, rows.weight)
     spread, total = (
         xp.sqrt(mean((v - centre[None]) ** 2, rows.weight)) for v in (common, rows.label)
@@ -107,7 +110,8 @@ def _slope_squares(residual: Values, z: Values, rows: Table, count: int) -> tupl
     into the lever in a way that the own-observation bias does not allow for.
     """
     residual = residual - mix_of(rows._replace(label=residual), count).overall[rows.population]
-    pulls, width = residual * rows.weight[:, None], rows.x.shape[1]
+    pulls = residual * rows.weight[:, None]
+    width = rows.x.shape[1]
     sizes = group_sums(rows.weight, rows.population, count)[:, None, None]
     slopes = group_products(pulls, z, rows.population, count)
     squares = xp.sum(ratio(slopes**2, sizes), axis=(0, 1))
@@ -245,10 +249,10 @@ def _with_own_fits(
     blend = xp.clip(ratio(dot(1.0 * helps, gain), dot(1.0 * helps, size)), 0, 1)
     leaders, blend = pick((leaders, helps[:, None] * blend[None]), needed(helps))
     regressions = pick(regressions, needed(xp.repeat(helps, treatments)))
-    own = each(lambda regression: out_of_fold(regression, columns.z, fold), regressions)
+    own_fits = each(lambda regression: out_of_fold(regression, columns.z, fold), regressions)
     function = Function(regressions.terms, regressions.coefficients.mean(axis=1))
     curves = curves._replace(leaders=leaders, own=function, blend=blend)
-    return curves, own.T.reshape(len(fold), *blend.shape)
+    return curves, own_fits.T.reshape(len(fold), *blend.shape)
 
 
 def _compact(regression: Regression) -> Regression:

@@ -17,7 +17,8 @@ from jaxuplift.stages.rates.saved import RateDesign
 
 # MacKay's update raises λ quickly and lowers it slowly. So it starts low: at this part of the noise
 # in a population's own coefficient.
-_FIRST_PRIOR, _ROUNDS = 0.03, 12
+_FIRST_PRIOR = 0.03
+_ROUNDS = 12
 # A feature's λ leans on those of its family as if by so many more populations. Two populations
 # then share one λ among the columns, and cannot pick out the luckiest of many.
 _POOLING = 8.0
@@ -57,7 +58,7 @@ def by_treatment_label(grams: Values, treatments: int) -> Values:
     """From the Gram matrices of φ and every treatment's label, those of φ and each one's."""
     features = grams.shape[1] - treatments
     kept = [np.append(np.arange(features), features + j) for j in range(treatments)]
-    return xp.stack([grams[:, own][:, :, own] for own in kept])
+    return xp.stack([grams[:, chosen][:, :, chosen] for chosen in kept])
 
 
 def fit_deviations(
@@ -106,9 +107,15 @@ def _empirical_bayes(
         information = (information + information.T) / 2
         ridged = add_ridge(information, _SHARED_RIDGE * (xp.diag(information) + noise / variance))
         shared = dot(inverse(ridged), apply(left, vector).sum(axis=0))
-        own = apply(solver, vector - dot(matrix, shared))
+        deviation = apply(solver, vector - dot(matrix, shared))
         return Deviations(
-            prior, noise, shared, own, solver, freedom=0 * noise, reliability=0 * own[:, 0]
+            prior,
+            noise,
+            shared,
+            deviation,
+            solver,
+            freedom=0 * noise,
+            reliability=0 * deviation[:, 0],
         )
 
     def update(state: Deviations) -> Deviations:

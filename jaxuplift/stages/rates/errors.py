@@ -268,8 +268,10 @@ def _shrinkage(
     """Each treatment's S and the diagonal of its Λ. Both are 0 for what was not shrunk."""
     if deviations is None:
         return xp.zeros((treatments, count, features, features)), xp.zeros((treatments, features))
-    solver, prior = deviations.solver, deviations.prior
-    more, same = (0, features - prior.shape[1]), (0, 0)
+    solver = deviations.solver
+    prior = deviations.prior
+    more = (0, features - prior.shape[1])
+    same = (0, 0)
     return xp.pad(solver, (same, same, more, more)), xp.pad(prior, (same, more))
 
 
@@ -305,10 +307,10 @@ def instruments(leverage: Values, freedom: Values, counts: Values) -> Values:
 def cell_covariances(rate: Values, variance: Values, people: Values, exclusive: bool) -> Values:
     """The rates of arms, which exclude one another, have a covariance of -π_a·π_b / people."""
     root = exclusive * xp.clip(rate, 0, 1) * xp.sqrt(ratio(1.0, people))[:, None]
-    own = variance + root**2
+    of_cell = variance + root**2
     # A pooled variance may be too small for that, and the matrix must stay positive.
-    root = root / xp.sqrt(xp.maximum(xp.sum(ratio(root**2, own), axis=1, keepdims=True), 1))
-    return as_diagonals(own) - root[:, :, None] * root[:, None]
+    root = root / xp.sqrt(xp.maximum(xp.sum(ratio(root**2, of_cell), axis=1, keepdims=True), 1))
+    return as_diagonals(of_cell) - root[:, :, None] * root[:, None]
 
 
 def cell_errors(

@@ -72,17 +72,19 @@ class Layout(NamedTuple):
         if not self.is_cut_across():
             return Absorbed(nested, nested)
         places = self.merged()
-        strata, weight, prior_rows = places.strata, places.strata.weight, self.prior_rows.mean()
+        strata = places.strata
+        weight = places.strata.weight
+        prior_rows = self.prior_rows.mean()
         effects = places.with_role("nested").residuals(
             random_signs(self.populations)[places.population]
         )
         effects = effects - mean(effects, weight)[None]
-        found = _mixed(strata, places.population, self.populations, effects, prior_rows)[0]
+        fitted = _mixed(strata, places.population, self.populations, effects, prior_rows)[0]
         size = group_sums(weight, places.population, self.populations)
-        own = size[places.population]
+        of_population = size[places.population]
         kept = ratio(
-            dot(ratio(weight, own), effects * found).sum(),
-            dot(ratio(weight, own + prior_rows), effects**2).sum(),
+            dot(ratio(weight, of_population), effects * fitted).sum(),
+            dot(ratio(weight, of_population + prior_rows), effects**2).sum(),
         )
         others = xp.sum(size > 0) - 1 - nested
         return Absorbed(nested + others * xp.clip(1 - kept, 0, 1), strata.rank())
@@ -95,8 +97,10 @@ class Layout(NamedTuple):
         """
         if not self.is_cut_across():
             return self
-        strata, (group, count) = self.strata, self._spanning()
-        weight, size = strata.weight, group_sums(strata.weight, group, count)
+        strata = self.strata
+        group, count = self._spanning()
+        weight = strata.weight
+        size = group_sums(strata.weight, group, count)
 
         def squares(values: Values) -> tuple[Values, Values]:
             left = strata.residuals(unit_columns(values, weight))
@@ -132,10 +136,12 @@ class Layout(NamedTuple):
         Those that cut across the groups are fitted beside random effects of the groups, by
         Henderson's equations. Beside fixed effects, thin strata would be mostly noise.
         """
-        found = 0 * label
+        fitted = 0 * label
         if self.is_cut_across():
-            found = found + sum(_mixed(self.strata, *self._spanning(), label, self.prior_rows)[1:])
-        return found + self.with_role("nested").fitted(label - found)
+            fitted = fitted + sum(
+                _mixed(self.strata, *self._spanning(), label, self.prior_rows)[1:]
+            )
+        return fitted + self.with_role("nested").fitted(label - fitted)
 
     def inflation(self) -> Inflation:
         """Additive strata take a part of a unit's residuals, and of what tells its rate."""

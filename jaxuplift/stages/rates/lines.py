@@ -28,7 +28,8 @@ class LineFit(NamedTuple):
 
     def for_the_curve(self, label: Values) -> Values:
         """The label without the populations' means and the small slopes, if columns confound."""
-        weight, has_line = self.strata.weight, self.confounding.spent > 0
+        weight = self.strata.weight
+        has_line = self.confounding.spent > 0
         label = label - has_line * self.contrast
         slopes = line_slopes(self.within, weight, label)
         noise = mean((label - mean(label, weight)[None]) ** 2, weight)
@@ -47,7 +48,8 @@ class LineFit(NamedTuple):
 
         That is more where the populations differ beyond chance: the variance inflation factor.
         """
-        weight, left = self.strata.weight, 1 - self.confounding.spent
+        weight = self.strata.weight
+        left = 1 - self.confounding.spent
         across = self.strata.residuals(self._centred())
         unexplained = self.contrast - dot(across, line_slopes(across, weight, self.contrast))
         kept = ratio(mean(unexplained**2, weight), mean(self.contrast**2, weight)).min()
@@ -65,10 +67,12 @@ def line_fit(columns: Columns, label: Values, rows: Table, layout: Layout) -> Li
     groups = layout.with_role("crossed", "additive").beside(layout.population, layout.populations)
     centred = label - mean(label, rows.weight)[None]
     contrast = groups.means(centred, 0)
-    found = find_confounding(
+    confounding = find_confounding(
         columns, contrast, centred - contrast, rows.weight, groups.rank(), rows.copies
     )
-    if not found.needs_line():
+    if not confounding.needs_line():
         return None
     z = xp.asarray(columns.z, float)
-    return LineFit(found, z, groups.residuals(z), layout.strata.residuals(contrast), layout.strata)
+    return LineFit(
+        confounding, z, groups.residuals(z), layout.strata.residuals(contrast), layout.strata
+    )

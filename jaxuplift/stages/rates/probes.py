@@ -37,9 +37,11 @@ def fit_probes(layout: Layout, owner: Values, reliability: Values, common: Value
         return ratio(sums, size[:, None])
 
     def shrunk(values: Values) -> Values:
-        own = xp.minimum(reliability, 1)[:, None] * unit_means(values)  # the rest is its slopes'
-        shared = common[:, None] * own
-        return own - shared + group_sums(shared, owner, layout.units)[owner]
+        of_unit = xp.minimum(reliability, 1)[:, None] * unit_means(
+            values
+        )  # the rest is its slopes'
+        shared = common[:, None] * of_unit
+        return of_unit - shared + group_sums(shared, owner, layout.units)[owner]
 
     noise = strata.noise_of(xp.arange(len(strata.weight)))
     # The centring cancels any other stratum's effect on the unshrunk rates.

@@ -101,7 +101,8 @@ class Rates:
 
     def table(self) -> dict[str, list[Any]]:
         """Each population's rates, as columns for a pandas or Polars `DataFrame`."""
-        stage, names = jax.device_get(self.first_stage), self.encoding.treatments
+        stage = jax.device_get(self.first_stage)
+        names = self.encoding.treatments
         columns: dict[str, list[Any]] = {"population": [*self.encoding.populations]}
         columns["rows"] = stage.rows.astype(float).tolist()
         for name, rate, error in zip(names, stage.rate.T, stage.std_error.T, strict=True):

@@ -183,7 +183,8 @@ class Support(NamedTuple):
 
     def bins(self, x: Values) -> Values:
         """Columns by rows. In a constant column, any other value falls in an end bin."""
-        offset, count = (x - self.location[None]).T, self.empty.shape[1]
+        offset = (x - self.location[None]).T
+        count = self.empty.shape[1]
         place = xp.where(
             self.width[:, None] > 0, ratio(offset, self.width[:, None]), count * xp.sign(offset)
         )
@@ -224,17 +225,22 @@ def curves_at(curves: Curves, x: Values, population: Values, mix: Mix) -> tuple[
     """The rates and the design ψ at other rows."""
     z = scaled(curves.scaler, x).z
     common = curves.common(z)
-    own = None if curves.own is None else curves.own(z).reshape(len(z), -1, common.shape[1])
+    own_fit = None if curves.own is None else curves.own(z).reshape(len(z), -1, common.shape[1])
     phi = curves.design(z, common)
-    return row_rates(curves, phi, common + line_at(curves.line, z), own, population, mix)
+    return row_rates(curves, phi, common + line_at(curves.line, z), own_fit, population, mix)
 
 
 def row_rates(
-    curves: Curves, phi: Values, common: Values, own: Values | None, population: Values, mix: Mix
+    curves: Curves,
+    phi: Values,
+    common: Values,
+    own_fit: Values | None,
+    population: Values,
+    mix: Mix,
 ) -> tuple[RowRates, Values]:
     """The rates, and ψ: φ, and then what any own fits add to the lever among equal populations."""
     coefficients = curves.shared, curves.deviations, curves.leaders, curves.blend
-    rates, change = _row_rates((coefficients, mix), (phi, common, own, population))
+    rates, change = _row_rates((coefficients, mix), (phi, common, own_fit, population))
     if change is None:
         return rates, phi
     return rates, xp.column_stack([phi, ratio(change, curves.design.size[None]).astype(phi.dtype)])
@@ -242,7 +248,8 @@ def row_rates(
 
 @row_values(light=True)
 def _row_rates(shared: tuple[Any, Mix], rows: tuple[Any, ...]) -> tuple[RowRates, Any]:
-    ((mu, deviations, leaders, blend), mix), (phi, common, own, population) = shared, rows
+    ((mu, deviations, leaders, blend), mix) = shared
+    phi, common, own_fit, population = rows
     count, treatments, features = deviations.shape
     average = dot(mix.shares, deviations.reshape(count, -1)).reshape(treatments, features)
     deviations = deviations - average[None]
@@ -255,11 +262,11 @@ def _row_rates(shared: tuple[Any, Mix], rows: tuple[Any, ...]) -> tuple[RowRates
     rate = centre + apply(deviations[population], phi)
     variance = xp.sum(forms * phi[:, None, None], axis=3)
     with_overall = with_overall.reshape(variance.shape)
-    if own is None:
+    if own_fit is None:
         return RowRates(rate, centre, variance, with_overall), None
 
     before = dot(deviations[leaders], phi.T).transpose(2, 0, 1)
-    changes = blend[None] * (own - centre[:, None] - before)
+    changes = blend[None] * (own_fit - centre[:, None] - before)
     change = xp.sum((population[:, None] == leaders[None])[:, :, None] * changes, axis=1)
     share = mix.shares[leaders][None, :, None]
     shift = xp.sum(share * changes, axis=1)
@@ -298,8 +305,10 @@ def unit_terms(curves: Curves, units: Units, x: Values) -> tuple[Values, Values]
     What all units share is left out. A fit of a population's own is one more feature.
     """
     z = scaled(curves.scaler, x).z
-    common, population = curves.common(z), units.keys[:, 0]
-    phi, coefficients = curves.design(z, common), curves.deviations[population]
+    common = curves.common(z)
+    population = units.keys[:, 0]
+    phi = curves.design(z, common)
+    coefficients = curves.deviations[population]
     if units.deviations is not None:
         coefficients = coefficients + units.deviations
     if curves.own is None:

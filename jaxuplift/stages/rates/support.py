@@ -30,7 +30,8 @@ def fit_support(rows: Table, count: int) -> Support | None:
     x, population, weight = pick(
         (rows.x, rows.population, rows.weight), thinned(rows.weight, _ROWS)
     )
-    counted, origin = 1.0 * (weight > 0), x[xp.argmax(weight)]
+    counted = 1.0 * (weight > 0)
+    origin = x[xp.argmax(weight)]
     shift = mean(x - origin[None], counted)
     width = _BIN_WIDTH * xp.sqrt(mean((x - (origin + shift)[None]) ** 2, counted))
     sizes = group_sums(counted, population, count)[: count * (count <= FEW_POPULATIONS)]

@@ -22,9 +22,9 @@ class UnitRates(NamedTuple):
     effects: Values = np.zeros(0)  # by place: the part of the rates' differences between strata
 
     def apply(self, rated: RatedRows) -> RatedRows:
-        own = self.own_rates(rated)
+        own_rates = self.own_rates(rated)
         centre = rated.rates.centre + rated.rows.from_places(self.effects)
-        return rated._replace(rates=rated.rates._replace(own=own, centre=centre))
+        return rated._replace(rates=rated.rates._replace(own=own_rates, centre=centre))
 
     def own_rates(self, rated: RatedRows) -> Values:
         if self.deviations is None:
@@ -58,10 +58,10 @@ def fit_units(
             state, smoothing = _fit_crossed(source, design, smoothing, layout)
         smoothing = _with_borrowing(smoothing, layout)
     # What all units share is no part of the saved rates, so their steps must take it up.
-    own = state.own_rates(rated)
-    centred = layout.strata.residuals(own - rated.rates.centre)
-    state = state._replace(effects=source.by_place(own - rated.rates.centre - centred))
-    rated = rated._replace(rates=rated.rates._replace(own=own, centre=own - centred))
+    own_rates = state.own_rates(rated)
+    centred = layout.strata.residuals(own_rates - rated.rates.centre)
+    state = state._replace(effects=source.by_place(own_rates - rated.rates.centre - centred))
+    rated = rated._replace(rates=rated.rates._replace(own=own_rates, centre=own_rates - centred))
     return source.map(state.apply, rated), state.deviations, smoothing
 
 

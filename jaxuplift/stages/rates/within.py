@@ -89,7 +89,8 @@ def _centred(
 
     by_group = xp.column_stack([coefficients.reshape(len(coefficients), -1), overall])
     table = places.residuals(xp.asarray(by_group, float)[group[example]])
-    total, unit = strata.totals[finest], or_one(xp.abs(table).max(axis=0))
+    total = strata.totals[finest]
+    unit = or_one(xp.abs(table).max(axis=0))
     second = group_grams(table / unit[None], places.weight, places.codes[finest], len(total))
     second = ratio(second, total[:, None, None]) * xp.outer(unit, unit)[None]
     return (
@@ -120,9 +121,11 @@ def own_noise(strata: Factors, group: Values, units: Units) -> OwnNoise:
 
     So the noise of a judge's one year moves the court's mean as the judge does in all years.
     """
-    shares, left = strata.shares(group), strata.left_of(group)
+    shares = strata.shares(group)
+    left = strata.left_of(group)
     if units.common is not None:
-        common, population = units.common[group], units.keys[group, 0]
+        common = units.common[group]
+        population = units.keys[group, 0]
         shares = shares + common[:, None] * (strata.shares(population) - shares)
         left = left + common * (strata.left_of(population) - left)
     if units.probes is None:
