@@ -119,7 +119,7 @@ def test_rows_may_be_sharded_and_moments_taken_inside_a_shard_map():
 
 
 def test_a_progress_bar_shows_only_where_somebody_watches(monkeypatch):
-    from jaxuplift.data.progress import progress_bar
+    from jaxuplift.data.printing import progress_bar
 
     monkeypatch.delitem(sys.modules, "IPython", raising=False)
     assert progress_bar(True, "fit").disable

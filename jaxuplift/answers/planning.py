@@ -66,6 +66,7 @@ def plan(
     It is pure, so a design can be swept with `vmap`.
 
     Args:
+        outcome_rows: the number of people in the outcome table.
         treatment_rows: the people behind the counts, or `jnp.inf` for rates that are exact.
         rates: for each population: (populations,), (populations, segments), or (populations,
             segments, treatments).
@@ -75,6 +76,11 @@ def plan(
         spread: the standard deviation of the populations' own effects.
         shares, segments: the relative sizes of the populations and the segments; even by default.
         kind: "flags", "arms" or "doses", which decides how treatments scatter about their rates.
+        level: the coverage of the intervals.
+        power: the chance of detecting the smallest detectable uplift.
+
+    Returns:
+        A `Plan`.
 
     >>> design = ju.plan(10_000, 10_000, [0.75, 0.25], uplift=0.5, noise=1.0)
     >>> round(float(design.std_error), 3), round(float(design.detectable), 2)

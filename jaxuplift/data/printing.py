@@ -1,9 +1,15 @@
-"""Numbers and tables as people write them."""
+"""Numbers and tables as text or HTML, and the progress bar."""
 
 import html
 import math
+import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+from tqdm import tqdm
+
+from jaxuplift.numerics.tracing import is_transformed
 
 LINE_WIDTH = 90
 _DISPLAYED_ROWS = 60  # in a notebook, as in pandas
@@ -68,3 +74,20 @@ def html_table(columns: Mapping[str, Sequence[Any]], *notes: str) -> str:
 
 def html_text(*paragraphs: str) -> str:
     return "".join(f"<p {_NO_FORMULAS}>{html.escape(text.strip())}</p>" for text in paragraphs)
+
+
+class _Bar(tqdm):
+    """tqdm's own would start a thread, and its lock would fix multiprocessing's start method."""
+
+    monitor_interval = 0
+
+
+_Bar.set_lock(threading.RLock())
+
+
+def progress_bar(shown: bool, name: str, **options: Any) -> tqdm:
+    # A notebook's output is no terminal, but somebody is watching it.
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    watched = hasattr(shell, "kernel") or (sys.stderr is not None and sys.stderr.isatty())
+    shown = shown and watched and not is_transformed(())
+    return _Bar(desc=name, disable=not shown, delay=5, leave=False, **options)

@@ -12,6 +12,7 @@ from jaxuplift.engines.interface import (
     Mapper,
     Origin,
     Summand,
+    Task,
     Tick,
     added,
     partition_sum,
@@ -19,7 +20,6 @@ from jaxuplift.engines.interface import (
     with_values,
 )
 from jaxuplift.engines.schema import from_pandas
-from jaxuplift.engines.tasks import Task
 
 _FAN_IN = 8  # sums that one task adds up, as in Dask's own reductions
 _WATCH_SECONDS = 1.0

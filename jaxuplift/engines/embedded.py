@@ -11,6 +11,7 @@ from jaxuplift.engines.interface import (
     Mapper,
     Origin,
     Summand,
+    Task,
     Tick,
     UnreadableError,
     added,
@@ -20,7 +21,6 @@ from jaxuplift.engines.interface import (
     values_of,
     with_values,
 )
-from jaxuplift.engines.tasks import Task
 from jaxuplift.numerics.threads import in_order
 
 Batches = Generator[tuple[Any, Origin], None, None]

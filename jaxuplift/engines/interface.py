@@ -4,8 +4,10 @@ Batches are Arrow tables, which every engine hands out. A sample is a sum too: o
 batch keeps. No engine is imported before a table of its own arrives.
 """
 
+import dataclasses
 import functools
 import operator
+import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -13,6 +15,8 @@ import jax
 import numpy as np
 
 from jaxuplift.engines.schema import with_plain_types
+from jaxuplift.numerics.settings import callers_settings, under
+from jaxuplift.numerics.threads import single_thread
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -105,3 +109,29 @@ def with_values(
 
     columns = [*batch.columns, *values_of(function, inputs, names).T.copy()]
     return pa.record_batch(columns, names=[*batch.schema.names, *names])
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """It runs on one thread, under the settings that JAX had when it was made."""
+
+    function: Callable[..., Any]
+    settings: dict[str, Any] = dataclasses.field(default_factory=callers_settings)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with under(self.settings), single_thread():
+            return self.function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """JAX rounds an array to float32 as it unpickles it, so the settings must arrive first."""
+        import cloudpickle
+
+        # A device belongs to its process, but the name of its platform means the same in another.
+        device = self.settings["default_device"]
+        settings = self.settings | {"default_device": device if isinstance(device, str) else None}
+        return _arrived, (cloudpickle.dumps(self.function), settings)
+
+
+def _arrived(function: bytes, settings: dict[str, Any]) -> Task:
+    with under(settings):
+        return Task(pickle.loads(function), settings)

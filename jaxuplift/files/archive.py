@@ -45,6 +45,10 @@ def save(path: str | os.PathLike, value: Any) -> None:
     A failure leaves an old file whole, and success keeps its permissions. A model keeps its
     encoding, intervals and history, but not the optimisers' state.
 
+    Args:
+        path: that of the file.
+        value: what to write.
+
     >>> ju.save("basis.npz", ju.gaussian_basis(key, data, 20))
     >>> ju.load("basis.npz").centers.shape
     (20, 5)
@@ -141,6 +145,12 @@ def _portable(array: np.ndarray) -> np.ndarray:
 
 def load(path: str | os.PathLike) -> Any:
     """Read what `save` wrote, at JAX's current precision. No code in the file is ever run.
+
+    Args:
+        path: that of the file.
+
+    Returns:
+        The model, basis, moments, rates or policy.
 
     >>> ju.save("model.npz", ju.fit_minimax(data, ju.LinearBasis()))
     >>> ju.load("model.npz").alpha.shape

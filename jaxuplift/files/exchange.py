@@ -29,6 +29,13 @@ def fit_rates(key: Array, data: Data) -> Rates:
     left out. If they hold most of the rows they stay, and `save` refuses. Print it for the first
     stage.
 
+    Args:
+        key: a JAX random key.
+        data: data that hold the treatment table. Any outcomes are not used.
+
+    Returns:
+        `Rates`, to pass in place of the treatment table.
+
     >>> rates = ju.fit_rates(key, ju.separate_labels(treatments=draw.treatments))
     >>> ju.average_uplift(key, ju.separate_labels(draw.outcomes, rates)).target
     'all rows'

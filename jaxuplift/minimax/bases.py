@@ -125,6 +125,12 @@ class Concatenation:
 def concatenate(*bases: Basis) -> Basis:
     """One basis with the features of all, side by side.
 
+    Args:
+        bases: any number of them.
+
+    Returns:
+        A basis.
+
     >>> ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())([[2.0, 3.0]]).tolist()
     [[1.0, 2.0, 3.0]]
     """
@@ -201,6 +207,14 @@ def gaussian_basis(key: Array, data: Data, size: int = 100) -> GaussianBasis:
     bandwidth is its standard deviation times `sqrt(2 * columns)`, the typical distance between
     rows, so no unit or offset matters.
 
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        size: the number of centres.
+
+    Returns:
+        A `GaussianBasis`.
+
     >>> ju.gaussian_basis(key, data, size=20)(data.outcomes.x[:3]).shape
     (3, 20)
     """
@@ -236,6 +250,14 @@ def fourier_basis(key: Array, data: Data, size: int = 100) -> FourierBasis:
 
     The frequencies come from the key alone. Of the data it holds only each column's mean and
     standard deviation, so one party can make it and send it to the other.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        size: the number of features.
+
+    Returns:
+        A `FourierBasis`.
 
     >>> ju.fourier_basis(key, data, size=20)(data.outcomes.x[:3]).shape
     (3, 20)

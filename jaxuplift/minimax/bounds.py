@@ -50,6 +50,16 @@ def rademacher_complexity(
 ) -> Array:
     """The empirical Rademacher complexity of {αᵀφ : ‖α‖ ≤ radius} on the rows x, by Monte Carlo.
 
+    Args:
+        key: a JAX random key.
+        x: rows by features.
+        basis: φ, the features of the uplift f.
+        radius: the largest norm of α.
+        draws: the number of random sign vectors.
+
+    Returns:
+        A scalar array.
+
     >>> 0.01 < float(ju.rademacher_complexity(key, data.outcomes.x, ju.LinearBasis(), 1.0)) < 0.03
     True
     """
@@ -80,10 +90,15 @@ def rademacher_bound(
     Args:
         objective: the largest Ĵ(f, g) over G, with no penalty.
         rows: n and ñ, the sizes of the outcome table and the treatment table.
+        gap: the least absolute policy gap.
         max_y, max_f, max_g: the largest absolute outcome, and values in F and G.
         complexity_f: the Rademacher complexity of F on ñ rows.
         complexity_g: that of G on n rows, and on ñ rows.
         critic_error: ε_G(f), what G falls short of the best square-integrable critic.
+        delta: the chance that the bound fails.
+
+    Returns:
+        A `Bound` on the mean squared error of the uplift.
 
     >>> sizes = dict(rows=(10**6, 10**6), gap=0.8, max_y=1, max_f=1, max_g=1, critic_error=0)
     >>> bound = ju.rademacher_bound(objective=0, complexity_f=0, complexity_g=(0, 0), **sizes)
@@ -131,6 +146,19 @@ def linear_bound(
 
     `max_f` is r_F·Λ_F, the largest norm of φ(x) times the largest of α, and `max_g` likewise.
 
+    Args:
+        objective: the largest Ĵ(f, g) over the critics, with no penalty.
+        rows: n and ñ, the sizes of the outcome table and the treatment table.
+        gap: the least absolute policy gap.
+        max_y: the largest absolute outcome.
+        max_f: the same of f.
+        max_g: the same of g.
+        critic_error: ε_G, what the critics fall short of the best square-integrable one.
+        delta: the chance that the bound fails.
+
+    Returns:
+        A `Bound` on the mean squared error of the uplift.
+
     >>> sizes = dict(rows=(10**6, 10**6), gap=0.8, max_y=1, max_f=1, max_g=1)
     >>> round(float(ju.linear_bound(objective=0, critic_error=0, **sizes).total), 3)
     0.031
@@ -160,6 +188,19 @@ def estimator_bound(
     """Theorem 3, for the minimax estimate within the linear classes of `linear_bound`.
 
     `critic_error` is the largest ε_G(f) over F, and `model_error` is ε_F, the least J(f) in F.
+
+    Args:
+        rows: n and ñ, the sizes of the outcome table and the treatment table.
+        gap: the least absolute policy gap.
+        max_y: the largest absolute outcome.
+        max_f: the same of f.
+        max_g: the same of g.
+        critic_error: ε_G, what the critics fall short of the best square-integrable one.
+        model_error: ε_F.
+        delta: the chance that the bound fails.
+
+    Returns:
+        A `Bound` on the mean squared error of the uplift.
 
     >>> sizes = dict(rows=(10**6, 10**6), gap=0.8, max_y=1, max_f=1, max_g=1)
     >>> round(float(ju.estimator_bound(critic_error=0, model_error=0, **sizes).total), 2)

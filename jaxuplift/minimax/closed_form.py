@@ -39,6 +39,9 @@ def fit_minimax(
             `.status` says whether it converged.
         critic: ψ, the features of g. It defaults to the basis.
 
+    Returns:
+        A `Model`.
+
     >>> basis = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
     >>> model = ju.fit_minimax(data, basis, bounds=(0.0, 1.0))
     >>> bool(ju.predict(model, data.outcomes.x).min() > -1e-3)

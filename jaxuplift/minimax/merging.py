@@ -14,7 +14,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxuplift.data.encoding import check_agree
-from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.printing import progress_bar
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
@@ -32,6 +32,13 @@ def merge(first: Moments, *others: Moments) -> Moments:
 
     The bases and encodings must agree. Rounding errors are carried along, so float32 stays
     accurate over any number of merges.
+
+    Args:
+        first: moments.
+        others: any more.
+
+    Returns:
+        `Moments`.
 
     >>> a, b = (ju.moments(part, ju.LinearBasis()) for part in ju.split(key, data))
     >>> bool(np.allclose(ju.merge(a, b).A, ju.moments(data, ju.LinearBasis()).A, atol=1e-5))
@@ -110,6 +117,16 @@ def stream_moments(
     Build each batch with the first one's `encoding=`; it may hold either table or both. A batch
     no longer than an earlier one compiles nothing. `start` resumes from saved moments.
 
+    Args:
+        batches: an iterable of data.
+        basis: φ, the features of the uplift f.
+        critic: ψ, the features of the critic g. It defaults to the basis.
+        start: moments to add the batches to.
+        progress: whether a long run shows a progress bar.
+
+    Returns:
+        `Moments`.
+
     >>> model = ju.fit_minimax(ju.stream_moments(ju.split(key, data), ju.LinearBasis()))
     """
     total = start
@@ -134,6 +151,14 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
 
     After `jax.distributed.initialize`, each process calls this with its own rows, any number of
     them, and the same basis and encoding. Each gets the moments of all the rows.
+
+    Args:
+        data: the result of `separate_labels` or `from_frames`.
+        basis: φ, the features of the uplift f.
+        critic: ψ, the features of the critic g. It defaults to the basis.
+
+    Returns:
+        `Moments`.
 
     >>> ju.sharded_moments(data, ju.LinearBasis()).b.shape
     (5,)

@@ -135,6 +135,13 @@ def predict(model: Model, x: RowsLike) -> Any:
 
     Under `jit`, a model whose `status` is a failure predicts NaN.
 
+    Args:
+        model: a fitted `Model`.
+        x: rows by features: an array, or a frame with the model's columns.
+
+    Returns:
+        An array of (rows,), or (rows, treatments) for several.
+
     >>> ju.predict(ju.fit_minimax(data, ju.LinearBasis()), draw.x_test).shape
     (4000,)
     """

@@ -147,6 +147,14 @@ def moments(data: Data, basis: Basis, critic: Basis | None = None) -> Moments:
 
     The data may hold one table, or a batch: `merge` completes the moments.
 
+    Args:
+        data: the result of `separate_labels` or `from_frames`.
+        basis: φ, the features of the uplift f.
+        critic: ψ, the features of the critic g. It defaults to the basis.
+
+    Returns:
+        `Moments`, for `solve`, `merge` or `save`.
+
     >>> m = ju.moments(data, ju.gaussian_basis(key, data, 20), critic=ju.LinearBasis())
     >>> m.A.shape, m.b.shape, m.C.shape
     ((20, 5), (5,), (5, 5))

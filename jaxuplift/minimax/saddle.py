@@ -65,6 +65,15 @@ def objective(saddle: Saddle, moments: Moments, ridge_f: ArrayLike, ridge_g: Arr
 
     It is a saddle function and no measure of error: to learn a basis, use `held_out_loss`.
 
+    Args:
+        saddle: the coefficients α and β, as `solve` returns them.
+        moments: the result of `moments`.
+        ridge_f: the penalty λ_f on the uplift's coefficients.
+        ridge_g: the penalty λ_g on the critic's.
+
+    Returns:
+        A scalar array.
+
     >>> m = ju.moments(data, ju.LinearBasis())
     >>> gradient = jax.grad(ju.objective, allow_int=True)(ju.solve(m, 0.1, 0.1), m, 0.1, 0.1)
     >>> bool(abs(gradient.alpha).max() < 1e-4)
@@ -89,6 +98,14 @@ def solve(moments: Moments, ridge_f: ArrayLike, ridge_g: ArrayLike) -> Saddle:
 
     For a grid, nest one `vmap` per penalty: a CPU then factorises once for each `ridge_g`.
     A solution that this precision cannot give raises, or under `jit` sets `.status`.
+
+    Args:
+        moments: the result of `moments`, with both tables.
+        ridge_f: the penalty λ_f on the uplift's coefficients.
+        ridge_g: the penalty λ_g on the critic's.
+
+    Returns:
+        A `Saddle`, with the coefficients α and β and a status.
 
     >>> m = ju.moments(data, ju.gaussian_basis(key, data, 20))
     >>> grid = jnp.logspace(-4, -1, 8)

@@ -121,6 +121,14 @@ def select(
 
     It warns if the tables differ in x, which biases any fit from moments.
 
+    Args:
+        summary: the result of `summarize`, merged over both tables.
+        ridge_f: the values of λ_f to try.
+        ridge_g: those of λ_g.
+
+    Returns:
+        A `Sweep`, with the best model and every candidate's loss.
+
     >>> summary = ju.summarize(key, data, ju.LinearBasis(), gap=ju.fit_gap(key, data))
     >>> ju.select(summary, ridge_f=[1e-3, 1e-1]).loss.shape
     (1, 2, 3)

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding, check_agree
-from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.printing import progress_bar
 from jaxuplift.data.rarity import MIN_GROUP, levelled
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.data.tables import SeparateLabels

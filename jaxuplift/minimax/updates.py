@@ -48,6 +48,12 @@ class Batch(NamedTuple):
 def batch(data: SeparateLabels) -> Batch:
     """Every row, with its label z or w and its weight r. `.sample(key, size)` draws a minibatch.
 
+    Args:
+        data: the result of `separate_labels` or `from_frames`.
+
+    Returns:
+        A `Batch`, for `batch_objective`.
+
     >>> ju.batch(data).sample(key, 256).outcomes.x.shape
     (256, 5)
     """
@@ -91,6 +97,16 @@ def batch_objective(f: Apply, g: Apply, params_f: PyTree, params_g: PyTree, batc
 
     `f(params_f, x)` and `g(params_g, x)` return one value per row, or rows by treatments. There is
     no penalty.
+
+    Args:
+        f: the uplift's `apply(params, x)`.
+        g: the critic's.
+        params_f: the uplift's parameters.
+        params_g: the critic's.
+        batch: the result of `batch`, or a sample of it.
+
+    Returns:
+        A scalar array.
 
     >>> def line(params, x):
     ...     return x @ params
@@ -136,6 +152,15 @@ def saddle_updates(
     The players move at once, or if `alternating` the critic moves first and f answers it. Both
     functions are pure. To sweep learning rates, build the updates inside the function that you
     `vmap`.
+
+    Args:
+        objective: a function that returns a scalar.
+        optimizer_f: an optax optimiser for the uplift.
+        optimizer_g: one for the critic.
+        alternating: whether the critic moves first.
+
+    Returns:
+        A pair of pure functions, as an optax optimiser is.
 
     >>> import optax
     >>> def penalised(alpha, beta, moments):

@@ -21,6 +21,14 @@ def plot_explanation(why: Explanation, ax: "Axes | None" = None, row: int | None
     `row` is a position among the rows that were explained. With several treatments, pass one
     treatment's explanation.
 
+    Args:
+        why: the result of `explain`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+        row: the one row to show, if not all.
+
+    Returns:
+        The axes.
+
     >>> why = ju.explain(ju.fit_minimax(data, ju.LinearBasis()), draw.x_test[:50])
     >>> ju.plot_explanation(why).get_xlabel(), ju.plot_explanation(why, row=0).get_xlabel()
     ('part of the predicted uplift', 'predicted uplift')

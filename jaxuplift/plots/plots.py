@@ -43,6 +43,14 @@ def plot_curve(curve: Any, ax: "Axes | None" = None, label: str = "model") -> "A
 
     It takes a `Curve`, an `Evaluation`, or a dict of them by treatment.
 
+    Args:
+        curve: what to draw.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+        label: its name in the legend.
+
+    Returns:
+        The axes.
+
     >>> ju.plot_curve(ju.uplift_curve([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0])).get_ylabel()
     'outcome gained per row'
     """
@@ -64,6 +72,13 @@ def plot_curve(curve: Any, ax: "Axes | None" = None, label: str = "model") -> "A
 def plot_calibration(evaluation: Any, ax: "Axes | None" = None) -> "Axes":
     """The measured uplift against the predicted, by quantile, with intervals.
 
+    Args:
+        evaluation: the result of `evaluate`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
     >>> ju.plot_calibration(ju.evaluate(key, SCENARIOS["linear"].uplift, data)).get_xlabel()
     'predicted uplift'
     """
@@ -84,6 +99,16 @@ def plot_feature(
 
     A category or a column of two values is drawn as points. Where the uplift is mostly not
     identified, the band fills the axes.
+
+    Args:
+        model: a fitted `Model`.
+        x: rows by features: an array, or a frame with the model's columns.
+        feature: the name of the one to vary.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+        level: the coverage of the intervals.
+
+    Returns:
+        The axes.
 
     >>> ju.plot_feature(ju.fit_minimax(data, ju.LinearBasis()), draw.x_test, "x0").get_xlabel()
     'x0'
@@ -153,6 +178,13 @@ def _partial_dependence(
 def plot_gap(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
     """The estimated policy gap over the outcome rows, with the zone where it is too small.
 
+    Args:
+        diagnosis: the result of `diagnose`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
     >>> ju.plot_gap(ju.diagnose(key, data)).get_xlabel()
     'policy gap'
     """
@@ -177,6 +209,13 @@ def plot_populations(diagnosis: Diagnosis, ax: "Axes | None" = None) -> "Axes":
     Populations that tell one story lie on the line, within their bars of two standard errors.
     Those that stand out are named. With several treatments, the others' parts are taken out.
     Over 100 populations are drawn as the means of bins, with no names.
+
+    Args:
+        diagnosis: the result of `diagnose`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
 
     >>> ju.plot_populations(ju.diagnose(key, data)).get_ylabel()
     'mean residual outcome'
@@ -224,6 +263,13 @@ def _binned(lever: Any, outcome: Any, error: Any, spread: float) -> tuple[Any, A
 def plot_sensitivity(bounds: Any, ax: "Axes | None" = None) -> "Axes":
     """The bounds on the average as the populations' own effects grow, and where they reach zero.
 
+    Args:
+        bounds: the result of `sensitivity`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
     >>> ju.plot_sensitivity(ju.sensitivity(key, data, direct=0.1)).get_ylabel()
     'average uplift'
     """
@@ -250,6 +296,13 @@ def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
 
     The periods of the test are shaded. `ax` gives up its lower part to the running total and its
     band. With several treatments, pass one treatment's lift.
+
+    Args:
+        lift: the result of `lift` on a panel.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
 
     >>> import pandas as pd
     >>> geo = ju.scenarios.PANELS["campaign"].draw(0, scale=0.1)
@@ -290,6 +343,13 @@ def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
 def plot_sweep(result: Sweep, ax: "Axes | None" = None) -> "Axes":
     """The held-out loss over bandwidth and `ridge_f`, at the best `ridge_g`. Failures are blank.
 
+    Args:
+        result: that of `sweep` or `select`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+
     >>> ju.plot_sweep(ju.sweep(key, data, ju.LinearBasis())).get_xlabel()
     'ridge_f'
     """
@@ -309,6 +369,13 @@ def plot_sweep(result: Sweep, ax: "Axes | None" = None) -> "Axes":
 
 def plot_history(model: Model, ax: "Axes | None" = None) -> "Axes":
     """The held-out loss of `fit_saddle` and the step that it kept, or for linear models Ĵ.
+
+    Args:
+        model: the result of `fit_saddle`.
+        ax: the Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
 
     >>> ju.plot_history(ju.fit_saddle(key, data, ju.LinearBasis())).get_xlabel()
     'step'

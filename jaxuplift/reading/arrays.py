@@ -32,6 +32,9 @@ def separate_labels(
 ) -> SeparateLabels:
     """Check two tables of arrays and make them one pytree.
 
+    Traced arrays are accepted; only their shapes are checked. If the populations are traced and
+    more than two, pass `encoding=`.
+
     Args:
         outcomes: `(x, y, population)` or `(x, y, population, weight)`. x is rows by columns.
         treatments: `(x, t, population)` or `(x, t, population, weight)`, where t may be rows by
@@ -49,8 +52,8 @@ def separate_labels(
         encoding: the first data's `.encoding`, for a holdout, a batch or the other party. Such a
             table may hold only one population.
 
-    Traced arrays are accepted; only their shapes are checked. If the populations are traced and
-    more than two, pass `encoding=`.
+    Returns:
+        The data, for `fit` and the answers.
 
     >>> x, population = [0.1, 0.2, 0.3, 0.4], ["a", "a", "b", "b"]
     >>> ju.separate_labels((x, [3, 5, 2, 2], population), (x, [1, 1, 0, 1], population))

@@ -86,6 +86,7 @@ def from_frames(
     loaded. The result then holds a sample, and each later call reads the table again.
 
     Args:
+        outcomes: a frame with a row for each person, or for each region and period.
         treatments: a frame, the result of `cells`, or the result of `fit_rates`.
         outcome, treatment: the label's column, each in its own table. A list of treatments are
             flags that may be given together. Cells and rates know their treatments already.
@@ -106,17 +107,20 @@ def from_frames(
             the treatment side lacks is safe if the populations do not differ in it.
         strata: columns in both tables, such as the court, within whose levels alone populations
             are compared. Several add up, as fixed effects do. One may also be in `features`.
-        assigned: "rows" if each person was put into a population by lot. The populations then have
-            no effects of their own, so the intervals need not allow for any.
         period: a column of dates or numbers in both tables, which makes them a panel. Each
             population is then a region, and is compared with its own past.
         tested: in a panel, a yes/no column of either table that marks the cells of the test. By
             default they run from a region's first exposure on. Mark every cell if a budget is
             always on.
+        assigned: "rows" if each person was put into a population by lot. The populations then have
+            no effects of their own, so the intervals need not allow for any.
         rows: in a panel, "fixed" if the outcome rows are a sample or a roster. By default their
             number is an outcome too, so `lift` counts the customers that a campaign brings.
         absent: what a panel's cell with no outcome row means: 0, if the export leaves out its
             zeros, or "missing". By default it is missing, unless it may well be 0 and that matters.
+
+    Returns:
+        The data, for `fit` and the answers.
 
     >>> import pandas as pd
     >>> people = {"age": [31, None, 45, 52], "city": ["Oslo", "Rome"] * 2, "wave": list("aabb")}

@@ -10,10 +10,10 @@ from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label, beyond, distinct
 from jaxuplift.data.status import warn
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.numerics.groups import positions_among, row_keys
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import Values, pick, xp
 from jaxuplift.reading.building import RawTable
-from jaxuplift.reading.keys import positions_among, row_keys
 from jaxuplift.stages.rates.saved import CellRates
 
 # Bands are cut differently if this part of the rows has a value that the report lacks, while the

@@ -28,6 +28,14 @@ def split(key: Array, data: Data, holdout: float = 0.3) -> tuple[Any, Any]:
     Both parts get its whole treatment side. In a table that is not loaded, each row is held out
     with that chance.
 
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        holdout: the share of the rows to hold out.
+
+    Returns:
+        The training data and the held-out data.
+
     >>> train, test = ju.split(key, data, holdout=0.25)
     >>> len(test.outcomes.x) / len(data.outcomes.x)
     0.25

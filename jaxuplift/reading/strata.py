@@ -13,12 +13,11 @@ from jaxuplift.data.labels import positions
 from jaxuplift.data.rarity import is_rare
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.data.treatments import Known
-from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.groups import group_sums, positions_among, row_keys
 from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.tracing import host_only, is_transformed
 from jaxuplift.numerics.values import as_columns
-from jaxuplift.reading.keys import positions_among, row_keys
 from jaxuplift.reading.populations import Given, Kind, are_nested, label_codes
 
 # Of the treatment rows, that may be alone in their unit. By Good and Turing's rule, that part of

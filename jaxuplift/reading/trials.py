@@ -47,12 +47,20 @@ def split_trial(
     that p(x) is not distorted.
 
     Args:
+        key: a JAX random key.
         x, y, t: arrays; or a data frame and the names of its columns, as in `from_frames`.
         policies: for each population, or by its label, the chance of treatment: a number, one per
             row, or a function of the encoded x. For several treatments it has one more axis, or is
             a dict by name. For a dose, it is the chance of each amount above the lowest.
         propensity: the trial's own, in the same form. It defaults to the shares treated. Several
             flags are taken to be given independently.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+        untreated: the label of no treatment. Every other label is then an arm.
+        dose: whether t is an amount.
+        features: for a frame, their names. By default, every other column.
+
+    Returns:
+        The data, as from `separate_labels`.
 
     >>> x, t = np.arange(4000.0), np.arange(4000) % 2
     >>> table = ju.split_trial(key, x, x + t, t, policies=(1.0, 0.0)).treatments

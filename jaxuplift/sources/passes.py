@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.printing import progress_bar
 from jaxuplift.engines.interface import LazyTable, Origin, UnreadableError, added
 from jaxuplift.numerics.values import Tree
 from jaxuplift.sources.checksums import Checksum, checksum

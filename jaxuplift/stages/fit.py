@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.printing import progress_bar
 from jaxuplift.data.sampling import seed_of
 from jaxuplift.data.status import called_function, raise_on_failure
 from jaxuplift.data.tables import Data, SeparateLabels, check_complete, sample_of
@@ -30,6 +30,14 @@ def fit(key: Array, data: Data, *, progress: bool = True) -> Model:
     It is pure, so it runs under `jit` and `vmap`. There nothing is printed or raised: read
     `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified. It has
     no gradient, but `fit_minimax` on the result's `.basis` has.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        progress: whether a long run shows a progress bar.
+
+    Returns:
+        A `Model`, for `predict` and `predict_interval`.
 
     >>> model = ju.fit(key, data)
     >>> error = ju.predict(model, draw.x_test) - draw.uplift_test
@@ -75,6 +83,13 @@ def cross_fit(key: Array, data: Data) -> Any:
 
     The result is accepted wherever data is, and the key of a later call then has no effect. A
     function that changes the rows, such as `split`, drops what was fitted.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+
+    Returns:
+        The same data, with the fitted nuisances attached.
 
     >>> fitted = ju.cross_fit(key, data)
     >>> ju.average_uplift(key, fitted) == ju.average_uplift(key, data)

@@ -34,16 +34,20 @@ def with_nuisances(
 ) -> SeparateLabels:
     """Attach what you know, for `fit`, `sweep` and the answers to use.
 
+    An estimator is copied and fitted here, on four folds that mix the populations. It gets the
+    encoded features and controls, but none that describes whole populations. Predictions of your
+    own must likewise come from x alone: any that know the population are set aside, with a warning.
+
     Args:
+        data: the result of `separate_labels` or `from_frames`.
         policies: for each population's label, its chance of treatment or its mean dose: a number,
             a function of the encoded x, or a pair of arrays for the outcome rows and the treatment
             rows. For several treatments, each of those has one more axis, or is a dict by name.
         outcome_mean, treatment_mean: E[y | x] and E[t | x], which are then used as they are. Each
             is an estimator in scikit-learn's style, or one out-of-fold prediction per row.
 
-    An estimator is copied and fitted here, on four folds that mix the populations. It gets the
-    encoded features and controls, but none that describes whole populations. Predictions of your
-    own must likewise come from x alone: any that know the population are set aside, with a warning.
+    Returns:
+        The same data, with these attached.
 
     >>> policies = dict(enumerate(SCENARIOS["linear"].policies))
     >>> model = ju.fit(key, ju.with_nuisances(data, policies=policies))

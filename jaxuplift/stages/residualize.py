@@ -49,6 +49,13 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
     The result is accepted wherever data is, and with two populations it may hold just one table.
     With more populations or treatments, cells or fitted rates, the lever takes the place of s̃/v.
 
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+
+    Returns:
+        The same data, with residual labels attached.
+
     >>> ju.residualize(key, data).outcomes.residualized
     True
     """
@@ -129,6 +136,13 @@ def fit_gap(key: Array, data: SeparateLabels) -> Model:
     """A model of the policy gap π_0(x) - π_1(x), from the treatment table alone.
 
     `predict` and `save` take it. Population 0 is the first of `data.encoding.populations`.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+
+    Returns:
+        A `Model` of the gap.
 
     >>> gap = ju.predict(ju.fit_gap(key, data), draw.x_test)
     >>> bool(0.4 < gap.mean() < 0.6)

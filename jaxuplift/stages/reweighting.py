@@ -37,6 +37,15 @@ def reweight(
     table, p(x) / p_k(x) at each row, where k is the row's own sample. It warns when overlap is
     poor. `fit` needs none of this; raw labels do, whenever the samples differ in x.
 
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        target: rows by features: a sample of the distribution to weight to.
+        ratios: in its place, an array for each table, or a function of the encoded x.
+
+    Returns:
+        The same data, with density ratios attached.
+
     >>> shifted = ju.separate_labels(*SCENARIOS["shifted"].draw(0)[:2])
     >>> sizes = ju.effective_sizes(ju.reweight(key, shifted))
     >>> 6000 < sizes["outcomes", 0] < 8000
@@ -127,6 +136,12 @@ def effective_sizes(data: Data) -> dict[tuple[str, Any], float]:
     """Kish's effective size of each sample, by (table, population), with weights and ratios.
 
     That of a report's cells is the number of their people.
+
+    Args:
+        data: the result of `separate_labels` or `from_frames`.
+
+    Returns:
+        A dict of numbers.
 
     >>> round(ju.effective_sizes(data)["outcomes", 0])
     5000

@@ -52,6 +52,18 @@ def sweep(
     candidates are fitted to the labels as given, so `residualize` first. They are scored on
     held-out outcome rows by the loss of `held_out_loss`.
 
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        basis: φ, the features of the uplift f.
+        critic: ψ, the features of the critic g. It defaults to the basis.
+        scales: the factors on every bandwidth to try.
+        ridge_f: the values of λ_f to try.
+        ridge_g: those of λ_g.
+
+    Returns:
+        A `Sweep`, with the best model and every candidate's loss.
+
     >>> result = ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data))
     >>> result.loss.shape
     (7, 13, 3)
@@ -77,6 +89,17 @@ def summarize(
     With two populations, the outcome table needs `gap`, the treatment table's `fit_gap`. With
     more, it needs a treatment side, such as fitted rates. Summaries can be saved and merged like
     any moments, and `select` finishes the sweep.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        basis: φ, the features of the uplift f.
+        gap: with two populations, the result of `fit_gap`.
+        critic: ψ, the features of the critic g. It defaults to the basis.
+        scales: the factors on every bandwidth to try.
+
+    Returns:
+        `Moments`, with an axis for the scales and one for the folds.
 
     >>> summary = ju.summarize(key, data, ju.LinearBasis(), gap=ju.fit_gap(key, data))
     >>> ju.select(summary).model.alpha.shape
@@ -121,7 +144,13 @@ def fit_saddle(
 ) -> Model:
     """Train f against a critic g by saddle updates. Use `residualize` first.
 
+    Networks train on minibatches, and the result is the moving average of f with the best
+    held-out loss (`held_out_loss`). Two linear models run on their moments to a tolerance instead.
+    `.history` records the run. Divergence raises `NumericalError`.
+
     Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
         f, g: each is None for a 64-64 MLP, a module of Flax or Equinox, `(apply, params)` for your
             own `apply(params, x)`, or a basis for a linear model. If f is a basis, g defaults to
             it. A network gives a value for each treatment. If it takes `key=` or `rngs=`, it gets
@@ -130,12 +159,13 @@ def fit_saddle(
         ridge_f, ridge_g: penalties on the squared parameters: 1e-3 for a basis, 0 for a network.
         alternating: move the critic first, and not both players at once.
         steps: the most updates of this call. Networks take them in hundreds.
+        batch_size: the rows of each table in one step of a network.
         patience: stop after this many steps without a better held-out loss; None never does.
         resume: a result to go on from. Pass the same key, data and players.
+        progress: whether a long run shows a progress bar.
 
-    Networks train on minibatches, and the result is the moving average of f with the best
-    held-out loss (`held_out_loss`). Two linear models run on their moments to a tolerance instead.
-    `.history` records the run. Divergence raises `NumericalError`.
+    Returns:
+        A `Model`.
 
     >>> model = ju.fit_saddle(key, ju.residualize(key, data), steps=300)
     >>> model.history.step.tolist()
@@ -183,6 +213,9 @@ def held_out_loss(uplift: Any, holdout: SeparateLabels) -> Array:
     Args:
         uplift: a Model, a function of the encoded x, or its values at the outcome rows.
         holdout: the result of `cross_fit`.
+
+    Returns:
+        A scalar array.
 
     >>> holdout = ju.cross_fit(key, data)
     >>> slope = jax.grad(lambda b: ju.held_out_loss(lambda x: 0.5 + b * x[:, 0], holdout))

@@ -10,7 +10,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift import reference
-from jaxuplift.engines.tasks import Task
+from jaxuplift.engines.interface import Task
 from jaxuplift.numerics.threads import concurrent_map, concurrently
 from tests.helpers import relative, tables
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import jaxuplift as ju
-from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.printing import progress_bar
 from jaxuplift.sources.checksums import checksum
 from tests.helpers import build, customers, relative, unloaded
 

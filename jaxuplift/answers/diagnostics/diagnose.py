@@ -45,6 +45,13 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
     On a panel, `.placebo` takes the place of `.agreement`, and `.two_stage` has two-way fixed
     effects and errors clustered by region.
 
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+
+    Returns:
+        A `Diagnosis`. Print it for a report.
+
     >>> ju.diagnose(key, data).identified
     True
     """

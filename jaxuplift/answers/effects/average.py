@@ -33,19 +33,25 @@ def average_uplift(
 ) -> Any:
     """The cross-fitted average uplift as an `Estimate`, or with `by` a dict of one per group.
 
-    With several treatments, the result is a dict of those by treatment. A dict prints as a table,
-    and that of groups has the `.p_value` of a test that they all have the same uplift.
-    `.difference(a, b)` compares two treatments or two groups.
+    A dict prints as a table, and that of groups has the `.p_value` of a test that they all have the
+    same uplift. `.difference(a, b)` compares two treatments or two groups.
+
+    The two sides are taken to be independent, unless the data have `clusters`.
 
     Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
         by: the name of a feature or a stratum, a function of the encoded x that returns labels, or
             labels for the outcome rows. A row's group must follow from its features and strata.
             On a panel it may also be the region or the period, and gives the tested ones.
         target: "all rows", "trimmed rows", "gap-weighted" (the LATE) or "squared-gap-weighted".
             Left open, it is all rows of the outcome table if the data can bear that, and `.target`
             says what was chosen. The key has no part in the choice.
+        level: the coverage of the intervals.
 
-    The two sides are taken to be independent, unless the data have `clusters`.
+    Returns:
+        An `Estimate`, or with `by` a dict of one per group. With several treatments, a dict of
+        those.
 
     >>> average = ju.average_uplift(key, data)
     >>> average.lower < 0.5 < average.upper, average.target

@@ -23,8 +23,15 @@ def lift(key: Array, data: Data, *, level: float = 0.95) -> Any:
     On a panel, the tested cells' sums and rates are predicted from the untested cells, and the lift
     is what they exceed that by. So it counts any customers that the test brought, unless the data
     have `rows="fixed"`. With no periods, and for a budget that is always on, it is what the whole
-    treatment added. A weighted total is over the people that the rows stand for. With several
-    treatments, the result is a dict.
+    treatment added. A weighted total is over the people that the rows stand for.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        level: the coverage of the intervals.
+
+    Returns:
+        A `Lift`. With several treatments, a dict of those.
 
     >>> lift = ju.lift(key, data)
     >>> lift.per_unit.lower > 0, lift.placebo

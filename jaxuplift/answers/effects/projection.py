@@ -27,7 +27,16 @@ def linear_projection(
     `on` names the features, and defaults to all. The keys are "intercept" and the encoding's
     names, with the first level of a category left out. Slopes are per unit of the column, or per
     day of a date. The uplift need not be linear: this is the line that is nearest to it over the
-    target's rows. With several treatments, the result is a dict of those by treatment.
+    target's rows.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        on: the names of the features.
+        level: the coverage of the intervals.
+
+    Returns:
+        A dict of `Estimate`s by term. With several treatments, a dict of those.
 
     >>> slope = ju.linear_projection(key, data, on=["x0", "x2"], level=0.99)["x0"]
     >>> slope.lower < 0.6 < slope.upper

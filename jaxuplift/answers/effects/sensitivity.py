@@ -61,7 +61,17 @@ def sensitivity(
 
     `direct` is the most by which those effects differ at any x, in the outcome's unit. An average
     is a weighted sum of outcomes, so they move it by at most `direct` times the sum of the positive
-    weights. With two populations that sum is E|1/Δ|. With several treatments, the result is a dict.
+    weights. With two populations that sum is E|1/Δ|.
+
+    Args:
+        key: a JAX random key.
+        data: the result of `separate_labels` or `from_frames`.
+        direct: the most by which the populations' own effects differ.
+        target: as in `average_uplift`.
+        level: the coverage of the intervals.
+
+    Returns:
+        A `Sensitivity`. With several treatments, a dict of those.
 
     >>> bounds = ju.sensitivity(key, data, direct=0.1)
     >>> bounds.lower < bounds.average.lower, 0.15 < bounds.breakdown < 0.3

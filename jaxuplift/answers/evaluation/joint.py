@@ -85,6 +85,18 @@ def policy_value(
 ) -> Array:
     """E[u(x)·π(x)], the gain over treating nobody. `policy` is each row's chance of treatment.
 
+    Args:
+        policy: (rows,): each one's chance of treatment.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+
+    Returns:
+        A scalar array.
+
     >>> float(ju.policy_value([1, 1, 0, 0], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
     1.0
     """
@@ -107,6 +119,19 @@ def uplift_curve(
 
     With `local`, each point is instead its share times the difference between the two arms' means
     among those rows. scikit-uplift's `uplift_curve` is that one, times the number of rows.
+
+    Args:
+        score: (rows,): higher for those to treat first.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+        local: whether each point compares the arms among its own rows.
+
+    Returns:
+        A `Curve` of the value against the share treated.
 
     >>> ju.uplift_curve([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]).value.tolist()
     [0.0, 1.0, 1.0, 1.0, 1.0]
@@ -135,6 +160,18 @@ def qini_curve(
 
     It is 0 until the top rows hold both arms.
 
+    Args:
+        score: (rows,): higher for those to treat first.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+
+    Returns:
+        A `Curve` of the value against the share treated.
+
     >>> ju.qini_curve([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]).value.tolist()
     [0.0, 1.0, 1.0, 1.0, 1.0]
     """
@@ -155,6 +192,18 @@ def auuc_gain(
 ) -> Array:
     """`auuc` less that of a random ranking, which is half the average uplift.
 
+    Args:
+        score: (rows,): higher for those to treat first.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+
+    Returns:
+        A scalar array.
+
     >>> float(ju.auuc_gain([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
     0.25
     """
@@ -165,6 +214,18 @@ def auuc(
     score: Any, y: Any, t: Any, propensity: Any = None, *, weight: Any = None, treated: Any = None
 ) -> Array:
     """The area under the uplift curve, E[1[f(x) ≤ f(x')]·u(x')], with ties counting half.
+
+    Args:
+        score: (rows,): higher for those to treat first.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+
+    Returns:
+        A scalar array.
 
     >>> float(ju.auuc([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
     0.75
@@ -178,6 +239,18 @@ def rank_score(
 ) -> Array:
     """The paper's Rank, E[1[f(x') ≤ f(x)]·(u(x) - u(x'))], which is twice `auuc_gain`.
 
+    Args:
+        score: (rows,): higher for those to treat first.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+
+    Returns:
+        A scalar array.
+
     >>> float(ju.rank_score([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
     0.5
     """
@@ -188,6 +261,18 @@ def qini(
     score: Any, y: Any, t: Any, propensity: Any = None, *, weight: Any = None, treated: Any = None
 ) -> Array:
     """The area between `qini_curve` and its chord. Nothing is divided by a perfect curve's.
+
+    Args:
+        score: (rows,): higher for those to treat first.
+        y: (rows,): the outcomes of a trial.
+        t: (rows,): its treatments.
+        propensity: the trial's chance of treatment, for all or by row. It defaults to the share
+            treated.
+        weight: (rows,): sampling weights.
+        treated: the treated label, unless t is 0/1, ±1, booleans or yes/no.
+
+    Returns:
+        A scalar array.
 
     >>> float(ju.qini([2, 2, 1, 1], y=[3, 1, 2, 2], t=[1, 0, 1, 0]))
     0.25

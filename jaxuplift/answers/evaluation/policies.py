@@ -25,6 +25,16 @@ def evaluate_policy(
     If the cost varies by row, give the holdout's: a function of the encoded x, or values for the
     outcome rows. For a dose, the gain is that of the one more unit.
 
+    Args:
+        key: a JAX random key.
+        policy: the result of `choose_policy`.
+        holdout: data that the model was not fitted to; see `split`.
+        cost: in the outcome's unit. It defaults to the policy's own.
+        level: the coverage of the intervals.
+
+    Returns:
+        An `Estimate`.
+
     >>> train, holdout = ju.split(key, data)
     >>> policy = ju.choose_policy(ju.fit(key, train), draw.x_test, cost=0.5)
     >>> ju.evaluate_policy(key, policy, holdout).lower > 0

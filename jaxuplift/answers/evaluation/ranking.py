@@ -218,6 +218,16 @@ def evaluate(key: Array, model: Any, holdout: Data, *, bins: int = 5, level: flo
     are cross-fitted within the holdout. With several treatments, each is ranked by its own column
     of scores, and the result is a dict by treatment.
 
+    Args:
+        key: a JAX random key.
+        model: what to score.
+        holdout: data that the model was not fitted to; see `split`.
+        bins: the number of quantiles in the calibration.
+        level: the coverage of the intervals.
+
+    Returns:
+        An `Evaluation`. With several treatments, a dict of those.
+
     >>> train, holdout = ju.split(key, data)
     >>> ju.evaluate(key, ju.fit(key, train), holdout).auuc_gain.lower > 0
     True
@@ -251,7 +261,15 @@ def evaluate(key: Array, model: Any, holdout: Data, *, bins: int = 5, level: flo
 def compare(key: Array, first: Any, second: Any, holdout: Data, *, level: float = 0.95) -> Any:
     """The first model's AUUC gain less the second's, as an `Estimate` paired on held-out rows.
 
-    With several treatments, the result is a dict by treatment.
+    Args:
+        key: a JAX random key.
+        first: a Model, a function of the encoded x, or scores for the outcome rows.
+        second: another.
+        holdout: data that the model was not fitted to; see `split`.
+        level: the coverage of the intervals.
+
+    Returns:
+        An `Estimate`. With several treatments, a dict of those.
 
     >>> ju.compare(key, lambda x: x[:, 0], lambda x: x[:, 1], data).lower > 0
     True

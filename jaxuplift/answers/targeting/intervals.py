@@ -33,6 +33,14 @@ def predict_interval(model: Model, x: RowsLike, level: float = 0.95) -> tuple[Ar
     coverage holds on average over rows, not at each one, and is lower beside a step. It is
     unbounded where the uplift is not identified, and far outside the training rows.
 
+    Args:
+        model: a fitted `Model`.
+        x: rows by features: an array, or a frame with the model's columns.
+        level: the coverage of the intervals.
+
+    Returns:
+        The lower and the upper ends, each in the shape that `predict` gives.
+
     >>> lower, upper = ju.predict_interval(ju.fit(key, data), draw.x_test)
     >>> bool(np.mean((lower < draw.uplift_test) & (draw.uplift_test < upper)) > 0.85)
     True

@@ -199,11 +199,16 @@ def choose_policy(
     uplift is not identified goes to nobody.
 
     Args:
+        model: a fitted `Model`.
+        x: rows by features: an array, or a frame with the model's columns.
         cost: in the outcome's unit: one number, or one per row. For several treatments, also one
             for each in their order, a dict by name, or rows by treatments. Labels, as on a Series
             or a frame, must be the treatments' names.
         budget: the most to spend on these rows in total.
         top_share, top_rows: in place of both, treat this part or this number of the rows.
+
+    Returns:
+        A `Policy`, whose `.treat` has the decision for each row of x.
 
     >>> policy = ju.choose_policy(ju.fit(key, data), draw.x_test, cost=0.5, budget=100)
     >>> int(policy.treat.sum())

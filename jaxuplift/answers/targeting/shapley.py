@@ -16,8 +16,7 @@ from jaxuplift.data import checks
 from jaxuplift.data.checks import RowsLike
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.estimate import by_treatment
-from jaxuplift.data.printing import aligned, html_table, number
-from jaxuplift.data.progress import progress_bar
+from jaxuplift.data.printing import aligned, html_table, number, progress_bar
 from jaxuplift.data.status import warn
 from jaxuplift.minimax.model import Model, check_model, encoded_rows, predict_rows
 from jaxuplift.numerics.linalg import ratio
@@ -88,6 +87,15 @@ def explain(model: Model, x: RowsLike, *, background: Any = None, progress: bool
 
     They are exact up to 8 columns, unless there are so many rows that the background is sampled.
     Beyond that, orders of the columns are sampled too. They always add up, and repeat exactly.
+
+    Args:
+        model: a fitted `Model`.
+        x: rows by features: an array, or a frame with the model's columns.
+        background: the rows whose mean prediction is the base.
+        progress: whether a long run shows a progress bar.
+
+    Returns:
+        An `Explanation`, with values as rows by columns. With several treatments, a dict of those.
 
     >>> model = ju.fit_minimax(data, ju.LinearBasis())
     >>> why = ju.explain(model, draw.x_test[:50])

@@ -84,7 +84,10 @@ def cells(
 
     A cell is a population, or a population and some bands, such as region, age and sex.
 
+    `count` and `rate` may be lists, for several treatments.
+
     Args:
+        report: a data frame.
         count, out_of: the columns with the number treated and the number of people. With
             `dose=True` in `from_frames`, the count is a total, such as impressions or spend.
         rate: in their place, the column with an exact rate in any unit, such as spend per head.
@@ -94,7 +97,8 @@ def cells(
         unlisted: the count or rate of a cell that is blank or absent: 0, if the platform leaves
             out rows with no delivery. Without it, the outcome rows of such a cell leave the target.
 
-    `count` and `rate` may be lists, for several treatments.
+    Returns:
+        `Cells`, to pass in place of the treatment table.
 
     >>> import pandas as pd
     >>> report = pd.DataFrame({"region": ["north", "south"], "reached": [900, 0], "people": 1000})

@@ -8,7 +8,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data.labels import label_key, label_of
-from jaxuplift.reading.keys import row_keys
+from jaxuplift.numerics.groups import row_keys
 
 # What platforms call the people whom they could not place, as in AGE_RANGE_UNDETERMINED.
 UNKNOWN = re.compile(r"unknown|undetermined|unspecified|undisclosed|unclassified|not set")

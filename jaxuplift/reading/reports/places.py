@@ -9,9 +9,9 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.labels import Label, beyond, distinct, label_key, positions, unique
 from jaxuplift.data.status import warn
+from jaxuplift.numerics.groups import row_keys
 from jaxuplift.reading.building import RawTable
 from jaxuplift.reading.columns import FrameEncoding, encode
-from jaxuplift.reading.keys import row_keys
 from jaxuplift.reading.matching import check_bands
 from jaxuplift.reading.populations import DROPPABLE, spelled_once
 from jaxuplift.reading.reports.cells import Cells

@@ -8,9 +8,8 @@ import numpy as np
 from jaxuplift.data import checks
 from jaxuplift.data.labels import label_key
 from jaxuplift.data.status import warn
-from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.groups import group_sums, row_keys
 from jaxuplift.numerics.linalg import ratio
-from jaxuplift.reading.keys import row_keys
 from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.reading.reports.levels import is_unknown, level_codes, split_by
 from jaxuplift.reading.reports.places import Cut
