@@ -21,20 +21,25 @@ MAIN_METHODS = ("fit", "by file")  # the others, and the rivals, are for two pop
 
 def paper(key, data):
     basis = ju.GaussianBasis(ju.gaussian_basis(key, data).centers, 25.0)
-    return ju.fit_minimax(data, basis, 0.005, 0.005)
+    return ju.fit_minimax(data, basis, 0.005, 0.005, adjust=False)
+
+
+def closed_form(key, data):
+    return ju.fit_minimax(data, ju.gaussian_basis(key, data))
 
 
 def swept(key, data):
-    return ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data)).model
+    return ju.sweep(key, data, ju.gaussian_basis(key, data)).model
 
 
 def networks(key, data):
-    return ju.fit_saddle(key, ju.residualize(key, data), progress=False)
+    return ju.fit_saddle(key, data, progress=False)
 
 
 METHODS = {
     "fit": (from_rows, partial(ju.fit, progress=False)),
     "by file": (from_file, partial(ju.fit, progress=False)),
+    "closed form": (from_rows, closed_form),
     "sweep": (from_rows, swept),
     "networks": (from_rows, networks),
     "paper": (from_rows, paper),

@@ -31,6 +31,7 @@ from jaxuplift.answers.evaluation.joint import (
 from jaxuplift.answers.evaluation.policies import evaluate_policy
 from jaxuplift.answers.evaluation.ranking import Calibration, Evaluation, compare, evaluate
 from jaxuplift.answers.planning import Plan, plan
+from jaxuplift.answers.scores.by_row import scores
 from jaxuplift.answers.targeting.intervals import predict_interval
 from jaxuplift.answers.targeting.policies import Policy, choose_policy
 from jaxuplift.answers.targeting.shapley import Explanation, explain
@@ -57,6 +58,7 @@ from jaxuplift.minimax.bounds import (
     rademacher_complexity,
 )
 from jaxuplift.minimax.closed_form import fit_minimax
+from jaxuplift.minimax.jackknife import jackknife
 from jaxuplift.minimax.merging import merge, sharded_moments, stream_moments
 from jaxuplift.minimax.model import History, Model, Report, predict
 from jaxuplift.minimax.moments import Moments, moments
@@ -158,6 +160,7 @@ __all__ = [
     "from_frames",
     "gaussian_basis",
     "held_out_loss",
+    "jackknife",
     "lift",
     "linear_bound",
     "linear_projection",
@@ -190,6 +193,7 @@ __all__ = [
     "saddle_updates",
     "save",
     "scenarios",
+    "scores",
     "select",
     "sensitivity",
     "separate_labels",

@@ -12,6 +12,8 @@ from typing import Any
 import numpy as np
 
 __all__ = [
+    "adjusted_moments",
+    "fit_adjusted",
     "fit_minimax",
     "gaussian",
     "moments",
@@ -144,8 +146,77 @@ def fit_minimax(
     ridge_f: float = 1e-3,
     ridge_g: float = 1e-3,
 ) -> np.ndarray:
-    """α, from the rows."""
+    """The paper's α, from the rows."""
     return solve(moments(outcomes, treatments, basis), ridge_f, ridge_g)[0]
+
+
+def adjusted_moments(
+    outcomes: Sequence[np.ndarray],
+    treatments: Sequence[np.ndarray],
+    basis: Basis,
+    critic: Basis | None = None,
+) -> Moments:
+    """A, b and C, once y and each treatment's w·φ have lost their regression on (1, ψ)."""
+    totals = np.bincount(outcomes[2], outcomes[3] if len(outcomes) == 4 else None)
+    share = np.full(2, 0.5) if len(totals) == 2 else totals / totals.sum()
+    share = share.astype(outcomes[0].dtype)
+
+    def means(table: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """In each population: of (1, ψ) times its transpose, and of the label times it."""
+        x, label, k, r = _rows(table)
+        label = label.reshape(len(x), -1)
+        label = label - (len(share) * share[k] * r) @ label
+        grams = []
+        products = []
+        for rows in (np.flatnonzero(k == population) for population in range(len(share))):
+            root = np.sqrt(len(share) * r[rows])[:, None]
+            psi = np.hstack([root, (critic or basis)(x[rows])])
+            psi[:, 1:] *= root
+            left = root * label[rows]
+            if table is treatments:
+                phi = psi[:, 1:] if critic is None else root * basis(x[rows])
+                left = (2 * label[rows][:, :, None] * phi[:, None]).reshape(len(rows), -1)
+            grams.append(psi.T @ psi)
+            products.append(left.T @ psi)
+        return np.stack(grams), np.stack(products)
+
+    def pooled(values: np.ndarray) -> np.ndarray:
+        return np.tensordot(share, values, 1)
+
+    def ridge(gram: np.ndarray, part: float) -> np.ndarray:
+        return part * np.diag(np.append(0, np.diag(gram)[1:])).astype(gram.dtype)
+
+    def less_baseline(products: np.ndarray, grams: np.ndarray) -> np.ndarray:
+        gram = pooled(grams) + ridge(pooled(grams), 1e-6 * (grams.shape[1] - 1) ** 0.5)
+        return products - np.linalg.solve(gram, pooled(products).T).T @ grams
+
+    def contrast(values: np.ndarray) -> np.ndarray:
+        if len(share) == 2:
+            return (values[0] - values[1]) / 2
+        return np.sqrt(share / (2 * (1 - share @ share)))[:, None, None] * (values - pooled(values))
+
+    G, b = means(outcomes)
+    H, A = means(treatments)
+    A = less_baseline(A, H)
+    # A is carried over to the outcomes' x: by each population's Gram matrices, if they are few.
+    penalty = ridge(pooled(H), 1e-3)
+    if len(share) <= 16:
+        A = less_baseline(A + A @ np.linalg.solve(H + penalty, G - H), G)
+    else:
+        A = A + A @ np.linalg.solve(pooled(H) + penalty, pooled(G - H))
+    C = (G.mean(axis=0) + H.mean(axis=0))[1:, 1:] / 2
+    return contrast(A)[..., 1:], contrast(less_baseline(b, G))[..., 0, 1:], C
+
+
+def fit_adjusted(
+    outcomes: Sequence[np.ndarray],
+    treatments: Sequence[np.ndarray],
+    basis: Basis,
+    ridge_f: float = 1e-3,
+    ridge_g: float = 1e-3,
+) -> np.ndarray:
+    """α with the baseline taken out, for a basis that has no constant."""
+    return solve(adjusted_moments(outcomes, treatments, basis), ridge_f, ridge_g)[0]
 
 
 def predict(alpha: np.ndarray, basis: Basis, x: np.ndarray) -> np.ndarray:

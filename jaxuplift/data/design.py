@@ -68,6 +68,10 @@ class Design(abc.ABC):
     ) -> OwnEffects:
         """What the populations' disagreement shows of effects that they have of their own."""
 
+    def allowed_effects(self, effects: OwnEffects) -> OwnEffects:
+        """Those, unless the design rules them out."""
+        return effects
+
     # For the step from a sample to all rows.
 
     # Whether the sample is too thin for the fixed effects, so that they take a pass of their own.

@@ -5,12 +5,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import GetAttrKey
 from scipy import special
 
 from jaxuplift.data import checks
 from jaxuplift.data.labels import positions
 from jaxuplift.data.printing import aligned, html_table, html_text, number
+from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import Values, xp
 
+# SciPy cannot be traced, so Student's quantile is looked up among these degrees of freedom.
+_FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])
 _FEW_DEGREES = 10  # of freedom: with fewer, an interval is over 13% wider than the normal one
 
 
@@ -31,16 +36,20 @@ class Estimate(_Figures):
     `target` says what it is an average over: "all rows" of the outcome table, "trimmed rows"
     (those where the uplift is identified), or rows weighted by the gap, "gap-weighted" or
     "squared-gap-weighted". `share` is the part of the rows that a trimmed target keeps.
+
+    It is a pytree whose leaves are the numbers. They are arrays under `vmap`, and for a statistic
+    that is an array.
     """
 
     degrees_of_freedom: float = np.inf
     share: float = 1.0
     # With one population to spare: the standard error without their own effects, over this one.
-    _if_assigned: float | None = None
+    # Otherwise it is 0.
+    _if_assigned: float = 0.0
 
     def resting_on(self, degrees_of_freedom: float, if_assigned: float | None = None) -> "Estimate":
         return self._noted(
-            self, degrees_of_freedom=float(degrees_of_freedom), _if_assigned=if_assigned
+            self, degrees_of_freedom=float(degrees_of_freedom), _if_assigned=if_assigned or 0.0
         )
 
     def over(self, share: float) -> "Estimate":
@@ -53,36 +62,79 @@ class Estimate(_Figures):
         return noted
 
     def described_target(self) -> str:
-        return self.target + f" ({number(100 * self.share, 3)}% of all)" * (self.share < 1)
+        return self.target + f" ({number(100 * self.share, 3)}% of all)" * bool(self.share < 1)
 
     def _replace(self, **changes: Any) -> "Estimate":
         return self._noted(super()._replace(**changes))
 
     def has_few_degrees(self) -> bool:
-        return self.degrees_of_freedom < _FEW_DEGREES and bool(np.isfinite(self.std_error))
+        return bool(self.degrees_of_freedom < _FEW_DEGREES and np.isfinite(self.std_error))
+
+    def is_one_number(self) -> bool:
+        """And not an array, a tracer, or whatever `jax.tree.map` has put in its place."""
+        is_number = isinstance(self.value, float | int | np.generic | np.ndarray | jax.Array)
+        return is_number and not is_traced(self) and not np.ndim(self.value)
 
     def __repr__(self) -> str:
+        if not self.is_one_number():
+            return (
+                f"Estimate(value={self.value}, std_error={self.std_error}, target={self.target!r})"
+            )
         parts = [
             f"standard error {number(self.std_error, 2)}",
             f"{100 * self.level:g}% interval {number(self.lower)} to {number(self.upper)}",
         ]
         if self.has_few_degrees():
             parts.append(f"{self.degrees_of_freedom:.2g} degree(s) of freedom")
-        if self.has_few_degrees() and self._if_assigned is not None:
+        if self.has_few_degrees() and self._if_assigned:
             half = critical_value(self.level) * self._if_assigned * self.std_error
             ends = number(self.value - half), number(self.value + half)
             parts.append(f'{ends[0]} to {ends[1]} with assigned="rows"')
         return f"{number(self.value)} ({'; '.join(parts)}; target: {self.described_target()})"
 
     def table(self) -> dict[str, list[Any]]:
-        """One row, as columns for a pandas or Polars `DataFrame`."""
-        return {name: [value] for name, value in self._asdict().items()}
+        """A row for each value, as columns for a pandas or Polars `DataFrame`."""
+        rows = np.size(self.value)
+        numbers = {name: np.ravel(getattr(self, name)).tolist() for name in self._fields[:4]}
+        return numbers | {"target": [self.target] * rows, "level": [self.level] * rows}
 
     def _repr_html_(self) -> str:
         return html_table(self.table())
 
     def unbounded(self) -> "Estimate":
         return self._replace(std_error=np.inf, lower=-np.inf, upper=np.inf)
+
+
+_NOTES = ("degrees_of_freedom", "share", "_if_assigned")
+
+
+def _flattened_estimate(
+    estimate: Estimate,
+) -> tuple[list[tuple[GetAttrKey, Any]], tuple[str, float]]:
+    names = *estimate._fields[:4], *_NOTES
+    return [(GetAttrKey(name), getattr(estimate, name)) for name in names], (
+        estimate.target,
+        estimate.level,
+    )
+
+
+def _unflattened_estimate(structure: tuple[str, float], leaves: Iterable[Any]) -> Estimate:
+    value, std_error, lower, upper, *notes = leaves
+    estimate = Estimate(value, std_error, lower, upper, *structure)
+    return estimate._noted(estimate, **dict(zip(_NOTES, notes, strict=True)))
+
+
+jax.tree_util.register_pytree_with_keys(Estimate, _flattened_estimate, _unflattened_estimate)
+
+
+def traced_estimate(
+    ends: tuple[Values, Values, Values, Values], target: str, level: float, freedom: Values
+) -> Estimate:
+    """From a value, its error and its two ends. Outside a trace, one number becomes a float."""
+    leaves = *ends, xp.broadcast_to(freedom, np.shape(ends[0])), 1.0, 0.0
+    if is_traced(leaves) or np.ndim(ends[0]):
+        return _unflattened_estimate((target, level), leaves)
+    return _unflattened_estimate((target, level), map(float, leaves))
 
 
 class Results(dict):
@@ -96,7 +148,7 @@ class Results(dict):
         items: Any = (),
         heading: str = "name",
         p_value: float | None = None,
-        correlation: np.ndarray | None = None,
+        correlation: Values | None = None,
     ):
         """`correlation` is that of the estimates. If each has groups, it has an axis for those."""
         super().__init__(items)
@@ -126,8 +178,8 @@ class Results(dict):
         a, b = (self[self._correlated[k]] for k in (i, j))
         correlation = self._correlation
         if isinstance(a, Estimate):
-            return _difference(a, b, float(correlation[i, j]))
-        differences = map(_difference, a.values(), b.values(), correlation[:, i, j].tolist())
+            return _difference(a, b, correlation[..., i, j])
+        differences = map(_difference, a.values(), b.values(), correlation[..., i, j].T)
         return Results(zip(a, differences, strict=True), a.heading)
 
     def table(self) -> dict[str, list[Any]]:
@@ -154,7 +206,9 @@ class Results(dict):
         return columns, notes
 
     def _holds_estimates(self) -> bool:
-        return bool(self) and all(isinstance(result, Estimate) for result in self.values())
+        return bool(self) and all(
+            isinstance(result, Estimate) and result.is_one_number() for result in self.values()
+        )
 
     def __repr__(self) -> str:
         if self._holds_estimates():
@@ -180,22 +234,19 @@ def notes_on_freedom(estimates: Iterable[Estimate]) -> list[str]:
         return []
     fewest = min(estimate.degrees_of_freedom for estimate in few)
     notes = [f"They rest on as few as {fewest:.2g} degree(s) of freedom."]
-    if any(estimate._if_assigned is not None for estimate in few):
+    if any(estimate._if_assigned for estimate in few):
         notes.append('If people were put into the populations by lot, pass assigned="rows".')
     return notes
 
 
 def _flattened(results: Results) -> tuple[list[Any], tuple[Any, ...]]:
-    """The correlation is structure, so it must be hashable."""
-    known = results._correlation
-    correlation = None if known is None else (known.shape, np.asarray(known, float).tobytes())
-    structure = tuple(results), results.heading, results.p_value, tuple(results._correlated)
-    return [*results.values()], (*structure, correlation)
+    leaves = [*results.values(), results.p_value, results._correlation]
+    return leaves, (tuple(results), results.heading, tuple(results._correlated))
 
 
-def _unflattened(structure: tuple[Any, ...], values: Any) -> Results:
-    names, heading, p_value, correlated, known = structure
-    correlation = None if known is None else np.frombuffer(known[1]).reshape(known[0])
+def _unflattened(structure: tuple[Any, ...], leaves: Iterable[Any]) -> Results:
+    names, heading, correlated = structure
+    *values, p_value, correlation = leaves
     results = Results(zip(names, values, strict=True), heading, p_value, correlation)
     results._correlated = [*correlated]
     return results
@@ -204,26 +255,26 @@ def _unflattened(structure: tuple[Any, ...], values: Any) -> Results:
 jax.tree_util.register_pytree_node(Results, _flattened, _unflattened)
 
 
-def _difference(a: Estimate, b: Estimate, correlation: float) -> Estimate:
+def _difference(a: Estimate, b: Estimate, correlation: Values) -> Estimate:
     """Its interval is recovered from the two's own, skewed as they are (Zou and Donner, 2008)."""
 
-    def combined(first: float, second: float) -> float:
-        if not np.isfinite(first + second):
-            return np.inf
-        return max(first**2 + second**2 - 2 * correlation * first * second, 0) ** 0.5
+    def combined(first: float, second: float) -> Values:
+        is_bounded = xp.isfinite(first + second)
+        one, other = (xp.where(is_bounded, reach, 0) for reach in (first, second))
+        variance = one**2 + other**2 - 2 * correlation * one * other
+        return xp.where(is_bounded, xp.sqrt(xp.maximum(variance, 0)), np.inf)
 
-    value = a.value - b.value
-    return Estimate(
-        value,
-        combined(a.std_error, b.std_error),
-        value - combined(a.value - a.lower, b.upper - b.value),
-        value + combined(a.upper - a.value, b.value - b.lower),
-        a.target if a.target == b.target else f"{a.target} less {b.target}",
-        a.level,
+    value = xp.asarray(a.value - b.value)
+    lower = value - combined(a.value - a.lower, b.upper - b.value)
+    upper = value + combined(a.upper - a.value, b.value - b.lower)
+    target = a.target if a.target == b.target else f"{a.target} less {b.target}"
+    ends = value, combined(a.std_error, b.std_error), lower, upper
+    return traced_estimate(
+        ends, target, a.level, xp.minimum(a.degrees_of_freedom, b.degrees_of_freedom)
     )
 
 
-def by_treatment(names: Any, results: list[Any], correlation: np.ndarray | None = None) -> Any:
+def by_treatment(names: Any, results: list[Any], correlation: Values | None = None) -> Any:
     """The one result, or for several treatments a mapping by their names."""
     if len(results) == 1:
         return results[0]
@@ -234,6 +285,12 @@ def critical_value(level: float, freedom: Any = np.inf) -> Any:
     """Student's quantile for a two-sided interval."""
     checks.within(level, 0, 1, "level")
     return special.stdtrit(freedom, (1 + float(level)) / 2)
+
+
+def traced_critical_value(level: float, freedom: Values) -> Values:
+    """The same, for degrees of freedom that may be traced."""
+    known = _FREEDOM.copy()  # JAX would keep the array itself at the precision of its first use
+    return xp.interp(xp.minimum(freedom, known[-1]), known, critical_value(level, known))
 
 
 def ratio_estimate(

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from jaxuplift.stages.rows import CrossFit
 
 TABLES = ("outcomes", "treatments")
+FEW_POPULATIONS = 16  # up to so many are each large enough to be examined alone
 _STATIC = {"static": True}  # marks a field as the structure of a pytree, and not a leaf
 
 
@@ -185,6 +186,8 @@ class SeparateLabels(Data):
     clusters: int = dataclasses.field(default=0, metadata=_STATIC)
     rates: "Rates | None" = None  # the result of `fit_rates`, in place of the treatment table
     fitted: "CrossFit | None" = None  # the nuisances, after `cross_fit`
+    # The `treatment_checksum` when a lever was fitted, to tell whether it is still of these rows.
+    lever_checksum: Values | None = None
     # Whether each population lies within one cluster, so that folds must cut through clusters.
     nested: bool = dataclasses.field(default=False, metadata=_STATIC)
     # With strata, what has a rate of its own: a population and its nested and crossed levels.
@@ -212,7 +215,16 @@ class SeparateLabels(Data):
         return self
 
     def with_fitted(self, fitted: "CrossFit") -> Self:
-        return dataclasses.replace(self, fitted=fitted)
+        return dataclasses.replace(self, fitted=fitted, lever_checksum=self.treatment_checksum())
+
+    def treatment_checksum(self) -> Values | None:
+        """Of the bits of the treatments and their weights, so that it is exact in any program."""
+        if self.treatments is None:
+            return None
+        values = local((self.treatments.weight, self.treatments.label))
+        bits = xp.concatenate([part.astype(np.float32).ravel() for part in values]).view(np.uint32)
+        odd = 2 * xp.arange(len(bits), dtype=np.uint32) + 1
+        return checks.on_device(xp.sum((bits ^ (bits >> 16)) * odd, dtype=np.uint32), np.uint32)
 
     def people(self) -> dict[str, Table]:
         """The tables whose rows are a sample of people, and not the cells of a report."""
@@ -228,7 +240,7 @@ class SeparateLabels(Data):
 
     def map(self, change: Callable[[str, Table], Table]) -> "SeparateLabels":
         changed: dict[str, Any] = {name: change(name, t) for name, t in self.tables().items()}
-        return dataclasses.replace(self, **changed, fitted=None)
+        return dataclasses.replace(self, **changed, fitted=None, lever_checksum=None)
 
     def with_fields(self, name: str, **fields: Values | LeverLabels | None) -> "SeparateLabels":
         """The data with these fields of one table replaced."""

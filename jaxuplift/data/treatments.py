@@ -12,7 +12,9 @@ from jaxuplift.data import checks
 from jaxuplift.data.checks import ColumnLike
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.labels import Label, distinct, fold, label_key, label_of, positions, unique
+from jaxuplift.numerics.linalg import as_diagonals, ratio
 from jaxuplift.numerics.tracing import is_traced
+from jaxuplift.numerics.values import Values, xp
 
 Known = TypeVar("Known", bound=Encoding)
 
@@ -195,3 +197,12 @@ def check_same_treatments(first: Encoding, second: Encoding) -> None:
             for e in (first, second)
         )
         raise ValueError(f"The encodings differ in their treatments: {listed}.")
+
+
+def cell_covariances(rate: Values, variance: Values, people: Values, exclusive: bool) -> Values:
+    """The rates of arms, which exclude one another, have a covariance of -π_a·π_b / people."""
+    root = exclusive * xp.clip(rate, 0, 1) * xp.sqrt(ratio(1.0, people))[:, None]
+    of_cell = variance + root**2
+    # A pooled variance may be too small for that, and the matrix must stay positive.
+    root = root / xp.sqrt(xp.maximum(xp.sum(ratio(root**2, of_cell), axis=1, keepdims=True), 1))
+    return as_diagonals(of_cell) - root[:, :, None] * root[:, None]

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.tables import FEW_POPULATIONS
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.least_squares import line_basis, without
 from jaxuplift.numerics.linalg import mean, normalised, ratio
 from jaxuplift.stages.rates.saved import FirstStage
-from jaxuplift.stages.rates.support import FEW_POPULATIONS
 from jaxuplift.stages.rows import Residualized
 
 # A column predicts the lever if it does so at this correlation, and by so many standard errors.

@@ -25,7 +25,7 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import counted_by_population, inputs
 from jaxuplift.data.printing import number
 from jaxuplift.data.source import InMemory, Source
-from jaxuplift.data.tables import Data, SeparateLabels, Table
+from jaxuplift.data.tables import FEW_POPULATIONS, Data, SeparateLabels, Table
 from jaxuplift.designs.doubts import cross_section_doubts, why_not_identified
 from jaxuplift.designs.one_sided import one_sided_columns
 from jaxuplift.learner.columns import Columns
@@ -42,7 +42,6 @@ from jaxuplift.stages.own_effects import OwnEffects, PopulationMeans, Residuals,
 from jaxuplift.stages.rates.at_rows import fit_rates_for_rows
 from jaxuplift.stages.rates.fitting import rates_of_cells, rates_of_rows
 from jaxuplift.stages.rates.result import FittedRates, Rates
-from jaxuplift.stages.rates.support import FEW_POPULATIONS
 from jaxuplift.stages.residuals import DivisionRows, residualize_cross_section
 from jaxuplift.stages.reweighting import with_ratios
 from jaxuplift.stages.rows import CrossFit, Residualized, ResidualRows, Tick, UpliftFit
@@ -110,6 +109,9 @@ class Pooled(Design):
         sizes = group_sums(rows.weight, population, len(encoding.populations))
         share = ratio(rows.weight, sizes[population])
         effects = fit_own_effects(residuals, self.population_means(residualized, share, encoding))
+        return self.allowed_effects(effects)
+
+    def allowed_effects(self, effects: OwnEffects) -> OwnEffects:
         return effects.ruled_out() if self.by_lot else effects
 
     def population_means(
@@ -218,6 +220,6 @@ class Pooled(Design):
 
     def imbalance(self, columns: list[str]) -> list[str]:
         return [
-            f"The samples differ in {', '.join(columns[:5])}. fit adjusts for that where they "
-            "overlap; call reweight before fit_minimax, sweep or fit_saddle."
+            f"The samples differ in {', '.join(columns[:5])}. The estimators adjust for that "
+            "where they overlap. With adjust=False, call reweight first."
         ]

@@ -12,8 +12,9 @@ from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.files.migrations import CalibratedErrors
 from jaxuplift.minimax import bases, learned
 from jaxuplift.minimax.model import History, Model, Report, Scope
-from jaxuplift.minimax.moments import Moments, Sums
+from jaxuplift.minimax.moments import Moments
 from jaxuplift.minimax.networks import Linear, Network, Perceptron
+from jaxuplift.minimax.sums import BasisSums, Sums, Totals
 from jaxuplift.reading.columns import Column, FrameEncoding
 from jaxuplift.stages.rates.result import Rates
 from jaxuplift.stages.rates.saved import (
@@ -78,8 +79,12 @@ TAGS = {
     ),
     "report": Tag(Report, "rows importance average spread gap gap_z"),
     "history": Tag(History, "step objective loss"),
-    "moments": Tag(Moments, "sums errors basis critic encoding residualized scales"),
-    "sums": Tag(Sums, "weight gram signal noise cross loss"),
+    "moments": Tag(
+        Moments, "sums errors basis critic encoding residualized scales", {"shifts": {}}
+    ),
+    "sums": Tag(Sums, "weight gram signal noise cross loss", {"totals": None}),
+    "totals": Tag(Totals, "mass critic label basis"),
+    "basis_sums": Tag(BasisSums, "total squares signal overlap"),
     "encoding": Tag(Encoding, "names populations treated named", _ENCODING),
     "frame_encoding": Tag(
         FrameEncoding, "names populations treated named columns", _ENCODING | _ROLES

@@ -9,9 +9,11 @@ Read in this order:
 
     bases            the features φ of f, and ψ of the critic g
     labels           z and w, from the rows
-    moments          A, b and C, which are all that J needs to know of the rows
+    moments          A, b and C, which are all that J needs to know of the rows' `sums`
     saddle           J for linear models, and its exact saddle point
+    adjusting        the same moments with the baseline taken out, and their default `penalties`
     closed_form      `fit_minimax`
+    jackknife        standard errors from a gradient, as for the `average` uplift
     updates          J for any two functions, and gradient steps towards its saddle point
     training         the loop around those steps
     sweep            cross-validation of the bandwidth and the penalties

@@ -14,30 +14,39 @@ from jaxuplift.minimax.constrained import solve_within
 from jaxuplift.minimax.doubts import warn_if_tables_differ, warn_of_moments
 from jaxuplift.minimax.labels import labelled_tables
 from jaxuplift.minimax.model import Model
-from jaxuplift.minimax.moments import Moments, moments
-from jaxuplift.minimax.saddle import Saddle, bare, check_solvable, solve_with_shrinkage
-from jaxuplift.numerics.tracing import is_traced, is_transformed
+from jaxuplift.minimax.moments import Moments, bare, moments
+from jaxuplift.minimax.saddle import Saddle, checked_penalties, solution
+from jaxuplift.numerics.tracing import is_traced, is_transformed, without_gradient
 
 
 def fit_minimax(
     data: Data | Moments,
     basis: Basis | None = None,
-    ridge_f: ArrayLike = 1e-3,
-    ridge_g: ArrayLike = 1e-3,
+    ridge_f: ArrayLike | None = None,
+    ridge_g: ArrayLike | None = None,
     bounds: tuple[Any, Any] | None = None,
     *,
     critic: Basis | None = None,
+    adjust: bool = True,
 ) -> Model:
-    """`moments`, then `solve`, as a model for `predict`.
+    """The exact saddle point of linear models, as a model for `predict`.
+
+    The baseline E[y | x] is first taken out of the moments, by a regression on the critic's
+    features and a constant. That removes most of the paper's noise, and its bias where the samples
+    differ in x. It works under `jit`, `vmap` and `grad`.
 
     Args:
         data: the two tables, or moments that were streamed or merged, which bring their own basis.
         basis: φ, the features of f.
-        ridge_f, ridge_g: the penalties λ_f and λ_g.
+        ridge_f, ridge_g: the penalties λ_f and λ_g, as in `solve`, except that one number spares a
+            constant feature. The defaults go by each feature's variance and by the squared policy
+            gap, so no unit matters.
         bounds: `(lower, upper)`, to keep f in that range at every training row (Appendix H). For
             a 0/1 outcome they are (-1, 1). This works under `jit` and `vmap` but not `grad`, and
             `.status` says whether it converged.
         critic: ψ, the features of g. It defaults to the basis.
+        adjust: False gives the paper's estimator, `solve(moments(...))`. Its penalties default
+            to 1e-3.
 
     Returns:
         A `Model`.
@@ -55,15 +64,20 @@ def fit_minimax(
         raise checks.needs_memory("fit_minimax with bounds=")
     else:
         reduced = moments(data, basis, critic)
-    check_solvable(reduced, ridge_f, ridge_g)
-    if isinstance(data, Moments) and not is_transformed(reduced):
+    ridges = checked_penalties(reduced, ridge_f, ridge_g)
+    if isinstance(data, Moments) and not adjust and not is_transformed(reduced):
         warn_if_tables_differ(reduced)
     if bounds is None or not isinstance(data, SeparateLabels):
-        return linear_model(reduced, *solve_with_shrinkage(reduced, ridge_f, ridge_g))
+        return linear_model(reduced, *solution(reduced, *ridges, adjust=adjust))
     if len(data.encoding.treatments) > 1:
         raise ValueError("bounds takes one treatment.")
     x = jnp.concatenate([table.x for table in labelled_tables(data)[0].values()])
-    saddle = solve_within(bare(reduced), reduced.basis, x, ridge_f, ridge_g, *_checked(bounds))
+    without_gradient(
+        (reduced, x, ridges, bounds),
+        "fit_minimax has no gradient with bounds=, which it meets by a search. Differentiate it "
+        "without them, and clip the predictions.",
+    )
+    saddle = solve_within(bare(reduced), reduced.basis, x, *ridges, adjust, *_checked(bounds))
     return linear_model(reduced, saddle)
 
 

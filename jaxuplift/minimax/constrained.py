@@ -14,10 +14,10 @@ from jax.typing import ArrayLike
 from jaxuplift.data.status import Status, status_unless
 from jaxuplift.minimax.bases import Basis
 from jaxuplift.minimax.moments import Moments
-from jaxuplift.minimax.saddle import Saddle, eliminate_critic
+from jaxuplift.minimax.saddle import Saddle, posed
 from jaxuplift.numerics.blocks import map_rows, sum_groups
 from jaxuplift.numerics.compiling import compiled
-from jaxuplift.numerics.linalg import add_ridge, dot, gram
+from jaxuplift.numerics.linalg import add_ridge, dot, gram, penalised
 from jaxuplift.numerics.solvers import cholesky, unwhiten, whiten, whitener
 
 _MOST_STEPS = 400
@@ -40,20 +40,21 @@ class _Iterate(NamedTuple):
     steps: Array
 
 
-@compiled()
+@compiled("adjust")
 def solve_within(
     moments: Moments,
     basis: Basis,
     x: Array,
-    ridge_f: ArrayLike,
-    ridge_g: ArrayLike,
+    ridge_f: ArrayLike | None,
+    ridge_g: ArrayLike | None,
+    adjust: bool,
     lower: Array,
     upper: Array,
 ) -> Saddle:
-    problem = eliminate_critic(moments, ridge_g)
+    problem, on_f, _, _ = posed(moments, ridge_f, ridge_g, adjust)
     size = problem.design.shape[1]
     eps = jnp.finfo(x.dtype).eps
-    factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridge_f))
+    factor = cholesky(penalised(dot(problem.design.T, problem.design), on_f))
     free = whiten(factor, dot(problem.target, problem.design))
     to_plain = whitener(factor)
 

@@ -3,10 +3,21 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxuplift.data.tables import TABLES, SeparateLabels, Table, check_data
+from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import mean, ratio
-from jaxuplift.numerics.values import Values, as_columns
+from jaxuplift.numerics.tracing import is_traced, without_gradient
+from jaxuplift.numerics.values import Values, as_columns, local
+
+# A raw label is the first of these times y or t less a shift. The second is the paper's shift.
+LABEL_SCALES = {"outcomes": (1.0, 0.0), "treatments": (2.0, 0.5)}
+FIXED_LEVER = (
+    "After residualize or cross_fit, the treatment side is fixed in the lever, so a gradient or a "
+    "bootstrap would miss its noise. Pass the data as they were read: fit_minimax takes the "
+    "baseline out itself."
+)
 
 
 class Labelled(NamedTuple):
@@ -28,7 +39,31 @@ class Layout(NamedTuple):
 
 
 def on_lever(data: SeparateLabels) -> bool:
-    return data.outcomes is not None and data.outcomes.levers is not None
+    """Whether the lever takes the place of the population's sign."""
+    if data.outcomes is None:
+        return False
+    return data.outcomes.levers is not None or (
+        data.fitted is not None and not data.outcomes.residualized
+    )
+
+
+def _lever_rows(data: SeparateLabels) -> Table:
+    """The outcome rows with their lever, in which the treatment side is fixed."""
+    outcomes = data.outcome_table()
+    if outcomes.levers is None:
+        assert data.fitted is not None
+        outcomes = data.fitted.residualized.on_lever(outcomes)
+    without_gradient((data.treatments, data.rates), FIXED_LEVER)
+    if data.lever_checksum is None or data.treatments is None:
+        return outcomes
+    is_current = data.treatment_checksum() == local(data.lever_checksum)
+    if is_traced(data.treatments) and not is_traced(data.lever_checksum):
+        raise ValueError(FIXED_LEVER)
+    if is_traced(is_current):  # nothing can be raised, so the fit gets a failed status
+        return outcomes._replace(weight=jnp.where(is_current, outcomes.weight, jnp.nan))
+    if not is_current:
+        raise ValueError(FIXED_LEVER)
+    return outcomes
 
 
 def labelled_tables(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
@@ -36,7 +71,7 @@ def labelled_tables(data: SeparateLabels) -> tuple[dict[str, Table], Layout]:
     check_data(data)
     doses = data.encoding.kind == "doses"
     if on_lever(data):
-        outcomes = _pooled(data, data.outcome_table())
+        outcomes = _pooled(data, _lever_rows(data))
         return dict.fromkeys(TABLES, outcomes), Layout(1, doses)
     if data.encoding.strata:
         raise ValueError("Raw labels compare populations across strata. Call residualize first.")
@@ -62,7 +97,18 @@ def residualized(data: SeparateLabels) -> tuple[str, ...]:
     return tuple(name for name, table in data.tables().items() if table.residualized)
 
 
-def with_labels(name: str, table: Table, layout: Layout) -> Labelled:
+@compiled("layout")
+def label_shifts(tables: dict[str, Table], layout: Layout) -> dict[str, Array]:
+    """The means of a raw outcome and of raw doses, about which their sums lose no digits."""
+    return {
+        name: lax.stop_gradient(mean(jnp.asarray(table.label), table.mass))
+        for name, table in tables.items()
+        if table.levers is None and not table.residualized and (name == "outcomes" or layout.doses)
+    }
+
+
+def with_labels(name: str, table: Table, layout: Layout, shift: Array | None = None) -> Labelled:
+    """The paper's are s·y and s·(2t - 1). With a `shift`, s·(y - shift) or 2s·(t - shift)."""
     is_outcomes = name == "outcomes"
     group = table.population
     weight = table.weight
@@ -78,7 +124,8 @@ def with_labels(name: str, table: Table, layout: Layout) -> Labelled:
         residual, sign, variance = table.residuals()
         label = (1 if is_outcomes else 2) * sign * residual / variance
         return Labelled(table.x, label, group, weight, mass, label**2)
-    label = table.label if is_outcomes else 2 * table.label - 1
+    unit, papers_shift = LABEL_SCALES[name]
+    label = unit * (table.label - (papers_shift if shift is None else shift[None]))
     columns = as_columns(label)
     if table.noise is not None:
         noise = 4 * as_columns(table.noise)

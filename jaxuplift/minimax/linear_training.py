@@ -1,7 +1,6 @@
 """Saddle updates for two linear models: full batch, on their moments, to a tolerance."""
 
 import dataclasses
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.minimax.closed_form import linear_model
 from jaxuplift.minimax.model import History, Model
 from jaxuplift.minimax.moments import Moments
-from jaxuplift.minimax.saddle import check_solvable, eliminate_critic
+from jaxuplift.minimax.saddle import checked_penalties, posed
 from jaxuplift.minimax.updates import SaddleState, saddle_updates
-from jaxuplift.numerics.linalg import add_ridge, dot
+from jaxuplift.numerics.linalg import dot, penalised, times_penalty
 from jaxuplift.numerics.solvers import cholesky, whiten, whitener
 
 _CHECK_EVERY = 10
@@ -27,7 +27,8 @@ _RATE = 0.2  # whitened, every direction converges at this rate
 
 def train_linear(
     moments: Moments,
-    ridges: Sequence[Any],
+    ridges: tuple[ArrayLike | None, ArrayLike | None],
+    adjust: bool,
     optimizers: tuple[Any, Any],
     alternating: bool,
     steps: int,
@@ -37,13 +38,12 @@ def train_linear(
 
     On raw Gaussian features, plain and optimistic descent both diverge or crawl.
     """
-    check_solvable(moments, *ridges)
-    problem = eliminate_critic(moments, ridges[1])
-    factor = cholesky(add_ridge(dot(problem.design.T, problem.design), ridges[0]))
+    problem, on_f, _, _ = posed(moments, *checked_penalties(moments, *ridges), adjust)
+    factor = cholesky(penalised(dot(problem.design.T, problem.design), on_f))
     raise_on_failure(status_unless(problem.sound & jnp.isfinite(factor).all(), Status.SINGULAR))
     to_plain = whitener(factor)
     coupling = whiten(factor, problem.design.T)
-    penalty = ridges[0] * dot(to_plain.T, to_plain)
+    penalty = dot(times_penalty(on_f, to_plain.T), to_plain)
     unit = jnp.linalg.norm(dot(coupling, problem.target)) + jnp.finfo(factor.dtype).tiny
 
     def objective(f: Array, g: Array) -> Array:

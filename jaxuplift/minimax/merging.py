@@ -10,18 +10,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.printing import progress_bar
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import TABLES, SeparateLabels
 from jaxuplift.data.treatments import check_same_treatments
 from jaxuplift.minimax.bases import Basis
-from jaxuplift.minimax.labels import Layout, labelled_tables, residualized
-from jaxuplift.minimax.moments import Moments, as_bases, moments_of, table_sums
-from jaxuplift.numerics.blocks import add_exactly, round_size
+from jaxuplift.minimax.labels import Layout, label_shifts, labelled_tables, residualized
+from jaxuplift.minimax.moments import Moments, as_bases, bare, moments_of
+from jaxuplift.minimax.sums import Sums, table_sums
+from jaxuplift.numerics.blocks import add_exactly, gathered, round_size
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.tracing import host_only, is_traced
 from jaxuplift.numerics.values import PyTree
@@ -47,13 +50,45 @@ def merge(first: Moments, *others: Moments) -> Moments:
     for other in others:
         _check_mergeable(first, other)
         residualized = tuple(n for n in TABLES if n in first.residualized + other.residualized)
+        first, other = _alike(first, other)
         sums, errors = _add(first.sums, first.errors, other.sums, other.errors)
         # The encoding that has seen more of the treatments knows more of their labels.
         encoding = max(first, other, key=_labels_seen).encoding
         first = dataclasses.replace(
-            first, sums=sums, errors=errors, encoding=encoding, residualized=residualized
+            first,
+            sums=sums,
+            errors=errors,
+            encoding=encoding,
+            residualized=residualized,
+            shifts=other.shifts | first.shifts,
         )
     return first
+
+
+def _alike(first: Moments, second: Moments) -> tuple[Moments, Moments]:
+    """Both about the same shifts. Beside an older file's sums, the others lose their totals."""
+    sums = [*first.sums.values(), *second.sums.values()]
+    if any(table.totals is None for table in sums):
+        return _without_totals(first), _without_totals(second)
+    shifts = second.shifts | first.shifts
+    moved = _about(bare(second), shifts)
+    return first, dataclasses.replace(
+        second, sums=moved.sums, errors=moved.errors, shifts=moved.shifts
+    )
+
+
+@compiled()
+def _about(moments: Moments, shifts: dict[str, Array]) -> Moments:
+    return moments.about(shifts)
+
+
+def _without_totals(moments: Moments) -> Moments:
+    moments = moments.about({})
+    sums, errors = (
+        {name: table._replace(totals=None) for name, table in part.items()}
+        for part in (moments.sums, moments.errors)
+    )
+    return dataclasses.replace(moments, sums=sums, errors=errors)
 
 
 def _labels_seen(moments: Moments) -> tuple[bool, ...]:
@@ -172,6 +207,10 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
     if jax.process_count() > 1:
         _check_processes_agree(data, on_host)
     sharding = NamedSharding(mesh, PartitionSpec("rows"))
+    # Every process takes those of the first.
+    shifts = multihost_utils.broadcast_one_to_all(
+        jax.device_get(label_shifts(gathered(labelled), layout))
+    )
     sums = {}
     for name, table in labelled.items():
         per_device = np.int32(-(-len(table.x) // local))
@@ -180,22 +219,28 @@ def sharded_moments(data: SeparateLabels, basis: Basis, critic: Basis | None = N
             lambda field: jax.make_array_from_process_local_data(sharding, np.asarray(field)),
             pad(table._replace(cluster=None), each * local),
         )
-        summed = _summer(mesh, name, layout)(rows, *on_host)
+        summed = _summer(mesh, name, layout)(rows, shifts.get(name), *on_host)
         sums[name] = jax.tree.map(
             lambda s: jax.device_put(np.asarray(s.addressable_data(0))), summed
         )
     return Moments(
-        sums, optax.tree.zeros_like(sums), basis, critic, data.encoding, residualized(data)
+        sums,
+        optax.tree.zeros_like(sums),
+        basis,
+        critic,
+        data.encoding,
+        residualized(data),
+        shifts=checks.tree_on_device(shifts),
     )
 
 
 @cache
 def _summer(mesh: Mesh, name: str, layout: Layout) -> Any:
-    def summed(table: Any, *bases: Any) -> Any:
-        return jax.lax.psum(table_sums(name, table, layout, *bases), "rows")
+    def summed(table: Any, shift: Array | None, *bases: Basis) -> Sums:
+        return jax.lax.psum(table_sums(name, table, layout, shift, *bases), "rows")
 
     whole = PartitionSpec()
-    specs = PartitionSpec("rows"), whole, whole
+    specs = PartitionSpec("rows"), whole, whole, whole
     return jax.jit(
         jax.shard_map(summed, mesh=mesh, in_specs=specs, out_specs=whole, check_vma=False)
     )

@@ -2,60 +2,34 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.sampling import pad
 from jaxuplift.data.tables import Data, SeparateLabels, Table, sample_of
-from jaxuplift.minimax.bases import Basis, as_pytree, basis_size, concatenate
+from jaxuplift.minimax.bases import Basis, as_pytree, concatenate
 from jaxuplift.minimax.labels import (
-    Labelled,
+    LABEL_SCALES,
     Layout,
+    label_shifts,
     labelled_tables,
     population_scale,
     residualized,
-    with_labels,
 )
 from jaxuplift.minimax.learned import PerTreatment
-from jaxuplift.numerics.blocks import gathered, round_size, sum_groups, unsharded
-from jaxuplift.numerics.compiling import compiled
-from jaxuplift.numerics.linalg import gram, ratio
+from jaxuplift.minimax.sums import Sums, sums_by_spans
+from jaxuplift.numerics.blocks import gathered, round_size
+from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.settings import own_settings
-from jaxuplift.numerics.threads import concurrent_map, most_programs
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import Values, length, pick
 
-MAX_SUMS = 2**27  # numbers in the sums of all populations
 _PADDED_NUMBERS = 2**19  # in x: a larger table is not worth copying to share its program
-# The fewest rows that are worth a program of their own, in all and for each population's sums.
-_SPAN_ROWS = 2**16
-_SPAN_ROWS_PER_GROUP = 2**13
-
-
-class Span(NamedTuple):
-    start: int
-    size: int
-
-
-class Sums(NamedTuple):
-    """Weighted sums over one table, with a leading axis for the population. l is z or w.
-
-    Any axes that l has for treatments and critics come next.
-    """
-
-    weight: Array
-    gram: Array  # Σ ψψᵀ
-    signal: Array  # Σ l·ψ
-    noise: Array  # Σ l², with the weights squared
-    cross: Array | None = None  # Σ w·φψᵀ, in the treatment table
-    loss: Array | None = None  # Σ eeᵀ for e = (d·φ, ỹ), in a summary's outcomes; no such axis
 
 
 @jax.tree_util.register_dataclass
@@ -74,6 +48,8 @@ class Moments:
     encoding: Encoding = dataclasses.field(metadata={"static": True})
     residualized: tuple[str, ...] = dataclasses.field(metadata={"static": True})
     scales: Array | None = None  # in a summary, whose sums have axes for the scale and the fold
+    # What has been taken from y and from doses before they were summed. `A` and `b` put it back.
+    shifts: dict[str, Array] = dataclasses.field(default_factory=dict)
 
     def __repr__(self) -> str:
         shapes = [f"{name} {np.shape(sums.gram)}" for name, sums in self.sums.items()]
@@ -82,7 +58,7 @@ class Moments:
     @property
     def A(self) -> Array:
         """The mean over treatment rows of r·w·φψᵀ."""
-        cross = self._contrast("treatments", "cross")
+        cross = self.about({})._contrast("treatments", "cross")
         treatments = len(self.encoding.treatments)
         if treatments == 1:
             return cross
@@ -93,7 +69,7 @@ class Moments:
     @property
     def b(self) -> Array:
         """The mean over outcome rows of r·z·ψ."""
-        return self._contrast("outcomes", "signal")
+        return self.about({})._contrast("outcomes", "signal")
 
     @property
     def C(self) -> Array:
@@ -103,6 +79,25 @@ class Moments:
     @property
     def groups(self) -> int:
         return next(iter(self.sums.values())).weight.shape[-1]
+
+    @own_settings()
+    def about(self, shifts: dict[str, Array]) -> "Moments":
+        """The same moments with other `shifts`. A table that has none gets the paper's labels."""
+        sums = dict(self.sums)
+        errors = dict(self.errors)
+        for name in self.sums.keys() & (self.shifts.keys() | shifts.keys()):
+            unit, papers_shift = LABEL_SCALES[name]
+            step = jnp.asarray(
+                unit * (self.shifts.get(name, papers_shift) - shifts.get(name, papers_shift))
+            )
+            sums[name] = sums[name].raised(step)
+            errors[name] = errors[name].raised(step)
+        kept = {name: shift for name, shift in shifts.items() if name in sums}
+        return dataclasses.replace(self, sums=sums, errors=errors, shifts=kept)
+
+    def whole(self, table: str) -> Sums:
+        """Its sums, with what rounding has dropped."""
+        return jax.tree.map(jnp.add, self.of(table), self.errors[table])
 
     def of(self, table: str) -> Sums:
         if table not in self.sums:
@@ -124,13 +119,27 @@ class Moments:
         if self.groups <= 2:
             return self.mean(table, field)
         total = self.total(table, field)
+        return contrasts(ratio(total, _along(self.total(table, "weight"), total)), self.shares())
+
+    def shares(self) -> Array:
+        """Each population's weight: a half, if there are two, or its share of the outcomes."""
         weight = self.total("outcomes", "weight")
-        share = ratio(weight, weight.sum(axis=-1, keepdims=True))
-        omega = share / (2 * (1 - jnp.sum(share**2, axis=-1, keepdims=True)))
-        means = ratio(total, _along(self.total(table, "weight"), total))
-        overall = jnp.sum(_along(share, means) * means, axis=share.ndim - 1, keepdims=True)
-        root = jnp.where(omega > 0, jnp.sqrt(jnp.where(omega > 0, omega, 1)), 0)
-        return _along(root, means) * (means - overall)
+        if self.groups == 2:
+            return jnp.full_like(weight, 0.5)
+        return ratio(weight, weight.sum(axis=-1, keepdims=True))
+
+
+def critic_weights(share: Array) -> Array:
+    """ω, for the critic of each population. With it, two equal populations give the paper's J."""
+    return share / (2 * (1 - jnp.sum(share**2, axis=-1, keepdims=True)))
+
+
+def contrasts(means: Array, share: Array) -> Array:
+    """Each population's means less those of all, times √ω."""
+    omega = critic_weights(share)
+    overall = jnp.sum(_along(share, means) * means, axis=share.ndim - 1, keepdims=True)
+    root = jnp.where(omega > 0, jnp.sqrt(jnp.where(omega > 0, omega, 1)), 0)
+    return _along(root, means) * (means - overall)
 
 
 def _along(leading: Values, array: Array) -> Array:
@@ -176,14 +185,16 @@ def _of_all_rows(data: Data, basis: Basis, critic: Basis | None) -> Moments:
     encoding = data.encoding
     if encoding.strata or encoding.shared_names is not None or data.sample.rates:
         raise checks.needs_memory("The closed form with strata, periods, rates or extra features")
+    if data.fitted is not None:
+        raise checks.needs_memory("The closed form after cross_fit")
     data.check_readable(None)
     of_sample = moments(data.sample, basis, critic)
-    bases = of_sample.basis, of_sample.critic
+    given = of_sample.shifts, of_sample.basis, of_sample.critic
     tables, layout = labelled_tables(data.sample)
 
     def of_batch(name: str, batch: Table) -> Sums:
         rows = pad(batch._replace(x=encoding.pooled(batch.x)), round_size(len(batch.x)))
-        sums, _ = _sums_by_spans({name: rows}, layout, *bases)
+        sums, _ = sums_by_spans({name: rows}, layout, *given)
         return jax.tree.map(lambda part: np.asarray(part, float), sums[name])
 
     sources = {name: data.source(name) for name in tables}
@@ -204,24 +215,10 @@ def moments_of(
 ) -> Moments:
     """`moments`, of the data's tables after any padding."""
     basis, critic = as_bases(basis, critic)
-    sums, no_errors = _sums_by_spans(gathered(tables), layout, basis, critic)
-    return Moments(sums, no_errors, basis, critic, data.encoding, residualized(data))
-
-
-def _sums_by_spans(
-    tables: dict[str, Table], layout: Layout, basis: Basis, critic: Basis | None
-) -> tuple[dict[str, Sums], dict[str, Sums]]:
-    """Each table's sums, from spans that run on several cores, and zeros of the same shapes."""
-    jobs = [(name, span) for name in tables for span in _spans(len(tables[name].x), layout)]
-
-    def of_span(job: tuple[str, Span]) -> Sums:
-        name, span = job
-        return _span_sums(name, tables[name], layout, basis, critic, *span)
-
-    parts: dict[str, list[Sums]] = {name: [] for name in tables}
-    for (name, _), sums in zip(jobs, concurrent_map(of_span, jobs), strict=True):
-        parts[name].append(sums)
-    return _totals(parts)
+    tables = gathered(tables)
+    shifts = label_shifts(tables, layout)
+    sums, no_errors = sums_by_spans(tables, layout, shifts, basis, critic)
+    return Moments(sums, no_errors, basis, critic, data.encoding, residualized(data), shifts=shifts)
 
 
 def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:
@@ -235,104 +232,7 @@ def as_bases(basis: Basis, critic: Basis | None) -> tuple[Basis, Basis | None]:
     return flat(basis), None if critic is None else flat(critic)
 
 
-def _spans(rows: int, layout: Layout) -> list[Span]:
-    """Equal parts of a table, for a program each."""
-    wanted = rows // max(_SPAN_ROWS, _SPAN_ROWS_PER_GROUP * layout.groups)
-    size = -(-rows // min(max(wanted, 1), most_programs()))
-    return [Span(start, size) for start in range(0, rows, size)]
-
-
-@compiled("name", "layout", "size")
-def _span_sums(
-    name: str, table: Table, layout: Layout, basis: Basis, critic: Basis, start: int, size: int
-) -> Sums:
-    return table_sums(name, table, layout, basis, critic, span=Span(start, size))
-
-
-@compiled()
-def _totals(parts: dict[str, list[Sums]]) -> tuple[dict[str, Sums], dict[str, Sums]]:
-    sums = {name: functools.reduce(optax.tree.add, terms) for name, terms in parts.items()}
-    return sums, optax.tree.zeros_like(sums)
-
-
-def _within(rows: Labelled, span: Span) -> Labelled:
-    """The last span steps back to end at the last row, and gives no weight to rows before it."""
-    if span.size == len(rows.x):
-        return rows
-    first = jnp.minimum(span.start, len(rows.x) - span.size)
-    rows = jax.tree.map(lambda part: lax.dynamic_slice_in_dim(part, first, span.size), rows)
-    is_own = first + jnp.arange(span.size) >= span.start
-    return rows._replace(weight=rows.weight * is_own, mass=rows.mass * is_own)
-
-
-def table_sums(
-    name: str,
-    table: Table,
-    layout: Layout,
-    basis: Basis,
-    critic: Basis | None,
-    part: Values | None = None,
-    parts: int = 1,
-    span: Span | None = None,
-) -> Sums:
-    """One table's sums. With `part`, such as each row's fold, they gain a leading axis for it."""
-    table = unsharded(table)
-    rows = with_labels(name, table, layout)
-    x, label, group, weight, mass, noise = rows if span is None else _within(rows, span)
-    groups = layout.groups * parts
-    axes = label.shape[1:]
-    labels = label[0].size
-    group = group if part is None else layout.groups * part + group
-    width = sum(basis_size(one, x.shape[1]) for one in (basis, critic) if one is not None)
-    if groups * labels * width**2 > MAX_SUMS:
-        raise ValueError(
-            f"{layout.groups:,} populations with {width:,} basis functions are past the limit of "
-            f"{MAX_SUMS:,} sums. Call residualize first: its labels need no sums per population."
-        )
-
-    def block_sums(x: Array, values: Array, with_cross: bool) -> Sums:
-        weight, mass = values[:2]
-        signal, noise = jnp.split(values[2:], 2)
-        psi = (basis if critic is None else critic)(x).astype(x.dtype).T
-        phi = psi if critic is None else basis(x).astype(x.dtype).T
-        cross = jnp.stack([gram(phi, one, psi, 1) for one in signal]) if with_cross else None
-        return Sums(
-            weight.sum(),
-            gram(psi, mass, psi, 1),
-            jnp.stack([jnp.sum(psi * one[None], axis=1) for one in signal]).reshape(*axes, -1),
-            noise.sum(axis=1).reshape(axes),
-            None if cross is None else cross.reshape(*axes, *cross.shape[1:]),
-        )
-
-    def by_group(group: Values, groups: int, with_cross: bool) -> Sums:
-        signal, scatter = (part.reshape(len(x), -1).T for part in (label, noise))
-        values = jnp.vstack([weight, mass, mass[None] * signal, mass[None] ** 2 * scatter])
-        function = functools.partial(block_sums, with_cross=with_cross)
-        return sum_groups(function, x, values, group, groups, width)
-
-    def general() -> Sums:
-        return by_group(group, groups, name == "treatments")
-
-    def by_sign() -> Sums:
-        """With ψ = φ and w = ±1, the Gram matrices of the two signs give both A and C."""
-        sums = by_group(2 * group + (label < 0), 2 * groups, False)
-        both = jax.tree.map(lambda s: s[::2] + s[1::2], sums)
-        return both._replace(cross=sums.gram[::2] - sums.gram[1::2])
-
-    is_raw_flag = not (axes or layout.doses or layout.groups == 1 or table.residualized)
-    if name == "treatments" and critic is None and is_raw_flag:
-        sums = lax.cond(_fixed_signs(label) > 0, by_sign, general)
-    else:
-        sums = general()
-    if part is None:
-        return sums
-    return jax.tree.map(lambda s: s.reshape(parts, layout.groups, *s.shape[1:]), sums)
-
-
-@jax.custom_jvp
-def _fixed_signs(label: Array) -> Array:
-    """1 if every label is ±1 and none is being differentiated, since signs have no gradient."""
-    return jnp.all(jnp.abs(label) == 1).astype(label.dtype)
-
-
-_fixed_signs.defjvp(lambda labels, _: (jnp.zeros((), labels[0].dtype),) * 2)
+def bare(moments: Moments) -> Moments:
+    """The moments without their bases and labels, so that others can share their programs."""
+    encoding = Encoding((), (), treatments=tuple(range(len(moments.encoding.treatments))))
+    return dataclasses.replace(moments, basis=None, critic=None, encoding=encoding)

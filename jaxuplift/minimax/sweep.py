@@ -17,18 +17,20 @@ from jaxuplift.data.tables import SeparateLabels, Table
 from jaxuplift.minimax.bases import Basis, has_bandwidth, widened
 from jaxuplift.minimax.closed_form import linear_model
 from jaxuplift.minimax.doubts import warn_if_tables_differ
-from jaxuplift.minimax.labels import Layout, labelled_tables, on_lever, residualized
+from jaxuplift.minimax.labels import Layout, label_shifts, labelled_tables, on_lever, residualized
 from jaxuplift.minimax.loss import LossRows
 from jaxuplift.minimax.model import Model
-from jaxuplift.minimax.moments import Moments, Sums, table_sums
-from jaxuplift.minimax.saddle import Saddle, solve_unchecked
+from jaxuplift.minimax.moments import Moments, bare
+from jaxuplift.minimax.penalties import feature_sizes, squared_gaps
+from jaxuplift.minimax.saddle import Saddle, posed, solution
+from jaxuplift.minimax.sums import Sums, table_sums
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import PyTree, Values
 
 _SCALES = (0.35, 0.5, 0.7, 1.0, 1.4, 2.0, 4.0)
-_RIDGE_F = tuple(np.logspace(-6, 0, 13))
+_RIDGE_F = np.logspace(-5.5, 0.5, 13)  # times the squared policy gap
 _RIDGE_G = (1e-4, 1e-3, 1e-2)
 
 
@@ -46,9 +48,12 @@ class Sweep(NamedTuple):
     ridge_g: Array
 
 
-def penalty_grids(ridge_f: ArrayLike | None, ridge_g: ArrayLike | None) -> tuple[Array, Array]:
-    """The user's grids, checked, or else the default ones."""
-    return _grid(ridge_f, _RIDGE_F, "ridge_f"), _grid(ridge_g, _RIDGE_G, "ridge_g")
+def penalty_grids(
+    ridge_f: ArrayLike | None, ridge_g: ArrayLike | None
+) -> tuple[Array | None, Array]:
+    """The user's grids, checked, or else the default ones. That of f waits for the policy gap."""
+    of_f = None if ridge_f is None else _grid(ridge_f, (), "ridge_f")
+    return of_f, _grid(ridge_g, _RIDGE_G, "ridge_g")
 
 
 def scale_grid(scales: ArrayLike | None, basis: Basis, critic: Basis | None) -> Array:
@@ -77,13 +82,18 @@ def fold_moments(
             None if the data hold only the treatments.
     """
     tables, layout = labelled_tables(data)
+    shifts = label_shifts(tables, layout)
     sums = {}
     for name, table in tables.items():
         fold = folds(seed_of(key), data, "outcomes" if on_lever(data) else name, FOLDS)
         losses = scored if name == "outcomes" else None
-        sums[name] = _fold_sums(name, table, layout, losses, fold, basis, critic, scales)
+        sums[name] = _fold_sums(
+            name, table, layout, shifts.get(name), losses, fold, basis, critic, scales
+        )
     no_errors = optax.tree.zeros_like(sums)
-    return Moments(sums, no_errors, basis, critic, data.encoding, residualized(data), scales)
+    return Moments(
+        sums, no_errors, basis, critic, data.encoding, residualized(data), scales, shifts
+    )
 
 
 def _grid(values: Any, default: tuple[float, ...], name: str) -> Array:
@@ -100,6 +110,7 @@ def _fold_sums(
     name: str,
     table: Table,
     layout: Layout,
+    shift: Array | None,
     scored: LossRows | None,
     fold: Values,
     basis: Basis,
@@ -108,23 +119,28 @@ def _fold_sums(
 ) -> Sums:
     def at_scale(scale: Array) -> Sums:
         phi = widened(basis, scale)
-        sums = table_sums(name, table, layout, phi, critic and widened(critic, scale), fold, FOLDS)
+        sums = table_sums(
+            name, table, layout, shift, phi, critic and widened(critic, scale), fold, FOLDS
+        )
         return sums if scored is None else sums._replace(loss=scored.sums(phi, fold, FOLDS))
 
     return lax.map(at_scale, scales)
 
 
 def select(
-    summary: Moments, ridge_f: ArrayLike | None = None, ridge_g: ArrayLike | None = None
+    summary: Moments,
+    ridge_f: ArrayLike | None = None,
+    ridge_g: ArrayLike | None = None,
+    *,
+    adjust: bool = True,
 ) -> Sweep:
     """The second half of `sweep`: score every candidate of a `summarize` of both tables.
-
-    It warns if the tables differ in x, which biases any fit from moments.
 
     Args:
         summary: the result of `summarize`, merged over both tables.
         ridge_f: the values of λ_f to try.
         ridge_g: those of λ_g.
+        adjust: as in `fit_minimax`. Without it, there is a warning if the tables differ in x.
 
     Returns:
         A `Sweep`, with the best model and every candidate's loss.
@@ -135,15 +151,21 @@ def select(
     """
     if not isinstance(summary, Moments) or summary.scales is None:
         raise ValueError("select takes the result of summarize, or a merge of several.")
-    return best_of(summary, *penalty_grids(ridge_f, ridge_g), compare_tables=True)
+    return best_of(summary, *penalty_grids(ridge_f, ridge_g), adjust, compare_tables=not adjust)
 
 
 def best_of(
-    summary: Moments, ridge_f: Array, ridge_g: Array, compare_tables: bool = False
+    summary: Moments,
+    ridge_f: Array | None,
+    ridge_g: Array,
+    adjust: bool,
+    compare_tables: bool = False,
 ) -> Sweep:
     """The candidate with the least held-out loss, refitted on all folds."""
     assert summary.scales is not None
-    loss, best, pooled, saddle = _select(summary, ridge_f, ridge_g)
+    if ridge_f is None:
+        ridge_f = _default_grid(bare(summary))
+    loss, best, pooled, saddle = _select(summary, ridge_f, ridge_g, adjust)
     model = linear_model(pooled, saddle)
     if compare_tables and not is_transformed(pooled):
         warn_if_tables_differ(pooled)
@@ -151,13 +173,29 @@ def best_of(
 
 
 @compiled()
+def _default_grid(summary: Moments) -> Array:
+    """The gap is measured on all folds, at the middle scale."""
+    sums, errors = jax.tree.map(
+        lambda part: part[len(part) // 2].sum(axis=0), (summary.sums, summary.errors)
+    )
+    pooled = dataclasses.replace(summary, sums=sums, errors=errors, scales=None)
+    design = posed(pooled, 0.0, None, adjust=True).whitened.design
+    gaps = squared_gaps(design, feature_sizes(pooled)[0])
+    return jnp.exp(jnp.log(gaps).mean()) * jnp.asarray(_RIDGE_F, float)
+
+
+@compiled("adjust")
 def _select(
-    summary: Moments, ridge_f: Array, ridge_g: Array
+    summary: Moments, ridge_f: Array, ridge_g: Array, adjust: bool
 ) -> tuple[Array, Array, Moments, Saddle]:
     assert summary.scales is not None
     # Row k sums every fold but k, and the last row sums them all for the refit.
     training = 1 - jnp.eye(FOLDS + 1, FOLDS)
-    solve_grid = jax.vmap(jax.vmap(solve_unchecked, (None, None, 0)), (None, 0, None))
+
+    def solve_one(pooled: Moments, of_f: Array, of_g: Array) -> Saddle:
+        return solution(pooled, of_f, of_g, adjust=adjust).saddle
+
+    solve_grid = jax.vmap(jax.vmap(solve_one, (None, None, 0)), (None, 0, None))
     plain = dataclasses.replace(summary, scales=None)
 
     def pool(sums: PyTree, kept: Array) -> Moments:

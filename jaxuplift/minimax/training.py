@@ -22,6 +22,7 @@ from jaxuplift.minimax.model import History, Model
 from jaxuplift.minimax.modules import as_player, in_training
 from jaxuplift.minimax.moments import moments
 from jaxuplift.minimax.networks import Linear, Network, perceptron
+from jaxuplift.minimax.penalties import PAPERS_RIDGE
 from jaxuplift.minimax.scaling import fit_scaler
 from jaxuplift.minimax.updates import (
     Batch,
@@ -37,7 +38,6 @@ from jaxuplift.numerics.solvers import cholesky, whitener
 from jaxuplift.numerics.values import PyTree, as_columns, local
 
 _RATE_F, _RATE_G = 1e-3, 5e-3  # the critic must keep ahead of f
-_BASIS_RIDGE = 1e-3  # that of `fit_minimax`
 _CHECK_EVERY = 100
 _AVERAGING = 0.005  # the weight of the newest iterate
 _RUNAWAY = 100  # times the loss of predicting zero
@@ -90,7 +90,7 @@ def new_game(
     if g is None and callable(f):
         g = f
     ridge_f, ridge_g = (
-        _BASIS_RIDGE * callable(player) if ridge is None else ridge
+        PAPERS_RIDGE * callable(player) if ridge is None else ridge
         for player, ridge in zip((f, g), ridges, strict=True)
     )
     checks.within(np.array([ridge_f, ridge_g]), 0, np.inf, "ridge_f and ridge_g", closed=True)

@@ -22,6 +22,10 @@ def dot(a: Same, b: Values) -> Same:
     return cast(Same, a @ b if module_of(a, b) is np else jnp.matmul(a, b, precision="highest"))
 
 
+@overload
+def einsum(axes: str, *arrays: Array) -> Array: ...
+@overload
+def einsum(axes: str, *arrays: Values) -> Values: ...
 def einsum(axes: str, *arrays: Values) -> Values:
     """A product over named axes, at the precision of `dot`."""
     if module_of(*arrays) is np:
@@ -51,6 +55,18 @@ def gram(left: Same, weight: Values, right: Values, axis: int = 0) -> Same:
         strip = product(features(i, i + _STRIP), features(i, size))
         whole = whole.at[i:, i : i + _STRIP].set(strip.T).at[i : i + _STRIP, i:].set(strip)
     return cast(Same, whole)
+
+
+def penalised(matrix: Array, penalty: ArrayLike) -> Array:
+    """Plus a penalty that is a matrix, a diagonal, or one number for the whole diagonal."""
+    return matrix + penalty if np.ndim(penalty) == 2 else add_ridge(matrix, penalty)
+
+
+def times_penalty(penalty: ArrayLike, values: Array) -> Array:
+    """Such a penalty, applied along the last axis."""
+    if np.ndim(penalty) == 2:
+        return dot(values, jnp.asarray(penalty))
+    return jnp.broadcast_to(penalty, values.shape) * values
 
 
 def add_ridge(matrix: Same, ridge: ArrayLike) -> Same:

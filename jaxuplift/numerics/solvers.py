@@ -16,7 +16,7 @@ from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
-from jaxuplift.numerics.linalg import add_ridge, dot
+from jaxuplift.numerics.linalg import dot, penalised, times_penalty
 
 
 @jax.custom_jvp
@@ -48,6 +48,18 @@ def whiten(factor: Array, values: Array) -> Array:
 def unwhiten(factor: Array, values: Array) -> Array:
     """`inverse(factor.T) @ values`, which turns whitened coefficients back into plain ones."""
     return _substitute(factor, values, True)
+
+
+@jax.jit
+def solve_definite(matrix: Array, right: Array) -> Array:
+    """`inverse(matrix) @ right`, for a positive definite matrix."""
+    factor = cholesky(lax.stop_gradient(matrix))
+    return lax.custom_linear_solve(
+        partial(dot, matrix),
+        right,
+        lambda _, values: unwhiten(factor, whiten(factor, values)),
+        symmetric=True,
+    )
 
 
 @partial(jax.jit, static_argnums=2)
@@ -96,18 +108,21 @@ def whitener(factor: Array) -> Array:
 def solve_normal(
     design: Array, ridge: ArrayLike, right: Array, even: Array | bool
 ) -> tuple[Array, Array]:
-    """Solve `(design.T @ design + ridge·I) @ v = right`, and say if rounding has spared v.
+    """Solve `penalised(design.T @ design, ridge) @ v = right`, and say if rounding has spared v.
 
-    If the design's columns are `even` in size, a CPU shares most of the work among ridges.
+    `even` says that the penalty is one number times I, and the design's columns of about one size.
+    A CPU then shares most of the work among such penalties.
     """
     matrix = dot(design.T, design)
-    root = jnp.sqrt(jnp.diag(matrix) + ridge)
+    root = jnp.sqrt(jnp.diag(matrix) + (jnp.diag(ridge) if np.ndim(ridge) == 2 else ridge))
     probe = jnp.asarray(np.random.default_rng(0).choice([-1, 1], len(right)), matrix.dtype)
 
     def solve(factorise: Callable[[Array, ArrayLike], Callable]) -> tuple[Array, Array]:
         inverse = factorise(matrix, ridge)
         first, probed = inverse(jnp.column_stack([right, root * probe])).T
-        step = inverse((right - dot(dot(design, first), design) - ridge * first)[:, None])[:, 0]
+        step = inverse(
+            (right - dot(dot(design, first), design) - times_penalty(ridge, first))[:, None]
+        )[:, 0]
         # The probe estimates the condition number; the step of refinement measures the error.
         growth = jnp.sqrt(jnp.mean((root * probed) ** 2)) * jnp.finfo(matrix.dtype).eps
         error, size = (jnp.abs(dot(design, v)).max() for v in (step, first))
@@ -121,14 +136,14 @@ def solve_normal(
 
 
 def _by_cholesky(matrix: Array, ridge: ArrayLike) -> Callable[[Array], Array]:
-    factor = cholesky(add_ridge(matrix, ridge))
+    factor = cholesky(penalised(matrix, ridge))
     return lambda right: unwhiten(factor, whiten(factor, right))
 
 
 def _by_tridiagonal(matrix: Array, ridge: ArrayLike) -> Callable[[Array], Array]:
     """The reduction does not involve the ridge, so `vmap` shares it among all ridges."""
     basis, diagonal, side = _tridiagonal(matrix)
-    bands = jnp.pad(side, (1, 0)), diagonal + ridge, jnp.pad(side, (0, 1))
+    bands = jnp.pad(side, (1, 0)), diagonal + jnp.max(ridge), jnp.pad(side, (0, 1))
     return lambda right: dot(basis, lax.linalg.tridiagonal_solve(*bands, dot(basis.T, right)))
 
 

@@ -10,13 +10,12 @@ from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import is_identified, warn
-from jaxuplift.data.tables import SeparateLabels, Table
+from jaxuplift.data.tables import FEW_POPULATIONS, SeparateLabels, Table
 from jaxuplift.numerics.fixed_effects import Factors
 from jaxuplift.numerics.linalg import effective_size, mean, ratio
 from jaxuplift.numerics.values import Values
 from jaxuplift.stages.events import size_of_a_rare_event
 from jaxuplift.stages.lever import LEAST_OVERLAP
-from jaxuplift.stages.rates.support import FEW_POPULATIONS
 from jaxuplift.stages.rows import Residualized
 
 FEW = 0.02  # the part of the rows that may be unidentified, with the model standing in for them

@@ -1,8 +1,10 @@
-"""An outcome with so few events that its residuals do not show its noise."""
+"""Estimates that rest on a few rows, or on so few events that no residual shows their noise."""
+
+import numpy as np
 
 from jaxuplift.data.rarity import usual_values
 from jaxuplift.data.tables import Table
-from jaxuplift.numerics.linalg import dot, or_one, ratio
+from jaxuplift.numerics.linalg import dot, normalised, or_one, ratio
 from jaxuplift.numerics.values import Values, xp
 
 _FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
@@ -31,3 +33,11 @@ def unseen_variance(size: Values, weights: Values, copies: Values) -> Values:
     unit = or_one(xp.abs(weights).max(initial=0))  # its fourth power may be beyond float32
     sides = xp.maximum(weights / unit, 0), xp.minimum(weights / unit, 0)
     return (size * unit) ** 2 * sum(ratio(dot(copies, w**4), dot(copies, w**2)) for w in sides)
+
+
+def row_freedom(weights: Values, copies: Values) -> Values:
+    """Satterthwaite's degrees of freedom for a sum of outcomes, which a few rows may decide."""
+    # Of the variance, each spread over its row's copies.
+    shares = normalised(ratio(weights, xp.abs(weights).max(initial=0)) ** 2 / copies)
+    rows = ratio(1.0, dot(shares, shares / copies))
+    return xp.where(rows > 0, xp.maximum(rows - 1, 1), np.inf)

@@ -62,6 +62,11 @@ class Residuals(NamedTuple):
 
 
 def fit_own_effects(residuals: Residuals, given: PopulationMeans) -> OwnEffects:
+    """From the residuals of rows."""
+    return meta_regression(*_mean_residuals(residuals, given), given)
+
+
+def meta_regression(means: Values, variance: Values, given: PopulationMeans) -> OwnEffects:
     """A random-effects meta-regression of the populations' mean residuals.
 
         mean_k = slopes on the lever and the columns + effect_k + chance,    effect_k ~ (0, τ²)
@@ -69,7 +74,6 @@ def fit_own_effects(residuals: Residuals, given: PopulationMeans) -> OwnEffects:
     τ² is DerSimonian and Laird's estimate, from Cochran's Q.
     """
     levels = [*map(len, given.strata.totals)]
-    means, variance = _mean_residuals(residuals, given)
     present = variance > 0
     precision = ratio(1.0, variance)
     strata = factors(given.strata.codes, levels, precision)

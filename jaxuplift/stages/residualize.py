@@ -15,24 +15,22 @@ from jaxuplift.data.inputs import inputs
 from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import FOLDS, folds, seed_of
 from jaxuplift.data.status import Status
-from jaxuplift.data.tables import LeverLabels, SeparateLabels, Table, check_complete
+from jaxuplift.data.tables import SeparateLabels, Table, check_complete
 from jaxuplift.learner.columns import Columns, scaled
 from jaxuplift.learner.regression import Effort, regress
 from jaxuplift.minimax.learned import Features, Scaler
 from jaxuplift.minimax.loss import LossRows
 from jaxuplift.minimax.model import Model, check_model, predict_rows
 from jaxuplift.minimax.scaling import fit_scaler
-from jaxuplift.numerics.least_squares import principal_axes
-from jaxuplift.numerics.linalg import dot, gram, mean, normalised, ratio
+from jaxuplift.numerics.linalg import mean
 from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import Values, local, xp
 from jaxuplift.stages.baseline import fit_baseline
 from jaxuplift.stages.doubts import warn_of_doubts
 from jaxuplift.stages.fit import refuse_gradient, residualized_outcomes
 from jaxuplift.stages.leaks import refuse_leak
-from jaxuplift.stages.rows import FEWEST_ROWS, Residualized
+from jaxuplift.stages.rows import FEWEST_ROWS
 
-_LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 _SHARE_EFFORT = Effort(kernel_steps=2, max_rules=3)
 _GAP_EFFORT = Effort(kernel_steps=6, max_rules=6)
 _LEAST_SHARE = 0.1  # of a population's overall share: keeps v(x) away from zero
@@ -65,21 +63,8 @@ def residualize(key: Array, data: SeparateLabels) -> SeparateLabels:
     residualized = residualized_outcomes(key, data)
     if not is_transformed((key, data)):
         warn_of_doubts(residualized, data)
-    return dataclasses.replace(_on_lever(residualized, data), fitted=data.fitted)
-
-
-def _on_lever(residualized: Residualized, data: SeparateLabels) -> SeparateLabels:
-    rows = residualized.rows
-    lever = rows.lever.value
-    scale = ratio(1.0, xp.sqrt(mean(lever**2, rows.weight)))[None]
-    correlation = gram(lever * scale, normalised(rows.weight), lever * scale)
-    axes = principal_axes(correlation, _LEAST_LEVER)
-    whitened = residualized.corrected().along(
-        (dot(axes.whitener(), axes.directions.T) * scale)[None]
-    )
-    levers = LeverLabels(*map(checks.on_device, (lever, whitened.lever, whitened.response())))
-    baseline = checks.on_device(local(data.outcome_table().label) - rows.label)
-    return data.with_fields("outcomes", mean=baseline, levers=levers)
+    outcomes = residualized.on_lever(data.outcome_table())
+    return dataclasses.replace(data, outcomes=outcomes, lever_checksum=data.treatment_checksum())
 
 
 def _with_residuals(

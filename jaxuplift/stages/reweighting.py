@@ -35,7 +35,7 @@ def reweight(
 
     The target is the pooled rows, or the sample `target`. Or pass your own `ratios`: for each
     table, p(x) / p_k(x) at each row, where k is the row's own sample. It warns when overlap is
-    poor. `fit` needs none of this; raw labels do, whenever the samples differ in x.
+    poor. Only the paper's raw labels need this, whenever the samples differ in x.
 
     Args:
         key: a JAX random key.

@@ -7,15 +7,17 @@ from typing import NamedTuple, Self
 import jax
 import numpy as np
 
+from jaxuplift.data import checks
 from jaxuplift.data.sampling import FOLDS
 from jaxuplift.data.source import Source
-from jaxuplift.data.tables import RowRates, Table
+from jaxuplift.data.tables import LeverLabels, RowRates, Table
 from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.confounding import Confounding
 from jaxuplift.learner.regression import Regression
 from jaxuplift.minimax.learned import Scaler
-from jaxuplift.numerics.linalg import diagonals, ratio
-from jaxuplift.numerics.values import Values, xp
+from jaxuplift.numerics.least_squares import principal_axes
+from jaxuplift.numerics.linalg import diagonals, dot, gram, mean, normalised, ratio
+from jaxuplift.numerics.values import Values, local, xp
 from jaxuplift.stages.effects import FixedEffects
 from jaxuplift.stages.first_stage import FirstStageRows
 from jaxuplift.stages.instrument import Division
@@ -28,6 +30,8 @@ FEWEST_ROWS = FOLDS  # in each population of each table, if there are two
 # The rates and the lever decide what can be estimated, which must not hang on the key. So their
 # folds come from this seed, and the key draws those of the outcome's regressions.
 LEVER_SEED = np.arange(1, 5, dtype=np.uint32)
+
+_LEAST_LEVER = 1e-4  # of the largest variance: a weaker direction of the levers is noise
 
 Tick = Callable[[], object]  # reports that a stage is done
 
@@ -98,6 +102,20 @@ class Residualized:
     def has_small_strata(self) -> bool:
         """Whether most strata have too few treatment rows to divide by their own V."""
         return not self.rows.division.is_local
+
+    def on_lever(self, outcomes: Table) -> Table:
+        """The outcome table, with the labels that the paper's estimators then take."""
+        rows = local(self.rows)
+        lever = rows.lever.value
+        scale = ratio(1.0, xp.sqrt(mean(lever**2, rows.weight)))[None]
+        correlation = gram(lever * scale, normalised(rows.weight), lever * scale)
+        axes = principal_axes(correlation, _LEAST_LEVER)
+        whitened = self.corrected(rows).along(
+            (dot(axes.whitener(), axes.directions.T) * scale)[None]
+        )
+        levers = LeverLabels(*map(checks.on_device, (lever, whitened.lever, whitened.response())))
+        baseline = checks.on_device(local(outcomes.label) - rows.label)
+        return outcomes._replace(mean=baseline, levers=levers)
 
     def policy_gap(self) -> Values:
         """π_0 - π_1 at each row. Among more populations, twice their rates' standard deviation."""

@@ -4,6 +4,7 @@ Their objective is no measure of error. So each candidate is judged by the held-
 lever and residual outcome are fitted here. The estimators themselves are in `minimax`.
 """
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import check_agree
 from jaxuplift.data.sampling import FOLDS, folds, seed_of, take
-from jaxuplift.data.tables import SeparateLabels, check_complete, check_data
+from jaxuplift.data.tables import TABLES, SeparateLabels, check_complete, check_data
 from jaxuplift.minimax.bases import Basis
 from jaxuplift.minimax.labels import labelled_tables, on_lever, residualized
 from jaxuplift.minimax.linear_training import train_linear
@@ -45,12 +46,13 @@ def sweep(
     scales: ArrayLike | None = None,
     ridge_f: ArrayLike | None = None,
     ridge_g: ArrayLike | None = None,
+    adjust: bool = True,
 ) -> Sweep:
     """Choose the bandwidth and both penalties of `fit_minimax` by four-fold cross-validation.
 
-    `scales` multiply every bandwidth in the basis and the critic. Each grid has a default. The
-    candidates are fitted to the labels as given, so `residualize` first. They are scored on
-    held-out outcome rows by the loss of `held_out_loss`.
+    `scales` multiply every bandwidth in the basis and the critic. Each grid has a default, and
+    that of λ_f goes by the squared policy gap. The candidates are scored on held-out outcome rows
+    by the loss of `held_out_loss`.
 
     Args:
         key: a JAX random key.
@@ -60,19 +62,23 @@ def sweep(
         scales: the factors on every bandwidth to try.
         ridge_f: the values of λ_f to try.
         ridge_g: those of λ_g.
+        adjust: as in `fit_minimax`.
 
     Returns:
         A `Sweep`, with the best model and every candidate's loss.
 
-    >>> result = ju.sweep(key, ju.residualize(key, data), ju.gaussian_basis(key, data))
+    >>> result = ju.sweep(key, data, ju.gaussian_basis(key, data))
     >>> result.loss.shape
     (7, 13, 3)
     """
     check_complete(data)
     outcomes = data.outcome_table()
     grids = penalty_grids(ridge_f, ridge_g)
-    gap = fit_gap(key, data) if outcomes.gap is None and data.is_papers_case else None
-    return best_of(summarize(key, data, basis, gap=gap, critic=critic, scales=scales), *grids)
+    needs_gap = outcomes.gap is None and data.is_papers_case and not on_lever(data)
+    gap = fit_gap(key, data) if needs_gap else None
+    return best_of(
+        summarize(key, data, basis, gap=gap, critic=critic, scales=scales), *grids, adjust
+    )
 
 
 def summarize(
@@ -116,10 +122,10 @@ def summarize(
 
 
 def _sweep_loss_rows(key: Array, data: SeparateLabels, gap: Model | None) -> LossRows:
-    if data.is_papers_case:
+    if data.is_papers_case and not on_lever(data):
         return gap_loss_rows(key, data, gap)
     residual = data if on_lever(data) else residualize(key, data)
-    table = local(residual.outcome_table())
+    table = local(labelled_tables(residual)[0]["outcomes"])
     assert table.mean is not None
     assert table.levers is not None
     return LossRows(table.x, table.label - table.mean, table.levers.lever, table.mass)
@@ -140,9 +146,10 @@ def fit_saddle(
     batch_size: int = 256,
     patience: int | None = 2000,
     resume: Model | None = None,
+    adjust: bool = True,
     progress: bool = True,
 ) -> Model:
-    """Train f against a critic g by saddle updates. Use `residualize` first.
+    """Train f against a critic g by saddle updates.
 
     Networks train on minibatches, and the result is the moving average of f with the best
     held-out loss (`held_out_loss`). Two linear models run on their moments to a tolerance instead.
@@ -156,18 +163,21 @@ def fit_saddle(
             it. A network gives a value for each treatment. If it takes `key=` or `rngs=`, it gets
             a new key at each step, and None to predict.
         optimizer_f, optimizer_g: optax optimisers. Networks default to optimistic Adam.
-        ridge_f, ridge_g: penalties on the squared parameters: 1e-3 for a basis, 0 for a network.
+        ridge_f, ridge_g: penalties on the squared parameters. Two bases have the defaults of
+            `fit_minimax`. Otherwise they are 1e-3 for a basis, and 0 for a network.
         alternating: move the critic first, and not both players at once.
         steps: the most updates of this call. Networks take them in hundreds.
         batch_size: the rows of each table in one step of a network.
         patience: stop after this many steps without a better held-out loss; None never does.
         resume: a result to go on from. Pass the same key, data and players.
+        adjust: whether the baseline is taken out. Two bases do that as `fit_minimax` does, and
+            networks get residual labels. False keeps the paper's labels.
         progress: whether a long run shows a progress bar.
 
     Returns:
         A `Model`.
 
-    >>> model = ju.fit_saddle(key, ju.residualize(key, data), steps=300)
+    >>> model = ju.fit_saddle(key, data, steps=300)
     >>> model.history.step.tolist()
     [100, 200, 300]
     """
@@ -183,32 +193,39 @@ def fit_saddle(
     check_resumable(resume, game, data.encoding)
     if game.is_linear:
         reduced = moments(data, *game.players)
-        return train_linear(reduced, game.ridges, game.optimizers, alternating, steps, resume)
-    check_batchable(data)
-    training, held_out = _hold_out(key, data)
+        ridges = ridge_f, ridge_g
+        return train_linear(reduced, ridges, adjust, game.optimizers, alternating, steps, resume)
+    if not adjust:
+        check_batchable(data)
+    data, training, held_out = _hold_out(key, data, adjust)
     schedule = Schedule(steps, batch_size, patience, progress)
     return train_networks(game, data, training, held_out, schedule, resume)
 
 
-def _hold_out(key: Array, data: SeparateLabels) -> tuple[SeparateLabels, LossRows]:
-    """The rows to train on, and other outcome rows with what the held-out loss needs."""
+def _hold_out(
+    key: Array, data: SeparateLabels, adjust: bool
+) -> tuple[SeparateLabels, SeparateLabels, LossRows]:
+    """All rows with their labels, those to train on, and the others for the held-out loss."""
     prepared = residualized_outcomes(key, data)
     warn_of_doubts(prepared, data)
     is_held = folds(seed_of(key), data, "outcomes", _HELD_OUT) == 0
     scored = checks.tree_on_device(pick(local(_loss_rows(prepared.rows)), is_held))
-    if "outcomes" not in residualized(data):
-        outcomes = data.outcome_table()
-        centred = outcomes.label - mean(outcomes.label, outcomes.mass)
-        data = data.with_fields("outcomes", label=centred)
-    return take(data, {"outcomes": ~is_held}), scored
+    outcomes = data.outcome_table()
+    if on_lever(data) or (adjust and residualized(data) != TABLES):
+        outcomes = prepared.on_lever(outcomes)
+    elif not outcomes.residualized:
+        outcomes = outcomes._replace(label=outcomes.label - mean(outcomes.label, outcomes.mass))
+    data = dataclasses.replace(data, outcomes=outcomes)
+    return data, take(data, {"outcomes": ~is_held}), scored
 
 
 def held_out_loss(uplift: Any, holdout: SeparateLabels) -> Array:
     """The loss `mean (ỹ - dᵀf(x))²` of an uplift f, with the residual outcome ỹ and the lever d.
 
-    It is a constant plus f's squared error, weighted by the lever's variance. So on rows that f was
-    not fitted to, descending it improves f, which descending `objective` does not. It works under
-    `jit`, `vmap` and `grad`.
+    It is a constant plus f's squared error, weighted by the lever's variance. So it ranks fits that
+    have not seen these rows, which `objective` does not. It works under `jit`, `vmap` and `grad`.
+    Whatever descends it has seen the rows, and a flexible basis soon overfits them. Stop such a
+    search by the same loss on a third part of the data.
 
     Args:
         uplift: a Model, a function of the encoded x, or its values at the outcome rows.

@@ -1,5 +1,7 @@
 """Within strata, every route and answer is right where ignoring them is not."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pandas as pd
@@ -101,7 +103,7 @@ def test_split_and_residualize_keep_the_strata(key, judged):
     model = ju.fit_minimax(ju.residualize(key, data), ju.ConstantBasis(), 0.0, 0.0)
     assert abs(model.alpha[0] - 1) < 3 * error
     with pytest.raises(ValueError, match="Call residualize first"):
-        ju.fit_minimax(data, ju.ConstantBasis())
+        ju.fit_minimax(dataclasses.replace(data, fitted=None), ju.ConstantBasis())
 
 
 def test_a_strata_effect_that_varies_with_x_does_not_pass_for_uplift(key):

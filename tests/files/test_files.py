@@ -61,7 +61,10 @@ def test_files_of_format_1_still_open(name):
     wanted = json.loads((RELEASED / "expected.json").read_text())
     loaded = ju.load(RELEASED / f"{name}.npz")
     x = wanted["encoded"] if name == "moments" else pd.DataFrame(wanted["x"])
-    finish_fit = {"moments": ju.fit_minimax, "summary": lambda summary: ju.select(summary).model}
+    finish_fit = {
+        "moments": lambda moments: ju.fit_minimax(moments, adjust=False),
+        "summary": lambda summary: ju.select(summary, np.logspace(-6, 0, 13), adjust=False).model,
+    }
     model = finish_fit.get(name, lambda model: model)(loaded)
     assert relative(ju.predict(model, x), np.array(wanted[name])) < 1e-3
     if name == "fit":
@@ -97,7 +100,7 @@ def test_files_of_format_2_still_open():
         "policy": policy.apply(sales[:20]),
         "interval": ju.predict_interval(policy.model, sales[:20]),
         "top": top.apply(sales[:20]),
-        "moments": ju.predict(ju.fit_minimax(moments), sales[:20]),
+        "moments": ju.predict(ju.fit_minimax(moments, adjust=False), sales[:20]),
     }
     for name, values in found.items():
         assert relative(values, np.array(wanted[name])) < 1e-3, name
@@ -183,6 +186,13 @@ def test_files_of_format_4_keep_their_meaning(monkeypatch):
     jobs = pd.DataFrame({"job": ["archbishop", "clerk", "nurse"]})
     np.testing.assert_allclose(
         ju.predict(ju.load(FOURTH / "model.npz"), jobs), [0.7337, 0.9844, 2.048], rtol=1e-3
+    )
+
+
+def test_moments_of_format_4_keep_their_shifts_and_totals():
+    moments, x = ju.load(FOURTH / "moments.npz"), np.array([[-1.0], [1.0]])
+    np.testing.assert_allclose(
+        ju.predict(ju.fit_minimax(moments, None, 0.0, 0.0), x), [1, 3], atol=0.05
     )
 
 

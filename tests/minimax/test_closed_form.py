@@ -80,7 +80,9 @@ def test_bounds_match_an_independent_solver(ridge):
     best = minimize(
         objective, np.zeros(20), jac=True, constraints=constraint, method="SLSQP", tol=1e-13
     )
-    model = ju.fit_minimax(labels(draw), ju.GaussianBasis(centers, 4.0), ridge, ridge, (-0.7, 0.7))
+    model = ju.fit_minimax(
+        labels(draw), ju.GaussianBasis(centers, 4.0), ridge, ridge, (-0.7, 0.7), adjust=False
+    )
     assert objective(np.asarray(model.alpha, float))[0] == pytest.approx(best.fun, rel=1e-4)
     assert np.abs(ju.predict(model, x)).max() < 0.7 + 1e-3
 

@@ -82,7 +82,7 @@ def test_gradients_match_finite_differences(x64):
     gradients, value = jax.jit(jax.grad(loss))(INPUTS), jax.jit(loss)
     rng = np.random.default_rng(0)
     for i, gradient in enumerate(gradients):
-        step = 1e-7 * rng.normal(size=gradient.shape)
+        step = 1e-6 * rng.normal(size=gradient.shape)
         up, down = ([*INPUTS[:i], INPUTS[i] + s, *INPUTS[i + 1 :]] for s in (step, -step))
         assert relative(np.sum(gradient * step), (value(up) - value(down)) / 2) < 1e-5
 

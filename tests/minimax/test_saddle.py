@@ -39,7 +39,7 @@ def test_incomes_beside_flags_solve_in_float32():
     draw, units = SCENARIOS["sparse"].draw(0), 10.0 ** rng.integers(0, 6, 20)
     tables = [(x * units, label, k) for x, label, k in draw[:2]]
     wanted = draw.x_test * units @ reference.fit_minimax(*tables, lambda x: x)
-    model = ju.fit_minimax(ju.separate_labels(*tables), ju.LinearBasis())
+    model = ju.fit_minimax(ju.separate_labels(*tables), ju.LinearBasis(), adjust=False)
     assert relative(ju.predict(model, draw.x_test * units), wanted) < 1e-3
 
 

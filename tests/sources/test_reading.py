@@ -166,6 +166,7 @@ def test_every_other_function_refuses_by_its_name(key):
     given = {"key": key, "model": model, "basis": LINE, "x": table, "data": data, "holdout": data}
     given |= {"batches": [data], "feature": "a", "radius": 1.0, "table": table, "size": 8}
     given |= {"y": "y", "t": "t", "policies": (0.8, 0.2), "f": LINE, "g": LINE, "uplift": model}
+    given |= {"statistic": len}
     refused = []
     for name in {*ju.__all__} - TAKE_IT:
         function = getattr(ju, name)

@@ -95,7 +95,7 @@ def test_every_warning_points_at_the_callers_line():
 
 def test_a_penalty_that_swamps_the_gap_is_reported():
     with warns("ridge_f shrinks the answer by about [45]"):
-        ju.fit_minimax(build(*campaign()), ju.ConstantBasis(), 0.36)
+        ju.fit_minimax(build(*campaign()), ju.ConstantBasis(), 0.36, adjust=False)
 
 
 def shopper(shift):

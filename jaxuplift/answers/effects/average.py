@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax import Array
 
+from jaxuplift.answers.effects.closed_form import closed_form_average
 from jaxuplift.answers.effects.groups import Groups, groups_of, present_groups
 from jaxuplift.answers.effects.targets import Averaging, choose, instruments_of
 from jaxuplift.answers.scores.contrasts import jointly, of_treatments
@@ -19,7 +20,8 @@ from jaxuplift.data.labels import Label
 from jaxuplift.data.printing import number
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import check_rule
-from jaxuplift.data.tables import Data
+from jaxuplift.data.tables import Data, SeparateLabels
+from jaxuplift.minimax.bases import Basis
 from jaxuplift.stages.uplift import uplift_limit
 
 
@@ -29,6 +31,7 @@ def average_uplift(
     *,
     by: Any = None,
     target: str | None = None,
+    basis: Basis | None = None,
     level: float = 0.95,
 ) -> Any:
     """The cross-fitted average uplift as an `Estimate`, or with `by` a dict of one per group.
@@ -47,6 +50,9 @@ def average_uplift(
         target: "all rows", "trimmed rows", "gap-weighted" (the LATE) or "squared-gap-weighted".
             Left open, it is all rows of the outcome table if the data can bear that, and `.target`
             says what was chosen. The key has no part in the choice.
+        basis: with one, the average over all rows comes from the closed form on that basis alone,
+            and works under `jit`, `vmap` and `grad`. The basis must suit the uplift. If the
+            populations differ in x, it and a line in x must suit the baseline. No key is used.
         level: the coverage of the intervals.
 
     Returns:
@@ -59,6 +65,10 @@ def average_uplift(
     >>> list(ju.average_uplift(key, data, by=lambda x: np.where(x[:, 0] > 0, "high", "low")))
     ['high', 'low']
     """
+    if basis is not None:
+        if by is not None or target not in (None, "all rows"):
+            raise ValueError("basis= gives the average over all rows. For another, see jackknife.")
+        return closed_form_average(cast(SeparateLabels, data), basis, level)
     check_request("average_uplift", key, data, target, level)
     if by is None:
         scores = row_scores("average_uplift", key, data)

@@ -31,7 +31,7 @@ from jaxuplift.numerics.groups import group_products, group_sums
 from jaxuplift.numerics.least_squares import orthonormal
 from jaxuplift.numerics.linalg import normalised, or_one, ratio
 from jaxuplift.numerics.values import Values, pick, put
-from jaxuplift.stages.events import size_of_a_rare_event, unseen_variance
+from jaxuplift.stages.events import row_freedom, size_of_a_rare_event, unseen_variance
 from jaxuplift.stages.own_effects import has_one_to_spare, satterthwaite
 from jaxuplift.stages.rows import CrossFit, Residualized
 
@@ -147,7 +147,7 @@ class SandwichScores(Scores):
         weights = errors[0].weights
         clusters = int(np.count_nonzero(sums.cluster_weight))
         covariance, freedom = self._sandwich(errors, clusters, along, np.diag([row_variance, 0]))
-        freedom = min(freedom, _row_freedom(weights, copies)) if sums.rows[0] > 1 else 0
+        freedom = min(freedom, float(row_freedom(weights, copies))) if sums.rows[0] > 1 else 0
         if_assigned = self._share_without_effects(errors, along, covariance)
 
         unseen = unseen_variance(self.rare_event, weights / copies, copies)
@@ -300,11 +300,3 @@ def _strata_within_clusters(residualized: Residualized, data: SeparateLabels) ->
         pairs = np.unique(np.c_[code, rows.table.cluster][rows.weight > 0], axis=0)
         levels += max(np.sum(np.bincount(pairs[:, 0]) == 1) - 1, 0)
     return levels
-
-
-def _row_freedom(weights: np.ndarray, copies: Values) -> float:
-    """Satterthwaite's degrees of freedom for a sum of outcomes, which a few rows may decide."""
-    if not weights.any():
-        return np.inf
-    shares = normalised(weights**2 / copies)  # of the variance, each spread over its row's copies
-    return max(float(1 / (shares @ (shares / copies))) - 1, 1)

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxuplift.data import checks
 from jaxuplift.data.checks import RowsLike
-from jaxuplift.data.estimate import critical_value
+from jaxuplift.data.estimate import critical_value, traced_critical_value
 from jaxuplift.data.status import is_identified
 from jaxuplift.minimax.bases import Basis
 from jaxuplift.minimax.model import (
@@ -21,9 +21,6 @@ from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot, or_one
 from jaxuplift.numerics.passes import map_blocks
 from jaxuplift.numerics.values import Values, local, xp
-
-# SciPy cannot be traced, so Student's quantile is looked up among these degrees of freedom.
-_FREEDOM = np.concatenate([np.arange(1, 8, 0.125), np.arange(8, 32), 2.0 ** np.arange(5, 21)])
 
 
 def predict_interval(model: Model, x: RowsLike, level: float = 0.95) -> tuple[Array, Array]:
@@ -75,8 +72,7 @@ def interval(
     """The interval about estimates with these standard errors. All are rows by treatments."""
     critical = critical_value(level)
     if model.scope is not None:
-        freedom = xp.minimum(local(model.scope.freedom), _FREEDOM[-1])
-        critical = xp.interp(freedom, _FREEDOM, critical_value(level, _FREEDOM))[None]
+        critical = traced_critical_value(level, local(model.scope.freedom))[None]
     half = xp.where(unknown, np.inf, critical * error)
     limit = np.inf if model.limit is None else local(model.limit)
     return xp.maximum(centre - half, -limit), xp.minimum(centre + half, limit)

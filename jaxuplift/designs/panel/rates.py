@@ -18,6 +18,7 @@ from jaxuplift.data.sampling import FOLDS, folds, folds_by_identity
 from jaxuplift.data.source import Source
 from jaxuplift.data.status import STRONGEST
 from jaxuplift.data.tables import Data, SeparateLabels, Table
+from jaxuplift.data.treatments import cell_covariances
 from jaxuplift.learner.columns import fit_columns, scaled
 from jaxuplift.learner.from_sums import FoldSums, structure_of
 from jaxuplift.learner.problem import CAPACITY, Problem
@@ -26,7 +27,6 @@ from jaxuplift.minimax.learned import Scaler
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import diagonals, mean, normalised, ratio
 from jaxuplift.numerics.values import Values, as_columns, each, pick, stack
-from jaxuplift.stages.rates.errors import cell_covariances
 from jaxuplift.stages.rates.result import Rates
 from jaxuplift.stages.rates.saved import (
     CellRates,

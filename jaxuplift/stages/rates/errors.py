@@ -304,15 +304,6 @@ def instruments(leverage: Values, freedom: Values, counts: Values) -> Values:
     return (1 - 1 / xp.sum(counts > 0)) * ratio(leverage**2, freedom)
 
 
-def cell_covariances(rate: Values, variance: Values, people: Values, exclusive: bool) -> Values:
-    """The rates of arms, which exclude one another, have a covariance of -π_a·π_b / people."""
-    root = exclusive * xp.clip(rate, 0, 1) * xp.sqrt(ratio(1.0, people))[:, None]
-    of_cell = variance + root**2
-    # A pooled variance may be too small for that, and the matrix must stay positive.
-    root = root / xp.sqrt(xp.maximum(xp.sum(ratio(root**2, of_cell), axis=1, keepdims=True), 1))
-    return as_diagonals(of_cell) - root[:, :, None] * root[:, None]
-
-
 def cell_errors(
     cells: Table, rates: RowRates, smoothing: Smoothing, covariance: Values, count: int
 ) -> RateErrors:

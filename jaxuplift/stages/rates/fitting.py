@@ -15,6 +15,7 @@ from jaxuplift.data.rarity import MIN_GROUP
 from jaxuplift.data.sampling import FOLDS, folds
 from jaxuplift.data.source import InMemory, PlaceSums, Source, place_sums
 from jaxuplift.data.tables import Data, SeparateLabels, Table
+from jaxuplift.data.treatments import cell_covariances
 from jaxuplift.learner.columns import fit_columns, scaled
 from jaxuplift.numerics.groups import group_grams, group_products, group_sums
 from jaxuplift.numerics.linalg import diagonals, ratio
@@ -22,7 +23,7 @@ from jaxuplift.numerics.values import Values, as_columns, local, xp
 from jaxuplift.stages.rates.cells import fit_cell_rates
 from jaxuplift.stages.rates.curves import RatedRows, Smoothing, fit_curves, fit_design, mix_of
 from jaxuplift.stages.rates.deviations import by_treatment_label, fit_deviations
-from jaxuplift.stages.rates.errors import cell_covariances, cell_errors, row_errors
+from jaxuplift.stages.rates.errors import cell_errors, row_errors
 from jaxuplift.stages.rates.layout import NO_INFLATION, Layout, layout_of
 from jaxuplift.stages.rates.result import FittedRates, KnownRates, RateModel, Rates
 from jaxuplift.stages.rates.saved import Curves, FirstStage, Mix, Units, line_at

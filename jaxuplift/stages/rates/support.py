@@ -7,14 +7,13 @@ populations, and within the lower and upper half of each of the first columns.
 import numpy as np
 
 from jaxuplift.data.sampling import thinned
-from jaxuplift.data.tables import Table
+from jaxuplift.data.tables import FEW_POPULATIONS, Table
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.values import Values, each, is_needed, pick, xp
 from jaxuplift.stages.rates.saved import Support
 
 _BINS, _BIN_WIDTH = 32, 0.2  # standard deviations: fine enough to part the codes 0 to 9
-FEW_POPULATIONS = 16  # up to so many are each large enough to be examined alone
 _HALVED_COLUMNS = 16
 _ROWS = 2**17
 _NEARLY_EMPTY = 3  # rows
