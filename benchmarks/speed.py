@@ -50,9 +50,9 @@ def closed_form(rows, size=100, columns=10, dtype=np.float32, repeats=7):
         both, data, basis, plain, view = problem(rows, size, columns, dtype)
         return race(
             f"fit_minimax: {rows:,} rows, {size} centres, {dtype.__name__}",
-            lambda data, basis: ju.fit_minimax(data, basis, 1e-3, 1e-3).alpha,
+            lambda data, basis: ju.fit_minimax(data, basis, adjust=False).alpha,
             (data, basis),
-            lambda: reference.fit_adjusted(*both, plain),
+            lambda: reference.fit_minimax(*both, plain),
             view,
             repeats,
         )

@@ -183,11 +183,12 @@ def adjusted_moments(
     def pooled(values: np.ndarray) -> np.ndarray:
         return np.tensordot(share, values, 1)
 
-    def ridge(gram: np.ndarray, part: float) -> np.ndarray:
+    def ridge(gram: np.ndarray) -> np.ndarray:
+        part = 1e-6 * (len(gram) - 1) ** 0.5
         return part * np.diag(np.append(0, np.diag(gram)[1:])).astype(gram.dtype)
 
     def less_baseline(products: np.ndarray, grams: np.ndarray) -> np.ndarray:
-        gram = pooled(grams) + ridge(pooled(grams), 1e-6 * (grams.shape[1] - 1) ** 0.5)
+        gram = pooled(grams) + ridge(pooled(grams))
         return products - np.linalg.solve(gram, pooled(products).T).T @ grams
 
     def contrast(values: np.ndarray) -> np.ndarray:
@@ -199,7 +200,7 @@ def adjusted_moments(
     H, A = means(treatments)
     A = less_baseline(A, H)
     # A is carried over to the outcomes' x: by each population's Gram matrices, if they are few.
-    penalty = ridge(pooled(H), 1e-3)
+    penalty = ridge(pooled(H)) + 1e-3 * np.diag(np.diag(pooled(H)) - pooled(H)[0] ** 2)
     if len(share) <= 16:
         A = less_baseline(A + A @ np.linalg.solve(H + penalty, G - H), G)
     else:

@@ -29,7 +29,8 @@ from jaxuplift.numerics.values import Values
 # The baseline's ridge, as a part of each feature's mean square, and for each root of their number.
 # It is about ten times what rounding to float32 does to a Gram matrix.
 _BASELINE_RIDGE = 1e-6
-# That of carrying A over. Along weaker directions the tables' difference is mostly chance.
+# That of carrying A over, as a part of each feature's variance. Along weaker directions the tables'
+# difference is mostly chance.
 _CARRYING_RIDGE = 1e-3
 
 
@@ -71,7 +72,9 @@ def compared(
     share = moments.shares()
     G, H = (einsum("k,kij->ij", share, table.grams) for table in (outcomes, treatments))
     if ridge is None:
-        ridge = _ridge(H, len(C), _CARRYING_RIDGE)
+        means = H[0] * (len(H) > len(C))  # if the first is the constant
+        variance = jnp.maximum(jnp.diag(H) - ratio(means**2, H[0, 0]), 0)
+        ridge = _CARRYING_RIDGE * variance + _least_ridge(H, len(C))
 
     def carried(products: Array, there: Array, here: Array) -> Array:
         return products + dot(products, solve_definite(penalised(here, ridge), there - here))
@@ -93,7 +96,7 @@ def compared(
 def _less_baseline(products: Array, grams: Array, share: Array, features: int) -> Array:
     """Each population's means, less what one regression for all of them explains."""
     pooled = einsum("k,kij->ij", share, grams)
-    pooled = add_ridge(pooled, _ridge(pooled, features, _BASELINE_RIDGE * features**0.5))
+    pooled = add_ridge(pooled, _least_ridge(pooled, features))
     baseline = solve_definite(pooled, einsum("k,kri->ir", share, products))
     return products - einsum("ir,kij->krj", baseline, grams)
 
@@ -131,7 +134,7 @@ def _with_a_constant(sums: Sums) -> tuple[Array, Array]:
     return products, jnp.concatenate([top[:, None], rest], axis=1)
 
 
-def _ridge(gram: Array, features: int, part: float) -> Array:
-    """A part of the last features' mean squares. Any constant before them has none."""
+def _least_ridge(gram: Array, features: int) -> Array:
+    """For the last features. Any constant before them has none."""
     is_feature = np.arange(len(gram)) >= len(gram) - features
-    return part * is_feature * or_one(jnp.diag(gram))
+    return _BASELINE_RIDGE * features**0.5 * is_feature * or_one(jnp.diag(gram))

@@ -35,6 +35,11 @@ class FeatureSizes(NamedTuple):
     variance: Array  # or 1, for a feature that is constant
     is_constant: Array  # True for the first such feature alone
 
+    def are_resolved(self) -> Array:
+        """Whether no column has so large an offset that its baseline would stay in the moments."""
+        is_lost = (self.square > 2) & (self.variance < _LEAST * self.square)
+        return ~jnp.any(is_lost & ~self.is_constant)
+
     def penalty(self, ridge: float) -> Array:
         """On each coefficient."""
         least = _LEAST * jnp.minimum(self.square, 1)

@@ -190,6 +190,9 @@ def posed(
         return Posed(eliminate_critic(problem, of_g), of_f, np.ndim(of_f) == 0, sizes)
     basis, critic = feature_sizes(moments)
     whitened = eliminate_critic(problem, critic_penalty(ridge_g, critic))
+    whitened = whitened._replace(
+        sound=whitened.sound & (critic.are_resolved() | (moments.groups == 1))
+    )
     if ridge_f is None:
         return Posed(whitened, default_penalty(moments, whitened.design, basis), False, sizes)
     if np.ndim(ridge_f):

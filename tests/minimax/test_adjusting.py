@@ -222,7 +222,7 @@ def test_the_defaults_solve_at_any_bandwidth(key, draw, data):
     assert max(rmse(fitted(scale), draw) for scale in (1, 2, 4, 8, 30, 1000)) < 0.8
 
 
-@pytest.mark.parametrize("offset", [300, 2000, 1e5])
+@pytest.mark.parametrize("offset", [150, 2000, 1e5])
 def test_columns_that_float32_cannot_tell_from_a_constant_are_refused(offset):
     (x, *outcomes), (x_t, *treatments) = drawn()
     with pytest.raises(ju.NumericalError, match="centre and scale"):
