@@ -34,7 +34,7 @@ from jaxuplift.numerics.values import Values, pick
 _WHITENING_RIDGE = 1e-6
 # An average needs far less smoothing than a fit at each x, and a penalty's bias is in no interval.
 # So these are as small as float32 bears.
-_STEP = 1e-4  # ε, as a part of the penalty on f
+_STEP = 1e-3  # ε, as a part of the penalty on f
 _CRITIC_RIDGE = 3e-5
 _CARRYING_RIDGE = 1e-5
 
