@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxuplift.data.encoding import Encoding
@@ -153,7 +153,7 @@ def _pulls(table: Table, slopes: Array, encoding: Encoding) -> TablePulls:
     covariance = cell_covariances(
         rate, as_columns(table.noise), table.weight, encoding.kind == "arms"
     )
-    values, vectors = jax.vmap(principal_directions)(covariance)
+    values, vectors = jax.vmap(principal_directions)(lax.stop_gradient(covariance))
     roots = vectors * jnp.sqrt(jnp.maximum(values, 0))[:, None]
     pulls = einsum("cjd,cjn->cdn", roots, slopes.reshape(*rate.shape, -1))
     return TablePulls(pulls.reshape(rate.size, -1), cluster=None)

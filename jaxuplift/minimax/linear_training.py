@@ -13,9 +13,10 @@ from jax.typing import ArrayLike
 from jaxuplift.data.status import Status, raise_on_failure, status_unless
 from jaxuplift.minimax.closed_form import linear_model
 from jaxuplift.minimax.model import History, Model
-from jaxuplift.minimax.moments import Moments
+from jaxuplift.minimax.moments import Moments, bare
 from jaxuplift.minimax.saddle import checked_penalties, posed
 from jaxuplift.minimax.updates import SaddleState, saddle_updates
+from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot, penalised, times_penalty
 from jaxuplift.numerics.solvers import cholesky, whiten, whitener
 
@@ -23,6 +24,9 @@ _CHECK_EVERY = 10
 _TOLERANCE = 1e-5  # of the whitened gradient: about what float32 can reach
 _RUNAWAY = 1e4  # times its first size
 _RATE = 0.2  # whitened, every direction converges at this rate
+
+
+_posed = compiled("adjust")(posed)
 
 
 def train_linear(
@@ -38,7 +42,7 @@ def train_linear(
 
     On raw Gaussian features, plain and optimistic descent both diverge or crawl.
     """
-    problem, on_f, _, _ = posed(moments, *checked_penalties(moments, *ridges), adjust)
+    problem, on_f, _, _ = _posed(bare(moments), *checked_penalties(moments, *ridges), adjust)
     factor = cholesky(penalised(dot(problem.design.T, problem.design), on_f))
     raise_on_failure(status_unless(problem.sound & jnp.isfinite(factor).all(), Status.SINGULAR))
     to_plain = whitener(factor)

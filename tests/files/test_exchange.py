@@ -124,11 +124,11 @@ def test_a_feature_that_the_outcomes_lack_is_an_error_with_its_remedy(path):
 @pytest.mark.slow
 def test_moments_of_tables_that_differ_in_x_warn(key, data):
     basis = ju.fourier_basis(key, data, 20)
-    ju.fit_minimax(ju.moments(data, basis))
+    ju.fit_minimax(ju.moments(data, basis), adjust=False)
     x, t, k = SCENARIOS["linear"].draw(0).treatments
     moved = ju.separate_labels(SCENARIOS["linear"].draw(0).outcomes, (x + np.eye(5)[0], t, k))
     with warns("differ in their distribution of x"):
-        ju.fit_minimax(ju.moments(moved, basis))
+        ju.fit_minimax(ju.moments(moved, basis), adjust=False)
 
 
 PARTY = """

@@ -67,8 +67,8 @@ def test_a_jit_may_close_over_its_data_and_moments(key, data):
     wanted = reference.solve((moments.A, moments.b, moments.C), 0.1, 0.1)[0]
     for function in (
         lambda ridge: ju.solve(moments, ridge, ridge),
-        lambda ridge: ju.fit_minimax(moments, ridge_f=ridge, ridge_g=ridge),
-        lambda ridge: ju.fit_minimax(data, basis, ridge, ridge),
+        lambda ridge: ju.fit_minimax(moments, ridge_f=ridge, ridge_g=ridge, adjust=False),
+        lambda ridge: ju.fit_minimax(data, basis, ridge, ridge, adjust=False),
     ):
         assert relative(jax.jit(function)(0.1).alpha, np.asarray(wanted)) < 1e-3
     with pytest.raises(ValueError, match="use saddle_updates"):

@@ -54,13 +54,13 @@ def test_a_loop_can_be_mapped_and_differentiated(x64, key):
 @pytest.mark.parametrize(
     "name", ["linear", *(pytest.param(n, marks=pytest.mark.slow) for n in ("weak", "logistic"))]
 )
-@pytest.mark.parametrize("ridge", [1e-4, 1e-2])
+@pytest.mark.parametrize(("ridge", "adjust"), [(1e-4, False), (1e-2, False), (1e-2, True)])
 @pytest.mark.slow
-def test_linear_models_reach_the_closed_form(key, name, ridge):
+def test_linear_models_reach_the_closed_form(key, name, ridge, adjust):
     data = labels(draw := SCENARIOS[name].draw(0))
     basis = ju.gaussian_basis(key, data)
-    model = ju.fit_saddle(key, data, basis, ridge_f=ridge, ridge_g=ridge)
-    wanted = ju.predict(ju.fit_minimax(data, basis, ridge, ridge), draw.x_test)
+    model = ju.fit_saddle(key, data, basis, ridge_f=ridge, ridge_g=ridge, adjust=adjust)
+    wanted = ju.predict(ju.fit_minimax(data, basis, ridge, ridge, adjust=adjust), draw.x_test)
     assert relative(ju.predict(model, draw.x_test), wanted) < 1e-3
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.scipy.stats import chi2
 
 from jaxuplift.data.encoding import Encoding
@@ -124,7 +124,9 @@ def _interval(data: SeparateLabels, basis: Basis, level: float) -> tuple[_Interv
     given = PopulationMeans(
         fitted.lever, jnp.zeros((count, 0)), fitted.rate_variance, 0 * fitted.lever
     )
-    effects = data.design.allowed_effects(meta_regression(fitted.misfit, by_chance, given))
+    effects = data.design.allowed_effects(
+        meta_regression(*lax.stop_gradient((fitted.misfit, by_chance, given)))
+    )
     exposure = jnp.sum(group_sums(on_outcomes, outcomes.population, count) ** 2, axis=0)
     with_effects = by_row + effects.spread * exposure
     freedom = satterthwaite(effects, exposure, with_effects)
@@ -147,7 +149,10 @@ def _interval(data: SeparateLabels, basis: Basis, level: float) -> tuple[_Interv
 
     divisor_variance = clustering * fitted.divisor_variance
     lower, upper = _fieller(
-        fitted, with_effects, divisor_variance, traced_critical_value(level, freedom)
+        fitted,
+        with_effects,
+        divisor_variance,
+        traced_critical_value(level, freedom),
     )
     is_bounded = (
         fitted.is_sound
