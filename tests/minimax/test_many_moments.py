@@ -96,7 +96,7 @@ def test_sweeps_and_networks_take_many_populations(key, regions, arms):
     refitted = jax.jit(ju.fit_minimax)(raw, LINE, *ridges)
     assert relative(swept.model.alpha, np.asarray(refitted.alpha)) < 1e-3
     with pytest.raises(ValueError, match="needs residualize first"):
-        ju.fit_saddle(key, data, adjust=False)
+        ju.fit_saddle(key, labels(draw), adjust=False)
 
 
 @pytest.mark.release
