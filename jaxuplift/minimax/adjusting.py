@@ -28,7 +28,7 @@ from jaxuplift.numerics.values import Values
 
 # The baseline's ridge, as a part of each feature's mean square, and for each root of their number.
 # It is about ten times what rounding to float32 does to a Gram matrix.
-_BASELINE_RIDGE = 1e-6
+BASELINE_RIDGE = 1e-6
 # That of carrying A over, as a part of each feature's variance. Along weaker directions the tables'
 # difference is mostly chance.
 _CARRYING_RIDGE = 1e-3
@@ -137,4 +137,4 @@ def _with_a_constant(sums: Sums) -> tuple[Array, Array]:
 def _least_ridge(gram: Array, features: int) -> Array:
     """For the last features. Any constant before them has none."""
     is_feature = np.arange(len(gram)) >= len(gram) - features
-    return _BASELINE_RIDGE * features**0.5 * is_feature * or_one(jnp.diag(gram))
+    return BASELINE_RIDGE * features**0.5 * is_feature * or_one(jnp.diag(gram))

@@ -18,7 +18,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxuplift.data.tables import TABLES
-from jaxuplift.minimax.adjusting import Objective, compared, table_residuals
+from jaxuplift.minimax.adjusting import BASELINE_RIDGE, Objective, compared, table_residuals
 from jaxuplift.minimax.bases import Basis, LinearBasis, basis_size, concatenate
 from jaxuplift.minimax.moments import Moments, critic_weights
 from jaxuplift.minimax.penalties import RIDGE_F
@@ -29,9 +29,6 @@ from jaxuplift.numerics.linalg import add_ridge, dot, einsum, gram, normalised, 
 from jaxuplift.numerics.solvers import cholesky, solve_definite, unwhiten, whiten, whitener
 from jaxuplift.numerics.values import Values, pick
 
-# Features are whitened before they are summed, or float32 could not see the directions in which
-# populations that differ in x leave a bias. The ridge is that of `adjusting`, for the same reason.
-_WHITENING_RIDGE = 1e-6
 # An average needs far less smoothing than a fit at each x, and a penalty's bias is in no interval.
 # So these are as small as float32 bears.
 _STEP = 1e-3  # ε, as a part of the penalty on f
@@ -44,6 +41,7 @@ _CARRYING_RIDGE = 1e-5
 class Whitening:
     """A constant, a basis and the columns of x, each made uncorrelated with those before it.
 
+    In float32, the plain features' sums would hide the directions in which a bias is left.
     The columns are for the baseline alone. Populations that differ in x differ most in its tails,
     where a local basis has nothing.
     """
@@ -75,7 +73,7 @@ def whitening(basis: Basis, x: Values, mass: Values) -> Whitening:
     variance = jnp.diag(covariance)
     varies = variance > (ROUNDING / 10 * origin) ** 2
     scale = varies * lax.rsqrt(jnp.where(varies, variance, 1))
-    ridge = _WHITENING_RIDGE * size**0.5 * or_one(jnp.diag(second) * scale**2) + ~varies
+    ridge = BASELINE_RIDGE * size**0.5 * or_one(jnp.diag(second) * scale**2) + ~varies
     inverse_root = whitener(cholesky(add_ridge(covariance * jnp.outer(scale, scale), ridge))).T
     penalty = jnp.pad(functions * dot(inverse_root, inverse_root.T), ((1, 0), (1, 0)))
     return Whitening(features, origin + shift, inverse_root * scale[None], penalty)

@@ -12,6 +12,7 @@ from jaxuplift.numerics.values import Values, xp
 
 # Of an estimate's variance. Effects as large as a population's noise add less to a slope in x.
 _MOVED = 0.1
+DISAGREE = 0.01  # the p-value below which the populations clearly do
 
 
 class OwnEffects(NamedTuple):

@@ -23,13 +23,12 @@ from jaxuplift.numerics.linalg import mean, or_one, ratio
 from jaxuplift.numerics.values import Values
 from jaxuplift.stages.doubts import doubts
 from jaxuplift.stages.lever import SMALL_LEVER
-from jaxuplift.stages.own_effects import OwnEffects
+from jaxuplift.stages.own_effects import DISAGREE, OwnEffects
 from jaxuplift.stages.reweighting import POOR_OVERLAP, effective_sizes, overlap
 from jaxuplift.stages.rows import ResidualRows
 
 _IMBALANCE = 0.25  # standard deviations between two samples' means
 _CHANCE_IMBALANCE = 6.0  # standard errors, over which chance alone spreads the samples' means
-_DISAGREE = 0.01  # the p-value below which the populations' disagreement is worth a warning
 _STANDS_OUT = 0.05  # the chance that any population stands out by luck
 _LEVEL = 0.95  # of both estimates' intervals, as `average_uplift` has by default
 
@@ -139,8 +138,9 @@ def mean_outcomes(scores: Scores, clustering: float) -> Populations:
     encoding = scores.data.encoding
     columns = np.column_stack([rows.label, rows.lever.value])
     sums = place_sums(rows.table.population, len(encoding.populations), rows.weight, columns)
-    outcome = sums.means()[:, 0]
-    lever = sums.means()[:, 1:]
+    means = sums.means()
+    outcome = means[:, 0]
+    lever = means[:, 1:]
     root = np.sqrt(ratio(1.0, effects.variance))
     size = or_one(np.abs(lever).max(axis=0))
     return Populations(
@@ -183,7 +183,7 @@ def _warnings(diagnosis: Diagnosis, data: SeparateLabels) -> Iterator[str]:
             f"One sample has only {fewest:.0f} effective rows, so intervals are rough. Add rows, "
             "or cap the largest weights."
         )
-    if diagnosis.agreement is not None and diagnosis.agreement < _DISAGREE:
+    if diagnosis.agreement is not None and diagnosis.agreement < DISAGREE:
         yield (
             "The populations disagree, so they have effects of their own or the uplift is not "
             "linear in the treatment. Intervals are widened for that, which is enough if the rates "

@@ -37,12 +37,11 @@ from jaxuplift.numerics.tracing import is_transformed
 from jaxuplift.numerics.values import Values, as_columns, pick
 from jaxuplift.stages.doubts import doubts_of_the_table
 from jaxuplift.stages.events import row_freedom, size_of_a_rare_event, unseen_variance
-from jaxuplift.stages.own_effects import PopulationMeans, meta_regression, satterthwaite
+from jaxuplift.stages.own_effects import DISAGREE, PopulationMeans, meta_regression, satterthwaite
 from jaxuplift.stages.uplift import uplift_limit
 
 # With more of the average left to the penalty or to the rates' noise, the data do not tell it.
 _MOST_UNRESOLVED = 0.5
-_DISAGREE = 0.01  # the p-value from which the populations' own effects count in a standard error
 
 
 class _Interval(NamedTuple):
@@ -131,7 +130,7 @@ def _interval(data: SeparateLabels, basis: Basis, level: float) -> tuple[_Interv
     with_effects = by_row + effects.spread * exposure
     freedom = satterthwaite(effects, exposure, with_effects)
     freedom = jnp.minimum(freedom, jax.vmap(row_freedom, (1, None))(on_outcomes, copies))
-    is_clear = chi2.sf(effects.statistic, jnp.maximum(effects.freedom, 1)) < _DISAGREE
+    is_clear = chi2.sf(effects.statistic, jnp.maximum(effects.freedom, 1)) < DISAGREE
     variance = jnp.where(is_clear, with_effects, by_row)
 
     pulls, clusters = cluster_pulls(tables.values(), data.clusters)

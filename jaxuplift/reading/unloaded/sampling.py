@@ -21,7 +21,7 @@ from jaxuplift.reading.unloaded.witnesses import (
 from jaxuplift.sources.passes import ArrowRows, Passes
 from jaxuplift.sources.words import row_words
 
-# The nuisances' searches read at most half as many rows. A table that is no longer is taken whole.
+# A table of up to this many rows is loaded whole. The nuisances' searches read half as many.
 SAMPLE_ROWS = 2**18
 _SAMPLE_CELLS = 2**25  # a wide table gets fewer rows
 # The search for the uplift's rules gets this multiple of the sample: a little under 2, so that no
