@@ -153,13 +153,26 @@ def test_a_file_of_rates_has_every_treatment_row(key, tmp_path):
 
 
 @pytest.mark.release
+def test_a_model_from_one_part_is_accurate():
+    """One draw's error ranges from 0.07 to 0.12, so it takes several to tell."""
+
+    def error(seed):
+        key = jax.random.key(seed)
+        sales, ads = regions(10, seed=seed)
+        model = ju.fit(key, ju.split(key, build(unloaded(sales), ads))[0])
+        truth = 1 + sales.a / 2 + (sales.b > 0)
+        return np.sqrt(np.mean((np.asarray(ju.predict(model, sales)) - truth) ** 2))
+
+    assert np.mean([error(seed) for seed in range(10)]) < 0.1
+
+
+@pytest.mark.release
 def test_a_model_from_one_part_is_saved_and_scored_on_the_other(key, tmp_path):
     sales, ads = regions(10)
     train, holdout = ju.split(key, build(unloaded(sales), ads))
     ju.save(tmp_path / "model.npz", ju.fit(key, train))
     model = ju.load(tmp_path / "model.npz")
     truth = 1 + sales.a / 2 + (sales.b > 0)
-    assert np.sqrt(np.mean((np.asarray(ju.predict(model, sales)) - truth) ** 2)) < 0.1
     assert model.report.importance[:2].min() > 0.3
     gain = ju.evaluate(key, model, holdout).auuc_gain
     wanted = np.mean((truth.rank(pct=True) - 0.5) * truth)
@@ -227,7 +240,8 @@ def test_a_reports_or_a_panels_rates_and_parts_serve_too(key, design):
     rates = ju.fit_rates(key, build(None, unloaded(side), **own))
     found, wanted = (ju.lift(key, build(t, rates, **options)) for t in (unloaded(sales), sales))
     assert_alike(found, wanted, apart=0.25)
-    parts = ju.split(key, build(unloaded(sales), side, **options), 0.5)
+    # A part is a sample of the rows, so their number in a cell is no outcome.
+    parts = ju.split(key, build(unloaded(sales), side, rows="fixed", **options), 0.5)
     totals = [ju.lift(key, part).total for part in parts]
     assert sum(part.value for part in totals) == pytest.approx(
         wanted.total.value, abs=wanted.total.std_error
