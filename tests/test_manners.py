@@ -71,7 +71,9 @@ def test_a_function_of_the_host_says_so_under_a_transformation(key, data, model,
 
 
 @pytest.mark.slow
-def test_new_lengths_of_table_and_batch_compile_nothing(key, draw, model):
+def test_new_lengths_of_table_and_batch_compile_nothing(key, draw):
+    # Not the session's model: JAX's caches are bounded, so its programs may be gone by now.
+    model = ju.fit(key, labels(draw))
     for size in (1, 200):
         ju.predict_interval(model, draw.x_test[:size])
     with compilations() as seen:
