@@ -30,6 +30,7 @@ from jaxuplift.answers.evaluation.joint import (
 )
 from jaxuplift.answers.evaluation.policies import evaluate_policy
 from jaxuplift.answers.evaluation.ranking import Calibration, Evaluation, compare, evaluate
+from jaxuplift.answers.geo_tests import GeoTest
 from jaxuplift.answers.planning import Plan, plan
 from jaxuplift.answers.scores.by_row import scores
 from jaxuplift.answers.targeting.intervals import predict_interval
@@ -74,19 +75,20 @@ from jaxuplift.minimax.updates import (
 )
 from jaxuplift.numerics.settings import entry_point as _entry_point
 from jaxuplift.plots.explanations import plot_explanation
+from jaxuplift.plots.geo_tests import plot_lift, plot_power
 from jaxuplift.plots.plots import (
     plot_calibration,
     plot_curve,
     plot_feature,
     plot_gap,
     plot_history,
-    plot_lift,
     plot_populations,
     plot_sensitivity,
     plot_sweep,
 )
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.frames import from_frames
+from jaxuplift.reading.history import design
 from jaxuplift.reading.reports.cells import Cells, cells
 from jaxuplift.reading.splitting import split
 from jaxuplift.reading.trials import split_trial
@@ -114,6 +116,7 @@ __all__ = [
     "Explanation",
     "FourierBasis",
     "GaussianBasis",
+    "GeoTest",
     "History",
     "LargeData",
     "Lift",
@@ -145,6 +148,7 @@ __all__ = [
     "compare",
     "concatenate",
     "cross_fit",
+    "design",
     "diagnose",
     "effective_sizes",
     "estimator_bound",
@@ -177,6 +181,7 @@ __all__ = [
     "plot_history",
     "plot_lift",
     "plot_populations",
+    "plot_power",
     "plot_sensitivity",
     "plot_sweep",
     "policy_value",

@@ -191,6 +191,11 @@ def covers(estimate, truth):
     return estimate.lower <= truth <= estimate.upper
 
 
+def is_near(estimate, truth, distance):
+    """Whether the value is, and its interval says so: it covers, and is no wider than that."""
+    return covers(estimate, truth) and estimate.upper - estimate.lower < 2 * distance
+
+
 def geos(seed=0, shape=(30, 20), tested=8, launch=14, uplift=3.0, noise=0.01):
     """A total of sales and a cost for each geo and week. Budgets and the season follow size.
 

@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from jaxuplift.data import checks
 from jaxuplift.data.printing import html_table, number
+from jaxuplift.data.tables import Data
 from jaxuplift.numerics.linalg import as_diagonals, diagonals, dot, normalised, or_one, ratio
 from jaxuplift.numerics.solvers import cholesky, unwhiten, whiten
 from jaxuplift.numerics.tracing import is_traced
@@ -63,7 +64,8 @@ def plan(
 ) -> Plan:
     """The standard error that `average_uplift` will have over all rows, and what follows from it.
 
-    It is pure, so a design can be swept with `vmap`.
+    It is pure, so a design can be swept with `vmap`. It is not for panels: to plan a geo test
+    from its history, use `design`.
 
     Args:
         outcome_rows: the number of people in the outcome table.
@@ -86,6 +88,14 @@ def plan(
     >>> round(float(design.std_error), 3), round(float(design.detectable), 2)
     (0.042, 0.12)
     """
+    if any(
+        isinstance(part, Data) or hasattr(part, "columns")
+        for part in (outcome_rows, treatment_rows)
+    ):
+        raise ValueError(
+            "plan takes numbers of people, and is not for panels. To plan a geo test from its "
+            "history, use design."
+        )
     if kind not in _KINDS:
         raise ValueError(f"kind must be one of {list(_KINDS)}, not {kind!r}.")
     rates = jnp.asarray(rates, float)

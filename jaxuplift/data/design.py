@@ -7,12 +7,13 @@ themselves are in `designs` and in `sources/treatment_sides.py`.
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from jax import Array
 
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import Results
 from jaxuplift.numerics.values import Values
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from jaxuplift.answers.diagnostics.diagnosis import Populations
     from jaxuplift.answers.diagnostics.two_stage import Textbook, TextbookFirstStage
     from jaxuplift.answers.effects.average import GroupAverages, GroupQuestion
-    from jaxuplift.answers.effects.lift import Lift
+    from jaxuplift.answers.effects.lift import Lift, LiftQuestion
     from jaxuplift.answers.scores.means import Scores
     from jaxuplift.data.tables import Data, SeparateLabels, Table
     from jaxuplift.learner.columns import Columns
@@ -131,6 +132,9 @@ class Design(abc.ABC):
 
     clear_strength: ClassVar[float]  # standard errors from 0, at which a lever can be divided by
     most_labels: ClassVar[float]  # that `by=` may have before any is left out
+    trusts_two_stage: ClassVar[bool] = (
+        True  # whether the textbook estimate assumes no more than ours
+    )
     assumption: ClassVar[str]  # the one that no data can check in full
 
     @abc.abstractmethod
@@ -146,8 +150,8 @@ class Design(abc.ABC):
         """The average uplift in each group."""
 
     @abc.abstractmethod
-    def lifts(self, key: Array, data: Data, level: float) -> list[Lift]:
-        """Each treatment's."""
+    def lifts(self, key: Array, data: Data, question: LiftQuestion) -> Sequence[Lift | Results]:
+        """Each treatment's, or its groups'."""
 
     @abc.abstractmethod
     def idle_rates(self, scores: Scores, expected: Values) -> Values:

@@ -164,10 +164,18 @@ class Results(dict):
         >>> by_sign.difference("+", "-").lower > 0
         True
         """
+        a, b, correlation = self._pair(first, second)
+        if isinstance(a, Estimate):
+            return difference_of(a, b, correlation)
+        differences = map(difference_of, a.values(), b.values(), correlation.T)
+        return Results(zip(a, differences, strict=True), a.heading)
+
+    def _pair(self, first: Any, second: Any) -> tuple[Any, Any, Values]:
+        """The two results, and their correlation."""
         if self._correlation is None:
             raise ValueError(
                 "The covariance of these results is not known. Take differences of those that "
-                "average_uplift returns."
+                "average_uplift returns, or of the groups of lift(by=)."
             )
         i, j = positions([first, second], self._correlated)
         if min(i, j) < 0:
@@ -176,11 +184,7 @@ class Results(dict):
                 f"{checks.show(self, 20)}."
             )
         a, b = (self[self._correlated[k]] for k in (i, j))
-        correlation = self._correlation
-        if isinstance(a, Estimate):
-            return _difference(a, b, correlation[..., i, j])
-        differences = map(_difference, a.values(), b.values(), correlation[..., i, j].T)
-        return Results(zip(a, differences, strict=True), a.heading)
+        return a, b, self._correlation[..., i, j]
 
     def table(self) -> dict[str, list[Any]]:
         """Every row, as columns for a pandas or Polars `DataFrame`."""
@@ -255,7 +259,7 @@ def _unflattened(structure: tuple[Any, ...], leaves: Iterable[Any]) -> Results:
 jax.tree_util.register_pytree_node(Results, _flattened, _unflattened)
 
 
-def _difference(a: Estimate, b: Estimate, correlation: Values) -> Estimate:
+def difference_of(a: Estimate, b: Estimate, correlation: Values) -> Estimate:
     """Its interval is recovered from the two's own, skewed as they are (Zou and Donner, 2008)."""
 
     def combined(first: float, second: float) -> Values:

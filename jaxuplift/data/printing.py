@@ -14,6 +14,7 @@ from jaxuplift.numerics.tracing import is_transformed
 LINE_WIDTH = 90
 _DISPLAYED_ROWS = 60  # in a notebook, as in pandas
 _NO_FORMULAS = 'class="tex2jax_ignore mathjax_ignore"'  # or else $5 to $9 is set as one
+_AS_GOOD_AS_EXACT = 1e4  # standard errors from zero. Exact rates have a stand-in above this
 _PLAIN_RANGE = (1e-6, 1e15)  # beyond it, a run of zeros is harder to read than an exponent
 
 
@@ -27,8 +28,19 @@ def number(value: Any, digits: int = 4) -> str:
     return text.rstrip("0").rstrip(".") if decimals else text
 
 
+def figures(values: Any, digits: int, fewest_decimals: int = 0, sign: str = "") -> list[str]:
+    """A few numbers with the same decimals, which give the largest so many significant digits."""
+    largest = max((abs(value) for value in values if math.isfinite(value)), default=0)
+    if largest and not _PLAIN_RANGE[0] <= largest < _PLAIN_RANGE[1]:
+        return [f"{value:{sign}.{digits}g}" for value in values]
+    decimals = max(fewest_decimals, digits - 1 - math.floor(math.log10(largest)) if largest else 0)
+    return [f"{value:{sign}z,.{decimals}f}" for value in values]
+
+
 def gap_line(gap: Any, strength: Any) -> str:
     size = f"{number(gap, 2)} (root mean square)"
+    if strength >= _AS_GOOD_AS_EXACT:
+        return f"  policy gap: {size}, with next to no noise"
     return f"  policy gap: {size}, {strength:,.1f} standard errors from zero"
 
 

@@ -172,6 +172,10 @@ class Data(abc.ABC):
     def with_fitted(self, fitted: "CrossFit") -> Self:
         """With nuisances for later calls to use."""
 
+    @abc.abstractmethod
+    def with_design(self, design: Design) -> Self:
+        """The same rows, compared in another way. Any nuisances are dropped."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -216,6 +220,9 @@ class SeparateLabels(Data):
 
     def with_fitted(self, fitted: "CrossFit") -> Self:
         return dataclasses.replace(self, fitted=fitted, lever_checksum=self.treatment_checksum())
+
+    def with_design(self, design: Design) -> Self:
+        return dataclasses.replace(self, design=design, fitted=None, lever_checksum=None)
 
     def treatment_checksum(self) -> Values | None:
         """Of the bits of the treatments and their weights, so that it is exact in any program."""

@@ -15,7 +15,7 @@ from jaxuplift.answers.diagnostics.linear_tables import linear_regression, linea
 from jaxuplift.answers.diagnostics.two_stage import Textbook, textbook
 from jaxuplift.answers.effects.average import GroupAverages, GroupQuestion, means_by_group
 from jaxuplift.answers.effects.groups import MAX_GROUPS
-from jaxuplift.answers.effects.lift import Lift
+from jaxuplift.answers.effects.lift import Lift, LiftQuestion
 from jaxuplift.answers.effects.targets import CLEAR
 from jaxuplift.answers.effects.whole_lift import whole_lift
 from jaxuplift.answers.scores.means import Scores, row_scores
@@ -175,9 +175,14 @@ class Pooled(Design):
     def group_averages(self, scores: Scores, question: GroupQuestion) -> GroupAverages:
         return means_by_group(scores, question)
 
-    def lifts(self, key: Array, data: Data, level: float) -> list[Lift]:
+    def lifts(self, key: Array, data: Data, question: LiftQuestion) -> list[Lift]:
+        if question.until is not None or question.by is not None:
+            raise ValueError(
+                "until= and by= are about the periods and regions of a panel, so lift needs data "
+                "with period= for them. For the uplift by group, see average_uplift(by=)."
+            )
         scores = row_scores("lift", key, data)
-        return [whole_lift(scores, j, level)[0] for j in scores.treatments()]
+        return [whole_lift(scores, j, question.level)[0] for j in scores.treatments()]
 
     def idle_rates(self, scores: Scores, expected: Values) -> Values:
         """The uplift does not vary with a control, and a region's size as a weight adds noise."""

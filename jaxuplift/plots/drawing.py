@@ -26,13 +26,14 @@ def pyplot() -> Any:
 def labelled_axes(ax: "Axes | None", x_label: str, y_label: str) -> "Axes":
     ax = ax or pyplot().subplots(figsize=(5, 3.6), layout="constrained")[1]
     ax.set_xlabel(x_label, **PLAIN_TEXT)
-    ax.set_ylabel(y_label)
+    ax.set_ylabel(y_label, **PLAIN_TEXT)
     return ax
 
 
-def add_legend(ax: "Axes", artists: list[Any]) -> None:
+def add_legend(ax: "Axes", artists: list[Any], **options: Any) -> None:
     """Matplotlib would drop a label that starts with _, and set one with $ as a formula."""
-    for text in ax.legend(artists, [str(artist.get_label()) for artist in artists]).get_texts():
+    labels = [str(artist.get_label()) for artist in artists]
+    for text in ax.legend(artists, labels, **options).get_texts():
         text.set(**PLAIN_TEXT)
 
 

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxuplift.answers.diagnostics.diagnosis import Diagnosis
-from jaxuplift.answers.effects.lift import Lift
 from jaxuplift.answers.effects.sensitivity import Sensitivity
 from jaxuplift.answers.evaluation.joint import Curve
 from jaxuplift.answers.evaluation.ranking import Evaluation
@@ -25,7 +24,6 @@ from jaxuplift.plots.drawing import (
     draw_line,
     draw_points,
     labelled_axes,
-    pyplot,
 )
 from jaxuplift.reading.columns import SECONDS_PER_DAY
 
@@ -33,7 +31,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _AVERAGED_ROWS = 500
-_NAMED_PERIODS = 8
 _IN_LEGEND = "uplift-curve"  # marks the lines that a later call on the same axes lists again
 _MOST_POINTS, _NAMED_POPULATIONS, _BINS = 100, 8, 25  # more bars or names would overlap
 
@@ -288,55 +285,6 @@ def plot_sensitivity(bounds: Any, ax: "Axes | None" = None) -> "Axes":
         drawn += ax.plot(one.breakdown, 0, "o", color=drawn[-1].get_color(), label="breakdown")
     ax.axhline(0, **GUIDE)
     add_legend(ax, drawn)
-    return ax
-
-
-def plot_lift(lift: Any, ax: "Axes | None" = None) -> "Axes":
-    """A panel's actual and predicted outcome in the tested regions, over the running total.
-
-    The periods of the test are shaded. `ax` gives up its lower part to the running total and its
-    band. With several treatments, pass one treatment's lift.
-
-    Args:
-        lift: the result of `lift` on a panel.
-        ax: the Matplotlib axes to draw on. By default, those of a new figure.
-
-    Returns:
-        The axes.
-
-    >>> import pandas as pd
-    >>> geo = ju.scenarios.PANELS["campaign"].draw(0, scale=0.1)
-    >>> sales, reach = pd.DataFrame(geo.outcomes), ju.cells(pd.DataFrame(geo.report), **geo.cells)
-    >>> ju.plot_lift(ju.lift(key, ju.from_frames(sales, reach, **geo.roles))).get_ylabel()
-    'outcome of the tested regions'
-    """
-    if not isinstance(lift, Lift) or (series := lift.series) is None:
-        raise ValueError("plot_lift takes one treatment's lift, from data that have period=.")
-    ax = ax or pyplot().subplots(figsize=(6.4, 4.8), layout="constrained")[1]
-    figure = ax.figure
-    place = ax.get_subplotspec()
-    assert place is not None
-    halves = place.subgridspec(2, 1, height_ratios=(3, 2))
-    is_text = isinstance(series.period[0], str)
-    ax.set_subplotspec(halves[0])
-    below = figure.add_subplot(halves[1], sharex=ax)
-    along: Any = np.arange(len(series.period)) if is_text else np.array(series.period)
-    ax.plot(along, series.actual, label="actual")
-    ax.plot(along, series.predicted, "--", label="predicted without the test")
-    draw_line(below, along, (series.running_total, series.lower, series.upper), "running total")
-    below.axhline(0, **GUIDE)
-    ax.fill_between(
-        along, 0, 1, series.tested_regions > 0, transform=ax.get_xaxis_transform(), color="0.92"
-    )
-    if is_text:
-        step = -(-len(along) // _NAMED_PERIODS)
-        below.set_xticks(along[::step], series.period[::step], **PLAIN_TEXT)
-    if not isinstance(series.period[0], int | float):
-        below.tick_params(axis="x", labelrotation=30)
-    ax.tick_params(labelbottom=False)
-    ax.set_ylabel("outcome of the tested regions")
-    below.set(xlabel="period", ylabel="running total")
-    ax.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False)
     return ax
 
 

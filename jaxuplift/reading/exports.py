@@ -44,7 +44,7 @@ def refuse_total_region(data: SeparateLabels) -> None:
 def refuse_repeated_totals(data: SeparateLabels) -> None:
     """Several rows in a cell are customers, unless they are copies or fill whole periods twice."""
     rows = rows_by_cell(data)
-    table = data.outcome_table()
+    table = data.table_of("outcomes")
     if rows.max() < 2 or np.median(rows[rows > 0]) > _MOST_COPIES:
         return
     counted = np.asarray(table.weight) > 0

@@ -28,6 +28,7 @@ from jaxuplift.reading.panels import (
     with_tested_cells,
 )
 from jaxuplift.reading.populations import Given, joint_name, with_joint_labels
+from jaxuplift.reading.regions import region_columns, region_strata
 from jaxuplift.reading.reports.cells import Cells, refuse_totals, refuse_used_bands
 from jaxuplift.reading.reports.treatment_side import with_cells
 from jaxuplift.reading.roles import (
@@ -106,7 +107,8 @@ def from_frames(
         controls: columns that are only adjusted for, so `predict` does not ask for them. One that
             the treatment side lacks is safe if the populations do not differ in it.
         strata: columns in both tables, such as the court, within whose levels alone populations
-            are compared. Several add up, as fixed effects do. One may also be in `features`.
+            are compared. Several add up, as fixed effects do. One may also be in `features`. On a
+            panel it is one column of either table: pairs or groups of regions that share shocks.
         period: a column of dates or numbers in both tables, which makes them a panel. Each
             population is then a region, and is compared with its own past.
         tested: in a panel, a yes/no column of either table that marks the cells of the test. By
@@ -150,10 +152,11 @@ def from_frames(
         raise ValueError("Give each table with the name of its label's column, and population=.")
     if period is not None and period in parts:
         raise ValueError(f"{period!r} is the period, so population= takes only the region.")
-    placing = [*parts, *(listed(period) or listed(strata) or _strata_of(known))]
     marks = known.tested if tested is None and isinstance(known, Encoding) else tested
     is_panel = period is not None or getattr(known, "is_panel", False)
     check_declarations(rows, absent, is_panel)
+    sharing = listed(strata) if is_panel else []  # these need to be in only one table
+    placing = [*parts, *(listed(period) or (not is_panel and listed(strata)) or _strata_of(known))]
     for name, frame in frames.items():
         require_columns(listed([*labels[name], *placing, *listed(cluster)]), frame.columns, name)
     _check_weight(weight, frames)
@@ -163,7 +166,7 @@ def from_frames(
     joint = joint_name(parts)
     reserved = {*labels["outcomes"], *labels["treatments"], joint, weight, cluster, marks}
     shared = None if features is None else listed(features)
-    roles = Roles(shared, listed(extra_features), listed(controls), reserved, placing)
+    roles = Roles(shared, listed(extra_features), listed(controls), reserved, [*placing, *sharing])
     if not all(isinstance(frame, nw.DataFrame) for frame in frames.values()):
 
         def in_memory(
@@ -199,7 +202,7 @@ def from_frames(
         )
     if not rates:
         layout = declared(layout, treated, untreated, dose)
-    layout = with_period(layout, period, joint, tested, listed(strata))
+    layout = with_period(layout, period, joint, tested)
     if layout.is_panel:
         frames, report, layout = on_one_timeline(frames, report or rates, layout)
         if absent == 0 and "outcomes" in frames:
@@ -224,7 +227,15 @@ def from_frames(
     if not layout.is_panel:
         return data
     unlisted = [c.name for c in layout.columns if not (rates or roles.argument_of(c.name))]
-    data = dataclasses.replace(data, design=Panel(rows, 0 if absent == 0 else absent))
+    tables = frames | ({"report": report.keys} if report else {})
+    design = Panel(
+        rows,
+        0 if absent == 0 else absent,
+        region_strata(tables, sharing, data.encoding),
+        outcome=next(iter(labels["outcomes"]), "outcome"),
+        columns=tuple(region_columns(tables, data.encoding)),
+    )
+    data = dataclasses.replace(data, design=design)
     return with_tested_cells(data, frames, unlisted if encoding is None else None)
 
 

@@ -30,19 +30,12 @@ from jaxuplift.reading.reports.cells import Cells
 from jaxuplift.stages.rates.result import Rates
 
 
-def with_period(
-    encoding: Known, period: Any, region: Any, tested: Any, strata: Sequence[Any]
-) -> Known:
+def with_period(encoding: Known, period: Any, region: Any, tested: Any) -> Known:
     """The encoding of a panel, if it is one. One that is not new must be one already."""
     if period is None and not encoding.is_panel:
         if tested is not None:
             raise ValueError("tested= marks the cells of a panel, so it needs period=.")
         return encoding
-    if strata:
-        raise ValueError(
-            "strata= cannot be combined with period=. A panel compares each region with its own "
-            "past, which takes out any effect of a group of regions."
-        )
     if not encoding.populations:
         encoding = dataclasses.replace(encoding, strata=(Stratum(period, role="period"),))
     elif not encoding.is_panel or period not in (None, encoding.strata[0].name):

@@ -8,6 +8,7 @@ from jax import Array
 from jaxuplift.data import checks
 from jaxuplift.data.sampling import host_generator, take
 from jaxuplift.data.tables import Data, SeparateLabels, check_complete, sample_of
+from jaxuplift.designs.panel.options import panel_of
 from jaxuplift.numerics.groups import row_codes
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.sources.unloaded import LargeData
@@ -91,4 +92,6 @@ def _held_out_of_panel(rng: np.random.Generator, data: SeparateLabels, share: fl
     if np.median(np.bincount(cell)) > 1:
         return within(np.asarray(cell))
     marks = np.zeros(len(region)) if table.tested is None else np.asarray(table.tested)
-    return within(1 * (np.bincount(region, marks) > 0))[region]
+    strata = panel_of(data).strata
+    unit = region if strata is None else np.array(strata.codes)[region]  # a pair stays together
+    return within(1 * (np.bincount(unit, marks) > 0))[unit]

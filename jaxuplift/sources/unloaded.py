@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from jaxuplift.data import checks
+from jaxuplift.data.design import Design
 from jaxuplift.data.encoding import Encoding
 from jaxuplift.data.source import (
     Item,
@@ -186,6 +187,9 @@ class LargeData(Data):
 
     def with_fitted(self, fitted: CrossFit) -> Self:
         return dataclasses.replace(self, fitted=fitted)
+
+    def with_design(self, design: Design) -> Self:
+        return dataclasses.replace(self, sample=self.sample.with_design(design), fitted=None)
 
     def with_sample(self, sample: SeparateLabels) -> "LargeData":
         """With the same rows in another encoding, in which the batches will then come."""

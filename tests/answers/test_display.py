@@ -7,7 +7,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift.answers.diagnostics.balance import imbalance
-from tests.helpers import build, campaign, courts, shoppers, with_exact_rates, within_courts
+from tests.helpers import build, campaign, courts, geos, shoppers, with_exact_rates, within_courts
 
 TEXT = '<b x="$1">&_$2'
 
@@ -40,10 +40,21 @@ def test_every_table_displays_and_the_users_text_stays_text(key):
         assert parsed(result).find(".//b") is None
     evaluation = ju.evaluate(key, model, data)
     plan = ju.plan(1000, 1000, [0.2, 0.8], uplift=1.0, noise=1.0)
-    others = [evaluation, *evaluation, plan, ju.lift(key, data), ju.sensitivity(key, data)]
+    policy = ju.choose_policy(model, sales[:5])
+    others = [evaluation, *evaluation, plan, policy, ju.sensitivity(key, data)]
     for result in with_text[:-1] + others:
         rows = parsed(result).find("table/tbody")
         assert len(rows) == len(next(iter(result.table().values())))
+    panel = geos().rename(columns={"sales": TEXT})
+    spend = ju.cells(panel[["geo", "week", "cost"]], rate="cost")
+    place = {"population": "geo", "period": "week"}
+    readouts = [ju.lift(key, ju.from_frames(panel[["geo", "week", TEXT]], spend, TEXT, **place))]
+    for result in readouts:
+        assert TEXT in "".join(parsed(result).itertext())
+    history = geos(tested=0).assign(geo=lambda d: TEXT + d.geo.astype(str))
+    test = ju.design(key, history, "sales", **place, regions=3, periods=4)
+    assert TEXT in "".join(parsed(test).itertext())
+    others += [*readouts, test]
     kinds = [kind for name in ju.__all__ if hasattr(kind := getattr(ju, name), "table")]
     assert {*kinds} == {*map(type, with_text + others)}
 

@@ -4,6 +4,7 @@ from scipy import stats
 
 from jaxuplift.answers.scores.contrasts import Joint
 from jaxuplift.designs.panel.biases import placebo_test
+from jaxuplift.designs.panel.grid import Grid
 from jaxuplift.designs.panel.kriging import fit_kriging
 from jaxuplift.designs.panel.placebos import RegionErrors, RegionParts, covariance_of, region_errors
 
@@ -93,11 +94,11 @@ def test_two_regions_estimates_share_only_the_controls_error():
 def test_the_placebo_test_keeps_its_level_and_finds_a_drift():
     tested, drift = launch(8), 0.8 * (np.arange(30) < 8)[:, None] * np.arange(12)
 
+    grid = Grid(None, None, SIZE, tested, None, 1.0)
+
     def rejections(added, draws):
         panels = (shocks(seed) + added for seed in range(draws))
-        return np.mean(
-            [placebo_test(values, values, SIZE, tested).p_value < 0.05 for values in panels]
-        )
+        return np.mean([placebo_test(values, values, grid).p_value < 0.05 for values in panels])
 
     assert rejections(100 * tested, DRAWS) == pytest.approx(0.05, abs=CHANCE)
     assert rejections(drift, 30) > 0.7

@@ -216,8 +216,8 @@ def test_arguments_that_do_not_go_with_a_panel_are_refused(key):
     with pytest.raises(ValueError, match="needs period="):
         build(sales.assign(test=True), ads, tested="test")
     sales, ads = (table.assign(state=table.k // 4, store=2 * table.k) for table in (sales, ads))
-    with pytest.raises(ValueError, match="cannot be combined"):
-        build(sales, ads, period="week", strata="state")
+    with pytest.raises(ValueError, match="takes one column"):
+        build(sales, ads, period="week", strata=["state", "store"])
     with pytest.raises(ValueError, match="clusters span several"):
         build(sales, ads, period="week", cluster="state", features=[])
     data = build(sales, ads, period="week", cluster="store", features=[])

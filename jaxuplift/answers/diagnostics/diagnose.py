@@ -42,7 +42,8 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
     `.balance` has each feature's correlation with the lever, which random assignment makes 0.
 
     On a panel, `.placebo` takes the place of `.agreement`, and `.two_stage` has two-way fixed
-    effects and errors clustered by region.
+    effects and errors clustered by region. Those fail where the season follows a region's size or
+    the effect grows, so the report leaves that estimate out.
 
     Args:
         key: a JAX random key.
@@ -91,6 +92,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
         average=of_treatments(scores, overall(scores, None, _LEVEL)),
         two_stage=by_treatment(names, two_stage),
         first_stage_f=f[0] if len(names) == 1 else dict(zip(names, f, strict=True)),
+        prints_two_stage=design.trusts_two_stage,
         placebo=placebo,
         model_check=model_check,
         assumption=design.assumption,

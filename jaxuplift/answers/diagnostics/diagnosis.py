@@ -58,6 +58,7 @@ class Diagnosis:
     average: Any = None  # the Estimate that `average_uplift` gives
     two_stage: Any = None  # the textbook Estimate: two-sample two-stage least squares
     first_stage_f: Any = None  # its first stage's F statistic
+    prints_two_stage: bool = True  # not on a panel, where a season that follows size biases it
     placebo: float | None = None  # on a panel, the p-value of the same estimate before the test
     model_check: str = ""  # the test of the design's assumption, in words
     assumption: str = ""
@@ -91,19 +92,25 @@ class Diagnosis:
         return html_text(*self._findings()) + tables + html_text(*self._notes())
 
     def _findings(self) -> list[str]:
-        column = max(self.imbalance, key=self.imbalance.__getitem__, default="no column")
         several = self.gap.ndim > 1 and self.unidentified
         return [
             f"The uplift is {'identified' if self.identified else 'not identified'}"
             + (f" for {checks.show(self.unidentified, 10)}." if several else "."),
             gap_line(self.typical_gap, self.gap_z),
             f"  rows where the data cannot tell: {1 - np.mean(self.identified_rows):.1%}",  # type: ignore[arg-type]
-            f"  balance: samples differ most in {column}, by {self.imbalance.get(column, 0):.2f} "
-            f"standard deviations; the least overlap is {min(self.overlap.values()):.0%}",
+            *self._balance(),
             f"  {self.model_check}"
             + f"; {checks.show(self.standouts)} stand out" * bool(self.standouts),
             *self._estimates(),
         ]
+
+    def _balance(self) -> Iterator[str]:
+        if self.imbalance:
+            column = max(self.imbalance, key=self.imbalance.__getitem__)
+            yield (
+                f"  balance: samples differ most in {column}, by {self.imbalance[column]:.2f} "
+                f"standard deviations; the least overlap is {min(self.overlap.values()):.0%}"
+            )
 
     def _balance_tables(self) -> list[dict[str, list[Any]]]:
         """One if there are features, with the least balanced first."""
@@ -127,7 +134,9 @@ class Diagnosis:
             ours, textbook, f = (part[name] for part in by_name)
             of = f" of {name}" * (name != "")
             yield f"  average uplift{of}: {_briefly(ours)}, over {ours.described_target()}"
-            yield f"  {textbook.target}{of}: {_briefly(textbook)}, first-stage F {number(f, 3)}"
+            if self.prints_two_stage:
+                first = f"first-stage F {number(f, 3)}" if np.isfinite(f) else "from exact rates"
+                yield f"  {textbook.target}{of}: {_briefly(textbook)}, {first}"
 
 
 def _briefly(estimate: Estimate) -> str:

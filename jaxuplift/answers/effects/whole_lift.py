@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.answers.effects.lift import TESTED, Lift, relative_of, times
+from jaxuplift.answers.effects.readout import Subject
 from jaxuplift.answers.scores.means import Scores
 from jaxuplift.answers.scores.rows import Domain, ScoredRows
 from jaxuplift.answers.scores.terms import Score, Term
@@ -125,4 +126,6 @@ def whole_lift(scores: Scores, treatment: int, level: float) -> tuple[Lift, Adde
     per_unit = times(per_unit, ratio(sums.rows, sums.rate))
     if residualized.has_small_strata():  # a weighted average times the rows is no total
         total = total.unbounded()
-    return Lift(total, per_unit, relative_of(total, float(sums.actual))), by_cell
+    relative = relative_of(total, float(sums.actual))
+    subject = Subject("outcome", scores.data.encoding.treatments[treatment], float(sums.rate))
+    return Lift(total, per_unit, relative, subject=subject), by_cell

@@ -1,7 +1,7 @@
 """Several estimates together: their correlation, and the test that they are all the same."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy import special
@@ -12,6 +12,14 @@ from jaxuplift.data.estimate import by_treatment
 from jaxuplift.numerics.linalg import mean, ratio
 
 _MOST_OWN_TAILS = 3.0  # about those of Laplace's noise: heavier ones are a real outlier
+
+
+class JointErrors(Protocol):
+    """What knows how the errors of several estimates go together."""
+
+    def joint_covariance(self, errors: Sequence[Any], /) -> tuple[np.ndarray, float]: ...
+
+    def joint_tails(self, errors: Sequence[Any], /) -> float: ...
 
 
 class Joint(NamedTuple):
@@ -57,7 +65,7 @@ class Joint(NamedTuple):
         return float(special.fdtrc(tested, left, statistic * left / (freedom * tested)))
 
 
-def jointly(scores: Scores, measured: Sequence[Measured], limit: float) -> Joint:
+def jointly(scores: JointErrors, measured: Sequence[Measured], limit: float) -> Joint:
     """An interval that fills the whole range, from -limit to limit, counts as none."""
     is_bounded = np.array([one.upper - one.lower < 2 * limit for one, _ in measured])
     kept = [one for one, bounded in zip(measured, is_bounded, strict=True) if bounded]

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxuplift.data import checks
 from jaxuplift.data.checks import RowsLike
-from jaxuplift.data.printing import number
+from jaxuplift.data.printing import html_table, number
 from jaxuplift.data.status import is_identified, warn
 from jaxuplift.data.supplied import by_label, per_treatment
 from jaxuplift.minimax.model import Model, check_model, encoded_rows, lazy_result, predict_rows
@@ -41,6 +41,18 @@ class Policy(NamedTuple):
     def __repr__(self) -> str:
         hurdle = number(self.hurdle, 3) + ("" if self.is_top else " times their cost")
         return f"Policy({self.summary()}: those whose uplift is over {hurdle})"
+
+    def table(self) -> dict[str, list[Any]]:
+        """The decision for each row that it was chosen on, as columns for a `DataFrame`.
+
+        The column is `treat`, or with several treatments there is one for each.
+        """
+        names = self.model.encoding.treatments
+        headings = ["treat"] if len(names) == 1 else map(str, names)
+        return dict(zip(headings, as_columns(self.treat).T.tolist(), strict=True))
+
+    def _repr_html_(self) -> str:
+        return html_table(self.table(), repr(self))
 
     def summary(self) -> str:
         names = self.model.encoding.treatments

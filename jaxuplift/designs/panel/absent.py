@@ -39,7 +39,7 @@ def zeros_of(has_rows: np.ndarray) -> np.ndarray:
 
 
 def rows_by_cell(data: SeparateLabels) -> np.ndarray:
-    return on_the_grid(data, np.asarray(data.outcome_table().weight) > 0)
+    return on_the_grid(data, np.asarray(data.table_of("outcomes").weight) > 0)
 
 
 def _as_zero_cells(data: SeparateLabels, is_zero: np.ndarray) -> ZeroCells:
@@ -71,7 +71,7 @@ def check_absent(data: SeparateLabels) -> None:
     if rows.max() == 1 and np.sum(recorded & (sums == 0)) >= _LISTED * gaps.sum():
         return
     kriging = fit_kriging(sums, sums, 1.0 * recorded, grid.tested)
-    zeros = gaps & _may_be_zero(sums, recorded, kriging)
+    zeros = gaps & may_be_zero(sums, recorded, kriging)
     if not zeros.any():
         return
 
@@ -90,7 +90,7 @@ def check_absent(data: SeparateLabels) -> None:
         )
 
 
-def _may_be_zero(sums: np.ndarray, recorded: np.ndarray, kriging: Kriging) -> np.ndarray:
+def may_be_zero(sums: np.ndarray, recorded: np.ndarray, kriging: Kriging) -> np.ndarray:
     """Where 0 is within the region's noise, or is one step below a count that the region has."""
     residuals = kriging.effects.residuals(sums)
     untested = kriging.effects.weight > 0

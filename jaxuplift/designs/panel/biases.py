@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from jaxuplift.designs.panel.grid import FEWEST_CONTROLS, FEWEST_EARLIER
+from jaxuplift.designs.panel.grid import FEWEST_CONTROLS, FEWEST_EARLIER, Grid
 from jaxuplift.designs.panel.kriging import Kriging, fit_kriging
 from jaxuplift.designs.panel.placebos import RegionParts, region_errors
 from jaxuplift.designs.panel.shocks import size_scores
@@ -61,9 +61,9 @@ class Placebo(NamedTuple):
         return [Bias(pattern, least, most, std_error, is_drift=True)]
 
 
-def placebo_test(
-    values: np.ndarray, outcome: np.ndarray, size: np.ndarray, tested: np.ndarray
-) -> Placebo:
+def placebo_test(values: np.ndarray, outcome: np.ndarray, grid: Grid) -> Placebo:
+    size = grid.size
+    tested = grid.tested
     earlier = (size > 0) & ~np.maximum.accumulate(tested, axis=1)
     count = earlier.sum(axis=1, keepdims=True)
     is_tested = tested.any(axis=1, keepdims=True)
@@ -77,7 +77,7 @@ def placebo_test(
     values, outcome, size, pretended = (
         cells[:, periods] for cells in (values, outcome, size * earlier, later_half)
     )
-    kriging = fit_kriging(values, outcome, size, pretended, is_pretended=True)
+    kriging = fit_kriging(values, outcome, size, pretended, grid.strata, is_pretended=True)
     contrast = kriging.contrast(size * pretended)
     residuals = kriging.effects.residuals(values)
     parts = kriging.parts(contrast, residuals)

@@ -231,7 +231,7 @@ def compared(
 ) -> Comparison:
     actual = grid.means(y)
     gross = np.abs(rates.value).max(axis=0)
-    placebo = placebo_test(grid.means(outcome), actual, grid.size, grid.tested)
+    placebo = placebo_test(grid.means(outcome), actual, grid)
     budgets = np.einsum(
         "rs,rsj->jr", earlier_shares(grid.size, grid.tested), grid.means(rates.value)
     )
@@ -240,7 +240,7 @@ def compared(
         """The levels and the shocks are those of the outcome without these effects per unit."""
         values = grid.means(outcome - treatment @ effects)
         without = grid.means(rates.value @ effects)
-        kriging = fit_kriging(values, actual - without, grid.size, grid.tested)
+        kriging = fit_kriging(values, actual - without, grid.size, grid.tested, grid.strata)
         added = np.stack([kriging.differences(grid.means(rate)) for rate in treatment.T], axis=2)
         added = added * (np.abs(added).max(axis=(0, 1)) > ROUNDING * gross)
         choice = selection(kriging, actual, grid.tested, [*budgets])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from jax import Array
@@ -12,11 +12,12 @@ from jaxuplift.answers.diagnostics.balance import BalanceTerms
 from jaxuplift.answers.diagnostics.diagnosis import Populations
 from jaxuplift.answers.diagnostics.two_stage import Textbook
 from jaxuplift.answers.effects.average import GroupAverages, GroupQuestion, means_by_group
-from jaxuplift.answers.effects.lift import Lift
+from jaxuplift.answers.effects.lift import Lift, LiftQuestion
 from jaxuplift.answers.scores.means import Scores
 from jaxuplift.answers.scores.terms import WEIGHTED_TARGETS
 from jaxuplift.data.design import Design
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import Results
 from jaxuplift.data.printing import number
 from jaxuplift.data.tables import Data, SeparateLabels, Table
 from jaxuplift.designs.panel.comparison import without_effects
@@ -45,6 +46,7 @@ class Panel(PanelOptions, Design):
     mean_can_leak = False  # the regions' effects take up whatever it knows of them
     clear_strength = 0.0  # there is no weighted target to fall back on
     most_labels = np.inf  # only the tested groups count
+    trusts_two_stage = False
     assumption = (
         "No data can check this assumption in full: without the test, the tested regions would "
         "have moved as control regions of their level did. Anything else that began with it breaks "
@@ -144,8 +146,8 @@ class Panel(PanelOptions, Design):
     def group_averages(self, scores: Scores, question: GroupQuestion) -> GroupAverages:
         return per_unit_by_group(scores, question) or means_by_group(scores, question)
 
-    def lifts(self, key: Array, data: Data, level: float) -> list[Lift]:
-        return panel_lifts(key, data, level)
+    def lifts(self, key: Array, data: Data, question: LiftQuestion) -> Sequence[Lift | Results]:
+        return panel_lifts(key, data, question)
 
     def idle_rates(self, scores: Scores, expected: Values) -> Values:
         return self.absorbed_rates(scores.fitted.residualized)

@@ -10,6 +10,7 @@ from jaxuplift.data.printing import number
 from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.designs.panel.comparison import Comparison
 from jaxuplift.designs.panel.grid import FEWEST_CONTROLS, has_rate
+from jaxuplift.designs.panel.options import panel_of
 from jaxuplift.numerics.linalg import diagonals
 
 _CHANCE = 0.001  # every answer warns below this p-value, so chance must seldom reach it
@@ -22,7 +23,8 @@ def panel_doubts(comparison: Comparison, data: SeparateLabels) -> Iterator[str]:
     assert rows.strata is not None
     if data.encoding.tested is None and not comparison.is_always_on:
         _check_launches(comparison)
-    has_weight = rows.weight > 0
+    is_in_time = panel_of(data).is_in_time(len(data.encoding.strata[0].levels))
+    has_weight = (rows.weight > 0) & is_in_time[rows.strata[:, 0]]
     covered = has_rate(data)
     if data.table_of("outcomes").cell is None and (lacking := has_weight & ~covered).any():
         yield (

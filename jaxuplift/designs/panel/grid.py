@@ -9,6 +9,7 @@ from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs
 from jaxuplift.data.labels import Label
 from jaxuplift.data.tables import SeparateLabels
+from jaxuplift.designs.panel.options import RegionColumn, panel_of
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.values import Values, local
@@ -27,6 +28,7 @@ class Grid(NamedTuple):
     tested: np.ndarray  # (regions, periods): none is, if the budget is always on
     periods: np.ndarray  # their positions among the encoding's. Those with no cell are left out
     unit: float  # the weight in the table of a row whose weight is 1 here
+    strata: np.ndarray | None = None  # (regions,): the codes of those that share their shocks
 
     def sums(self, values: Values) -> np.ndarray:
         sums = group_sums(np.asarray(values, float), self.cell, self.size.size)
@@ -44,6 +46,14 @@ class Grid(NamedTuple):
 
     def within_cells(self, values: Values) -> np.ndarray:
         return np.asarray(values) - self.at_rows(self.means(values))
+
+    def labelled(self, codes: np.ndarray) -> np.ndarray | None:
+        """The code of each cell's rows, or -1 for no rows. None if some cell's rows differ."""
+        cell = self.cell[: len(codes)]  # cells with no customer come after the table's rows
+        counted = self.weight[: len(codes)] > 0
+        cells = np.full(self.size.shape, -1)
+        cells.flat[cell[counted]] = codes[counted]
+        return None if np.any(cells.flat[cell[counted]] != codes[counted]) else cells
 
     def by_region(self, values: Values) -> np.ndarray:
         return np.bincount(self.cell // self.size.shape[1], values, len(self.size))
@@ -93,12 +103,18 @@ def grid_of(data: SeparateLabels, zeros: ZeroCells | None = None) -> Grid:
         tested = tested | (zeros.is_zero & zeros.is_tested)
 
     controls = np.sum(recorded & ~tested, axis=0)
+    options = panel_of(data)
+    is_in_time = options.is_in_time(len(controls))
+    controls = controls * is_in_time
+    tested = tested & is_in_time
     compared = controls >= FEWEST_CONTROLS
     _check_controls(controls, tested.sum(axis=0) > 0, always_on=marks is None)
     untested = (recorded & ~tested)[:, compared]
     tested = tested[:, compared]
     _check_earlier_periods(untested, tested, regions)
     _check_links(untested, tested, regions)
+    if options.strata is not None:
+        _check_strata(untested, tested, options.strata)
 
     copies = 1 if rows.copies is None else rows.copies
     period = rows.strata[:, 0]
@@ -111,6 +127,7 @@ def grid_of(data: SeparateLabels, zeros: ZeroCells | None = None) -> Grid:
         tested=tested,
         periods=np.flatnonzero(compared),
         unit=float(in_table * usual),
+        strata=None if options.strata is None else np.array(options.strata.codes),
     )
 
 
@@ -167,6 +184,28 @@ def _check_links(untested: np.ndarray, tested: np.ndarray, regions: Sequence[Lab
             "No control regions link the test to the earlier periods of the region(s) "
             f"{checks.show(regions[r] for r in np.flatnonzero(cut_off).tolist())}: {_FEWEST_LINKS} "
             "must be recorded, and untested, at both times. Add the controls' earlier periods."
+        )
+
+
+def _check_strata(untested: np.ndarray, tested: np.ndarray, strata: RegionColumn) -> None:
+    """A stratum's shocks need a control to show them, and the error needs strata to compare."""
+    codes = np.array(strata.codes)
+    controls, tests = (
+        group_sums(1.0 * cells, codes, len(strata.labels)) for cells in (untested, tested)
+    )
+    lacking = tests.any(axis=1) & ~np.any(tests * controls, axis=1)
+    if lacking.any():
+        raise ValueError(
+            f"The stratum(s) {checks.show(strata.labels[s] for s in np.flatnonzero(lacking))} of "
+            f"{strata.name!r} have no control region in the test, so their shocks would count as "
+            "lift. Merge them with others, remove their regions, or leave out strata=."
+        )
+    is_control = untested.any(axis=1) & ~tested.any(axis=1)
+    spare = np.maximum(np.bincount(codes, is_control) - 1, 0).sum()
+    if tests.any(axis=1).sum() == 1 and spare < FEWEST_CONTROLS:
+        raise ValueError(
+            f"Only one stratum of {strata.name!r} is tested, and too few controls share a stratum "
+            "to show its error. Leave out strata=."
         )
 
 

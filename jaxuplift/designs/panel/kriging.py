@@ -24,6 +24,7 @@ from jaxuplift.designs.panel.shocks import (
     carried_forward,
     fit_smooth,
     region_scales,
+    scales_within_strata,
 )
 from jaxuplift.designs.panel.two_way import PeriodRegressions, TwoWay, two_way, with_loadings
 from jaxuplift.numerics.linalg import normalised, ratio
@@ -100,7 +101,10 @@ class Kriging(NamedTuple):
         by_cell = (self.scale[:, None] * on_innovations) ** 2
         by_region = by_cell.sum(axis=1)
         unbalanced = self.regressions.covariates[:, 2:].T @ on_innovations[:, in_test]
-        shared = np.sum(unbalanced**2) * normalised(by_region * self.hidden.any(axis=1))
+        of_factors = np.sum(unbalanced**2)
+        if self.effects.shared is not None:
+            of_factors += np.sum(self.effects.shared.sums(on_innovations) ** 2)
+        shared = of_factors * normalised(by_region * self.hidden.any(axis=1))
         return Variances(
             by_region + shared, np.sum(by_cell * (1 - leverage), axis=1) / self.optimism
         )
@@ -116,19 +120,27 @@ def fit_kriging(
     outcome: np.ndarray,
     size: np.ndarray,
     tested: np.ndarray,
+    strata: np.ndarray | None = None,
     *,
     is_pretended: bool = False,
 ) -> Kriging:
     """All are regions by periods. `values` is the `outcome` less what the features explain.
+
+    `strata` has a code for each region, if some share their shocks.
 
     Ω is fitted to the controls before the test, so that it has seen no placebo. If those periods
     are under half of all, or the test `is_pretended` and has half the past, it is fitted to all.
     """
     untested = (size > 0) & ~tested
     level = levels(outcome, size, tested)
-    scale = region_scales(values, before_any_test(untested, tested), level)
+    past = before_any_test(untested, tested)
+    scale = region_scales(values, past, level)
     usual_size = ratio(np.sum(size * untested, axis=1), untested.sum(axis=1))
-    effects = two_way(untested * ratio(size, (usual_size * scale**2)[:, None]), level)
+    precision = untested * ratio(size, usual_size[:, None])
+    shared = None
+    if strata is not None:
+        scale, shared = scales_within_strata(values, past, level, scale, strata)
+    effects = two_way(precision / scale[:, None] ** 2, level, shared)
     is_control = untested.any(axis=1) & ~tested.any(axis=1)
     if is_control.sum() < FEWEST_CONTROLS:  # as in a switchback test
         is_control = untested.any(axis=1)
@@ -171,10 +183,14 @@ def fit_kriging(
     )
 
 
+def root_of(covariance: np.ndarray) -> np.ndarray:
+    """L, for shocks with this covariance beside a free effect of the region."""
+    return np.linalg.cholesky(covariance + _DIFFUSE * covariance.diagonal().mean())
+
+
 def _factor(covariance: np.ndarray, hidden: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """L and its inverse, in an order in which what follows a test is known before it."""
     order = np.argsort(hidden.sum(axis=0), kind="stable")
-    covariance = covariance + _DIFFUSE * covariance.diagonal().mean()
-    root = np.linalg.cholesky(covariance[np.ix_(order, order)])
+    root = root_of(covariance[np.ix_(order, order)])
     back = np.ix_(np.argsort(order), np.argsort(order))
     return root[back], linalg.solve_triangular(root, np.eye(len(root)), lower=True)[back]

@@ -118,12 +118,26 @@ def is_material(amounts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """
 
     def is_small(values: np.ndarray) -> np.ndarray:
-        # The median by amount, which no number of trifles can move.
-        ordered = np.sort(values.reshape(-1, values.shape[2]), axis=0)
-        middle = np.argmax(2 * np.cumsum(ordered, axis=0) >= ordered.sum(axis=0), axis=0)
-        return values <= _TRIFLING * ordered[middle, np.arange(len(middle))]
+        return values <= _TRIFLING * _usual(values.reshape(-1, values.shape[2]))
 
     return ~(is_small(amounts) & is_small(ratio(amounts, sizes[:, None, None])))
+
+
+def _usual(amounts: np.ndarray) -> np.ndarray:
+    """Each column's median by amount, which no number of trifles can move."""
+    ordered = np.sort(amounts, axis=0)
+    middle = np.argmax(2 * np.cumsum(ordered, axis=0) >= ordered.sum(axis=0), axis=0)
+    return ordered[middle, np.arange(len(middle))]
+
+
+def last_amount(amounts: np.ndarray, noise: float) -> int:
+    """The last period whose amount is more than a trifle, and than a running budget's `noise`.
+
+    If that noise could hide half the usual amount, no end can be told.
+    """
+    usual = _usual(np.abs(amounts)[:, None])[0]
+    counts = np.abs(amounts) > max(_TRIFLING * usual, _CLEAR * noise)
+    return int(np.flatnonzero(counts)[-1]) if usual > 2 * _CLEAR * noise else len(amounts)
 
 
 def cells_of_each(added: np.ndarray, grid: Grid, outcome: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ def earlier_shares(size: np.ndarray, tested: np.ndarray) -> np.ndarray:
 def period_lines(lines: TwoWay, outcome: np.ndarray, level: np.ndarray) -> np.ndarray:
     """Each period's γ_s and δ_s, as two rows, by the weights of `lines` on this level."""
     standard = lines.covariates[:, 1]
-    centre, slope = lines.slopes((lines.weight * outcome).T @ lines.covariates).T
+    centre, slope = lines.line_slopes(outcome).T
     per_level = ratio(np.ptp(standard), np.ptp(level))
     return np.stack([centre + slope * (standard[0] - per_level * level[0]), slope * per_level])
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.answers.scores.contrasts import tails_of
+from jaxuplift.designs.panel.grid import FEWEST_CONTROLS
 from jaxuplift.designs.panel.kriging import Kriging
 from jaxuplift.designs.panel.shocks import size_scores
 from jaxuplift.numerics.linalg import effective_size, mean, normalised, ratio
@@ -65,9 +66,21 @@ def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = Fals
     tested_variance = ~kriging.is_control * parts.tested_variance
     is_placebo = kriging.is_control & (seen > _LEAST_SEEN * expected)
     scores = is_placebo * ratio(parts.value, np.sqrt(seen.clip(0)))
+    independent = 1.0  # the placebos' degrees of freedom, over their number
+    if (shared := kriging.effects.shared) is not None:
+        # A stratum's only control shows nothing of how its members differ.
+        fellows = shared.fellows(is_placebo)
+        within_strata = np.sum(is_placebo * (1 - ratio(1.0, fellows)))
+        by_stratum = _errors_by_stratum(kriging, parts, expected + tested_variance)
+        if by_stratum.freedom > within_strata - FEWEST_CONTROLS:
+            return by_stratum
+        is_placebo &= fellows > 1
+        scores = is_placebo * scores
+        independent = within_strata / is_placebo.sum()
     if not scores.any():
         return RegionErrors(np.sqrt((not is_total) * tested_variance), scores, np.inf)
     factor, freedom = _variance_model(kriging, scores, is_placebo, expected)
+    freedom = max(independent * freedom, 1)
     variances = factor * expected + (not is_total) * tested_variance
 
     if kriging.is_control[kriging.hidden.any(axis=1)].all():  # no region stands apart as tested
@@ -87,6 +100,27 @@ def region_errors(kriging: Kriging, parts: RegionParts, *, is_total: bool = Fals
         share = normalised(variances) @ subset
         freedom = 1 / (share**2 / own_freedom + (1 - share) ** 2 / freedom)
     return RegionErrors(np.sqrt(variances), scores / np.sqrt(factor), freedom)
+
+
+def _errors_by_stratum(kriging: Kriging, parts: RegionParts, variances: np.ndarray) -> RegionErrors:
+    """From the scatter of the tested strata's parts about a common effect, as in a paired t-test.
+
+    The modelled `variances` only say how the strata compare. Effects that really differ count as
+    error, so this errs on the wide side.
+    """
+    assert kriging.effects.shared is not None
+    stratum = kriging.effects.shared.stratum
+    value, dose, expected = (np.bincount(stratum, v) for v in (parts.value, parts.dose, variances))
+    is_tested = (dose != 0) & (expected > 0)
+    score, dose = (is_tested * ratio(v, np.sqrt(expected)) for v in (value, dose))
+    direction = ratio(dose, float(np.linalg.norm(dose)))
+    residual = score - direction * (direction @ score)
+    usual = is_tested * expected * (1 - direction**2)
+    if is_tested.sum() < 2:
+        return RegionErrors(np.sqrt(variances), 0 * variances, 0.0)
+    excess = ratio(expected @ residual**2, usual.sum())
+    freedom = min(is_tested.sum() - 1.0, float(effective_size(usual)))
+    return RegionErrors(np.sqrt(excess * variances), residual[stratum], freedom)
 
 
 def _variance_model(

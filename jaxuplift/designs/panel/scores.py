@@ -131,10 +131,12 @@ class PanelScores(Scores):
             return "trimmed rows"
         return super().target(treatments, within)
 
-    def joint_tails(self, errors: Sequence[PanelError]) -> float:
+    @staticmethod
+    def joint_tails(errors: Sequence[PanelError]) -> float:
         return float(np.median([error.regions.tails() for error in errors]))
 
-    def joint_covariance(self, errors: Sequence[PanelError]) -> tuple[np.ndarray, float]:
+    @staticmethod
+    def joint_covariance(errors: Sequence[PanelError]) -> tuple[np.ndarray, float]:
         regions = [error.regions for error in errors]
         uncertainty = float(np.mean([1 / error.freedom for error in regions]))
         return covariance_of(regions), 1 / uncertainty if uncertainty else np.inf
@@ -161,9 +163,7 @@ def per_unit_in(
         per_unit.contrasts[treatment], residual, per_unit.value[: len(per_unit.strength)]
     )
     estimate = estimate_of(per_unit.value[treatment], errors, TESTED, level)
-    if not per_unit.strength[
-        treatment
-    ]:  # nothing was added, or only together with another treatment
+    if not per_unit.strength[treatment]:  # none was added, or only with another treatment
         estimate = Estimate(np.nan, np.inf, -np.inf, np.inf, TESTED, level)
     elif not is_identified(per_unit.strength[treatment]):
         estimate = estimate.unbounded()
@@ -174,11 +174,8 @@ def per_unit_by_group(scores: Scores, question: GroupQuestion) -> GroupAverages 
     """The effect in each group's tested cells, or None if the groups are not of whole cells."""
     comparison = comparison_of(scores.fitted.residualized)
     grid = comparison.grid
-    codes = question.groups.codes
-    counted = grid.weight > 0
-    cells = np.full(grid.size.shape, -1)
-    cells.flat[grid.cell[counted]] = codes[counted]
-    if np.any((grid.at_rows(cells) != codes) & counted):
+    cells = grid.labelled(question.groups.codes)
+    if cells is None:
         return None
     cells = np.where(grid.tested | comparison.is_always_on, cells, -1)
     present = present_groups(cells[cells >= 0])

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import fft, linalg, optimize, special
 
 from jaxuplift.designs.panel.grid import nearest_earlier
+from jaxuplift.designs.panel.strata import SharedShocks, shared_shocks
 from jaxuplift.designs.panel.two_way import two_way
 from jaxuplift.numerics.groups import sums_from_the_top
 from jaxuplift.numerics.linalg import mean, or_one, ratio
@@ -32,6 +33,23 @@ def region_scales(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) ->
     effects = two_way(earlier / changes_scale(values, earlier, level)[:, None] ** 2, level)
     left = 1 - np.minimum(effects.leverage(), MOST_LEVERAGE)
     return changes_scale(effects.residuals(values) / np.sqrt(left), earlier, level)
+
+
+def scales_within_strata(
+    values: np.ndarray,
+    earlier: np.ndarray,
+    level: np.ndarray,
+    scale: np.ndarray,
+    strata: np.ndarray,
+) -> tuple[np.ndarray, SharedShocks]:
+    """The σ_r of what regions do not share with their stratum, and what they do."""
+    weight = earlier / scale[:, None] ** 2
+    shared = shared_shocks(two_way(weight, level).residuals(values), weight, level, strata)
+    effects = two_way(weight, level, shared)
+    has_fellows = shared.fellows(earlier.sum(axis=1) > 0) > 1
+    left = np.maximum(1 - effects.leverage(), np.finfo(float).eps)
+    own = effects.residuals(values) / np.sqrt(left)
+    return changes_scale(own, earlier & has_fellows[:, None], level), shared
 
 
 def changes_scale(values: np.ndarray, earlier: np.ndarray, level: np.ndarray) -> np.ndarray:

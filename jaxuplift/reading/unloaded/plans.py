@@ -42,8 +42,9 @@ def planned(
         if name == "outcomes" and known is None:
             require_columns(listed, chosen, name)
         measures = {*labels, request.weight}
+        own = [c for c in roles.placing if c in chosen]  # a panel's strata may be in one table
         placing = [
-            *roles.placing,
+            *own,
             *(c for c in [*(bands or []), request.tested] if c in chosen and c not in measures),
         ]
         plan = Plan(
@@ -51,7 +52,7 @@ def planned(
             labels,
             placing=[*dict.fromkeys(placing)],
             required=[
-                *roles.placing,
+                *own,
                 *labels * (name == "treatments"),
                 *[request.cluster] * (request.cluster is not None),
             ],
