@@ -15,6 +15,7 @@ from benchmarks import report
 from benchmarks.planted import SOURCES, lift_of, read
 
 SHARE = 0.2
+DAILY = "cities", "geos", "search"
 RANDOM_SETS = 3  # for each draw
 
 
@@ -82,6 +83,48 @@ def summary(name, wide, seeds):
     }
 
 
+def by_geox(past, length):
+    """The regions that Meridian GeoX would test, with its own defaults."""
+    import meridian_geox as geox
+
+    frame = frame_of(past)
+    days = pd.Timestamp("2024-01-01") + pd.to_timedelta(frame.period, "D")
+    table = pd.DataFrame(
+        {"date": days, "location": frame.region.astype(str), "conversions": frame.y}
+    )
+    config = geox.DesignConfig(experiment_duration=pd.Timedelta(days=length).to_pytimedelta())
+    designs = geox.run_design(table, config, geox.Constraints(max_conversions_percent=SHARE))
+    (cell,) = designs.designs[designs.design_metrics.design_id.iloc[0]].designs.values()
+    return [*map(int, cell.treatment_geos)]
+
+
+def beside_geox(name, wide, seeds):
+    """GeoX asks for three times the test's length, so the test is at most a quarter of the draw."""
+    draws = []
+    for seed in tqdm(seeds, name, disable=None):
+        outcome = draw_of(wide, SOURCES[name].length, seed)
+        length = min(SOURCES[name].length, outcome.shape[1] // 4)
+        past = outcome[:, :-length]
+        start = time.process_time()
+        ours = designed(frame_of(past), length, seed).tested
+        middle = time.process_time()
+        theirs = by_geox(past, length)
+        times = middle - start, time.process_time() - middle
+        rng = np.random.default_rng([seed, 1])
+        sets = ours, theirs, *(by_lot(past, rng) for _ in range(10))
+        errors = np.square([relative_lift(outcome, tested, length).value for tested in sets])
+        draws.append([*errors[:2], errors[2:].mean(), *times])
+    ours, theirs, at_random = np.mean(draws, axis=0)[:3] ** 0.5
+    our_time, their_time = np.median(draws, axis=0)[3:]
+    return {
+        "panel": name,
+        "our error over a random set's": ours / at_random,
+        "GeoX's": theirs / at_random,
+        "our CPU seconds": our_time,
+        "GeoX's seconds": their_time,
+    }
+
+
 def seconds(regions, periods=90):
     """On a simulated history, from the frame to the result."""
     rng = np.random.default_rng(0)
@@ -96,9 +139,14 @@ def main():
     parser = report.options(__doc__)
     parser.add_argument("--draws", type=int, default=60)
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--geox", action="store_true", help="compare with meridian-geox instead")
     given = parser.parse_args()
     folder = Path(os.environ["JAXUPLIFT_DATA"])
     seeds = range(given.first_seed, given.first_seed + given.draws)
+    if given.geox:
+        rows = [beside_geox(name, read(SOURCES[name], folder), seeds) for name in DAILY]
+        report.publish({"Beside Meridian GeoX": rows}, given.json)
+        return
     rows = [summary(name, read(source, folder), seeds) for name, source in SOURCES.items()]
     figures = pd.DataFrame(rows).drop(columns="panel")
     means = {c: stats.gmean(v) if "over" in c else v.mean() for c, v in figures.items()}
