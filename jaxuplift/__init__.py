@@ -14,6 +14,9 @@ import inspect as _inspect
 from jaxuplift import reference, scenarios
 from jaxuplift.answers.diagnostics.diagnose import diagnose
 from jaxuplift.answers.diagnostics.diagnosis import Diagnosis, Populations
+from jaxuplift.answers.doses.allocation import Allocation, allocate
+from jaxuplift.answers.doses.curves import Response
+from jaxuplift.answers.doses.response import response
 from jaxuplift.answers.effects.average import average_uplift
 from jaxuplift.answers.effects.lift import Lift, lift
 from jaxuplift.answers.effects.projection import linear_projection
@@ -86,6 +89,7 @@ from jaxuplift.plots.plots import (
     plot_sensitivity,
     plot_sweep,
 )
+from jaxuplift.plots.responses import plot_response
 from jaxuplift.reading.arrays import separate_labels
 from jaxuplift.reading.frames import from_frames
 from jaxuplift.reading.history import design
@@ -103,6 +107,7 @@ from jaxuplift.stages.tuning import fit_saddle, held_out_loss, summarize, sweep
 __version__ = "0.3.0"
 
 __all__ = [
+    "Allocation",
     "Batch",
     "Bound",
     "Calibration",
@@ -129,6 +134,7 @@ __all__ = [
     "Populations",
     "Rates",
     "Report",
+    "Response",
     "Results",
     "Saddle",
     "SaddleState",
@@ -138,6 +144,7 @@ __all__ = [
     "Status",
     "Sweep",
     "UpliftWarning",
+    "allocate",
     "auuc",
     "auuc_gain",
     "average_uplift",
@@ -182,6 +189,7 @@ __all__ = [
     "plot_lift",
     "plot_populations",
     "plot_power",
+    "plot_response",
     "plot_sensitivity",
     "plot_sweep",
     "policy_value",
@@ -194,6 +202,7 @@ __all__ = [
     "rank_score",
     "reference",
     "residualize",
+    "response",
     "reweight",
     "saddle_updates",
     "save",

@@ -10,6 +10,7 @@ import abc
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
 from jax import Array
 
 from jaxuplift.data.encoding import Encoding
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from jaxuplift.answers.diagnostics.balance import BalanceTerms
     from jaxuplift.answers.diagnostics.diagnosis import Populations
     from jaxuplift.answers.diagnostics.two_stage import Textbook, TextbookFirstStage
+    from jaxuplift.answers.doses.evidence import Evidence
+    from jaxuplift.answers.doses.rates import DoseRates
     from jaxuplift.answers.effects.average import GroupAverages, GroupQuestion
     from jaxuplift.answers.effects.lift import Lift, LiftQuestion
     from jaxuplift.answers.scores.means import Scores
@@ -29,6 +32,7 @@ if TYPE_CHECKING:
     from jaxuplift.stages.nuisances import LearnerProblem
     from jaxuplift.stages.own_effects import OwnEffects
     from jaxuplift.stages.rates.result import FittedRates, Rates
+    from jaxuplift.stages.rates.saved import FirstStage
     from jaxuplift.stages.rows import CrossFit, Residualized, ResidualRows, Tick, UpliftFit
 
 
@@ -154,6 +158,14 @@ class Design(abc.ABC):
         """Each treatment's, or its groups'."""
 
     @abc.abstractmethod
+    def dose_evidence(self, key: Array, data: Data, sizes: np.ndarray | None) -> Evidence:
+        """What the data say of each treatment's curve, per unit of the populations' `sizes`."""
+
+    @abc.abstractmethod
+    def bends(self, fitted: CrossFit) -> list[bool]:
+        """Whether the data show that each treatment's return differs by its dose."""
+
+    @abc.abstractmethod
     def idle_rates(self, scores: Scores, expected: Values) -> Values:
         """The part of E[π | x] at each row with which the uplift cannot vary."""
 
@@ -194,3 +206,7 @@ class TreatmentSide(abc.ABC):
     @abc.abstractmethod
     def two_stage(self, residualized: Residualized, data: Data) -> TextbookFirstStage:
         """The first stage of the textbook estimate."""
+
+    @abc.abstractmethod
+    def dose_rates(self, stage: FirstStage, data: Data, sizes: np.ndarray | None) -> DoseRates:
+        """The rates of a curve's splines in a cross-section. `sizes` are per outcome row."""

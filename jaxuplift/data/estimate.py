@@ -46,6 +46,7 @@ class Estimate(_Figures):
     # With one population to spare: the standard error without their own effects, over this one.
     # Otherwise it is 0.
     _if_assigned: float = 0.0
+    _bends: float = 0.0  # 1 if it is a return per unit of a dose whose curve shows a bend
 
     def resting_on(self, degrees_of_freedom: float, if_assigned: float | None = None) -> "Estimate":
         return self._noted(
@@ -54,6 +55,9 @@ class Estimate(_Figures):
 
     def over(self, share: float) -> "Estimate":
         return self._noted(self, share=float(share))
+
+    def on_a_curve(self, bends: bool) -> "Estimate":
+        return self._noted(self, _bends=float(bends))
 
     def _noted(self, figures: _Figures, **notes: Any) -> "Estimate":
         """These figures, with the attributes that are no part of the tuple."""
@@ -90,6 +94,8 @@ class Estimate(_Figures):
             half = critical_value(self.level) * self._if_assigned * self.std_error
             ends = number(self.value - half), number(self.value + half)
             parts.append(f'{ends[0]} to {ends[1]} with assigned="rows"')
+        if self._bends:
+            parts.append("an average over the tested doses, whose returns differ: see response")
         return f"{number(self.value)} ({'; '.join(parts)}; target: {self.described_target()})"
 
     def table(self) -> dict[str, list[Any]]:
@@ -105,7 +111,7 @@ class Estimate(_Figures):
         return self._replace(std_error=np.inf, lower=-np.inf, upper=np.inf)
 
 
-_NOTES = ("degrees_of_freedom", "share", "_if_assigned")
+_NOTES = ("degrees_of_freedom", "share", "_if_assigned", "_bends")
 
 
 def _flattened_estimate(
@@ -131,7 +137,7 @@ def traced_estimate(
     ends: tuple[Values, Values, Values, Values], target: str, level: float, freedom: Values
 ) -> Estimate:
     """From a value, its error and its two ends. Outside a trace, one number becomes a float."""
-    leaves = *ends, xp.broadcast_to(freedom, np.shape(ends[0])), 1.0, 0.0
+    leaves = *ends, xp.broadcast_to(freedom, np.shape(ends[0])), 1.0, 0.0, 0.0
     if is_traced(leaves) or np.ndim(ends[0]):
         return _unflattened_estimate((target, level), leaves)
     return _unflattened_estimate((target, level), map(float, leaves))
@@ -203,7 +209,7 @@ class Results(dict):
         columns = self.table()
         notes = [f"The intervals are at {100 * columns.pop('level')[0]:g}%."]
         columns["target"] = [estimate.described_target() for estimate in self.values()]
-        notes += notes_on_freedom(self.values())
+        notes += [*notes_on_freedom(self.values()), *notes_on_bends(self.values())]
         if self.p_value is not None:
             p_value = number(self.p_value, 2)
             notes.append(f"The test that all groups have the same uplift gives p = {p_value}.")
@@ -229,6 +235,14 @@ class Results(dict):
             html_text(f"{self.heading} {name}:") + result._repr_html_()
             for name, result in self.items()
         )
+
+
+def notes_on_bends(estimates: Iterable[Estimate]) -> list[str]:
+    note = (
+        "The data show a bend, so a return is an average over the tested doses. For that of each "
+        "dose, see response."
+    )
+    return [note] * any(estimate._bends for estimate in estimates)
 
 
 def notes_on_freedom(estimates: Iterable[Estimate]) -> list[str]:

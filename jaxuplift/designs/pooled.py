@@ -13,6 +13,9 @@ from jaxuplift.answers.diagnostics.diagnose import clustering_within_populations
 from jaxuplift.answers.diagnostics.diagnosis import Populations
 from jaxuplift.answers.diagnostics.linear_tables import linear_regression, linear_table
 from jaxuplift.answers.diagnostics.two_stage import Textbook, textbook
+from jaxuplift.answers.doses.bends import populations_bend
+from jaxuplift.answers.doses.evidence import Evidence
+from jaxuplift.answers.doses.populations import population_evidence
 from jaxuplift.answers.effects.average import GroupAverages, GroupQuestion, means_by_group
 from jaxuplift.answers.effects.groups import MAX_GROUPS
 from jaxuplift.answers.effects.lift import Lift, LiftQuestion
@@ -183,6 +186,15 @@ class Pooled(Design):
             )
         scores = row_scores("lift", key, data)
         return [whole_lift(scores, j, question.level)[0] for j in scores.treatments()]
+
+    def dose_evidence(self, key: Array, data: Data, sizes: np.ndarray | None) -> Evidence:
+        scores = row_scores("response", key, data)
+        clustering = clustering_within_populations(scores)
+        return population_evidence(scores, data, sizes, clustering, by_lot=self.by_lot)
+
+    def bends(self, fitted: CrossFit) -> list[bool]:
+        rates = np.asarray(fitted.residualized.rates.first_stage.rate, float)
+        return populations_bend(fitted.own_effects, rates)
 
     def idle_rates(self, scores: Scores, expected: Values) -> Values:
         """The uplift does not vary with a control, and a region's size as a weight adds noise."""

@@ -1,4 +1,4 @@
-"""Models, bases, moments, rates and policies as one .npz file with a JSON header, and no pickle."""
+"""What the library has fitted, as one .npz file with a JSON header and no pickle."""
 
 import contextlib
 import dataclasses
@@ -15,9 +15,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxuplift.answers.doses.curves import Response, check_curve
 from jaxuplift.answers.targeting.policies import Policy
 from jaxuplift.data import checks
 from jaxuplift.data.encoding import Encoding
+from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.rarity import MIN_GROUP, is_rare
 from jaxuplift.files.migrations import migrated, migrated_rates
 from jaxuplift.files.tags import TAGS, VERSION, tag_of
@@ -32,15 +34,25 @@ _MAX_HEADER_BYTES = 2**24
 _MEMBER_BYTES = 256  # at most, of a member's own header
 _KINDS = "biuf"  # of NumPy's types: flags, integers and floats
 _USER_DEFINED = 2  # NumPy's code for a type that another library has added
-_SAVED = "a model, a basis, moments, rates or a policy"
+_SAVED = "a model, a basis, moments, rates, a policy or curves"
 
 
 def _is_savable(value: Any) -> bool:
-    return isinstance(value, Model | Moments | Rates | Policy) or callable(value)
+    return (
+        isinstance(value, Model | Moments | Rates | Policy | Response)
+        or callable(value)
+        or _are_curves(value)
+    )
+
+
+def _are_curves(value: Any) -> bool:
+    """Those of several treatments, which a file holds as a list."""
+    parts = value.values() if isinstance(value, dict) else value if type(value) is tuple else ()
+    return bool(parts) and all(isinstance(part, Response) for part in parts)
 
 
 def save(path: str | os.PathLike, value: Any) -> None:
-    """Write a model, a basis, moments, rates or a policy to exactly `path`.
+    """Write a model, a basis, moments, rates, a policy or curves to exactly `path`.
 
     A failure leaves an old file whole, and success keeps its permissions. A model keeps its
     encoding, intervals and history, but not the optimisers' state.
@@ -56,6 +68,8 @@ def save(path: str | os.PathLike, value: Any) -> None:
     if not _is_savable(value):
         raise ValueError(f"save takes {_SAVED}, not {type(value).__name__}.")
     host_only("save", value)
+    if isinstance(value, dict):
+        value = tuple(value.values())
     arrays: dict[str, Any] = {}
     header = {"format": "jaxuplift", "version": VERSION, "value": _describe(value, arrays)}
     arrays["header"] = np.frombuffer(json.dumps(header, allow_nan=False).encode(), np.uint8)
@@ -150,7 +164,7 @@ def load(path: str | os.PathLike) -> Any:
         path: that of the file.
 
     Returns:
-        The model, basis, moments, rates or policy.
+        What was saved.
 
     >>> ju.save("model.npz", ju.fit_minimax(data, ju.LinearBasis()))
     >>> ju.load("model.npz").alpha.shape
@@ -226,6 +240,10 @@ def _checked(value: Any) -> Any:
         raise ValueError(f"it does not hold {_SAVED}.")
     if isinstance(value, Policy):
         return value._replace(model=_checked(value.model))
+    if _are_curves(value):
+        return by_treatment([curve.treatment for curve in value], [*map(_checked, value)])
+    if isinstance(value, Response):
+        check_curve(value)
     check_learned(value)
     if isinstance(value, Rates):
         value = migrated_rates(value)

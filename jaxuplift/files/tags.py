@@ -7,6 +7,7 @@ long as its entry here still reads and writes them.
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from jaxuplift.answers.doses.curves import Response
 from jaxuplift.answers.targeting.policies import Policy
 from jaxuplift.data.encoding import Encoding, Stratum
 from jaxuplift.files.migrations import CalibratedErrors
@@ -128,6 +129,10 @@ TAGS = {
     "profile": Tag(Profile, "scaler centre level slope"),
     "support": Tag(Support, "location width rows empty"),
     "first_stage": Tag(FirstStage, "rows rate std_error shrunk strength"),
+    "response": Tag(
+        Response,
+        "knots slopes draws points p_value is_concave is_bounded treatment outcome target level",
+    ),
 }
 
 

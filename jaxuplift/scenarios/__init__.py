@@ -1,9 +1,9 @@
-"""Simulated separate-label problems with a known uplift, in five suites.
+"""Simulated separate-label problems with a known uplift, in six suites.
 
 `SCENARIOS` have two populations and one flag. `STUDIES` have many populations, several treatments,
-doses or cells. `ROUGH` have outcomes like real revenue, `STRATA` have judges and lotteries, and
-`PANELS` have regions by weeks. The draws take a NumPy seed, not a JAX key, so that they are the
-same under every version of JAX.
+doses or cells. `ROUGH` have outcomes like real revenue, `STRATA` have judges and lotteries,
+`PANELS` have regions by weeks, and `DOSES` have diminishing returns. The draws take a NumPy seed,
+not a JAX key, so that they are the same under every version of JAX.
 
 >>> from jaxuplift.scenarios import SCENARIOS, STUDIES
 >>> SCENARIOS["linear"].draw(seed=0).outcomes.x.shape
@@ -12,6 +12,7 @@ same under every version of JAX.
 (20000, 2)
 """
 
+from jaxuplift.scenarios.doses import DOSES
 from jaxuplift.scenarios.pairs import (
     SCENARIOS,
     WIDE_GAP,
@@ -32,6 +33,7 @@ from jaxuplift.scenarios.strata import STRATA
 from jaxuplift.scenarios.studies import STUDIES, Study, StudyDraw, count_cells
 
 __all__ = [
+    "DOSES",
     "PANELS",
     "ROUGH",
     "SCENARIOS",

@@ -2,16 +2,20 @@
 
 import dataclasses
 
+import numpy as np
+
 from jaxuplift.answers.diagnostics.two_stage import (
     TextbookFirstStage,
     first_stage_of_cells,
     first_stage_of_file,
     first_stage_of_rows,
 )
+from jaxuplift.answers.doses.rates import DoseRates, rates_of_file, rates_of_people, rates_of_report
 from jaxuplift.data.design import TreatmentSide
 from jaxuplift.data.tables import Data
 from jaxuplift.numerics.values import Values, local
 from jaxuplift.stages.rates.result import FittedRates
+from jaxuplift.stages.rates.saved import FirstStage
 from jaxuplift.stages.rows import Residualized
 
 
@@ -27,6 +31,9 @@ class TreatmentRows(TreatmentSide):
     def two_stage(self, residualized: Residualized, data: Data) -> TextbookFirstStage:
         return first_stage_of_rows(residualized, data)
 
+    def dose_rates(self, stage: FirstStage, data: Data, sizes: np.ndarray | None) -> DoseRates:
+        return rates_of_people(stage, data, sizes)
+
 
 @dataclasses.dataclass(frozen=True)
 class ReportCells(TreatmentSide):
@@ -39,6 +46,9 @@ class ReportCells(TreatmentSide):
 
     def two_stage(self, residualized: Residualized, data: Data) -> TextbookFirstStage:
         return first_stage_of_cells(residualized, data.sample)
+
+    def dose_rates(self, stage: FirstStage, data: Data, sizes: np.ndarray | None) -> DoseRates:
+        return rates_of_report(stage, data, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,3 +63,6 @@ class RatesFile(TreatmentSide):
 
     def two_stage(self, residualized: Residualized, data: Data) -> TextbookFirstStage:
         return first_stage_of_file(residualized, data.sample)
+
+    def dose_rates(self, stage: FirstStage, data: Data, sizes: np.ndarray | None) -> DoseRates:
+        return rates_of_file(stage, data, sizes)

@@ -3,6 +3,7 @@
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxuplift as ju
@@ -54,7 +55,14 @@ def test_every_table_displays_and_the_users_text_stays_text(key):
     history = geos(tested=0).assign(geo=lambda d: TEXT + d.geo.astype(str))
     test = ju.design(key, history, "sales", **place, regions=3, periods=4)
     assert TEXT in "".join(parsed(test).itertext())
-    others += [*readouts, test]
+    tiers = ju.scenarios.DOSES["tiers"].draw(0)
+    report = pd.DataFrame(tiers.treatments).rename(columns={"spend": TEXT})
+    data = ju.from_frames(pd.DataFrame(tiers.outcomes), ju.cells(report, rate=TEXT), **tiers.roles)
+    curve = ju.response(key, data, per=tiers.per)
+    spend = ju.allocate(curve, tiers.per, budget=1e4)
+    for result in curve, spend:
+        assert TEXT in "".join(parsed(result).itertext())
+    others += [*readouts, test, curve, spend]
     kinds = [kind for name in ju.__all__ if hasattr(kind := getattr(ju, name), "table")]
     assert {*kinds} == {*map(type, with_text + others)}
 

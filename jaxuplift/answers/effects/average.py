@@ -72,7 +72,10 @@ def average_uplift(
     check_request("average_uplift", key, data, target, level)
     if by is None:
         scores = row_scores("average_uplift", key, data)
-        return of_treatments(scores, measure(scores, target, level))
+        averages = zip(measure(scores, target, level), scores.bends(), strict=True)
+        return of_treatments(
+            scores, [Measured(e.on_a_curve(b), error) for (e, error), b in averages]
+        )
     groups = groups_of(data.sample.outcome_table(), data.encoding, check_rule(by, data, "by"))
     checks.refuse_past(data.sample.design.most_labels, len(groups.labels), "groups")
     return _by_group(

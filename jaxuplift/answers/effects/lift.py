@@ -26,6 +26,7 @@ from jaxuplift.data.estimate import (
     by_treatment,
     critical_value,
     difference_of,
+    notes_on_bends,
     notes_on_freedom,
 )
 from jaxuplift.data.labels import Label
@@ -159,7 +160,13 @@ class Lift:
             total.target != TESTED
         )
         placebo = [] if self.placebo is None else [placebo_in_words(self.placebo)]
-        return [*placebo, *target, *notes_on_freedom([total]), *self.notes]
+        return [
+            *placebo,
+            *target,
+            *notes_on_freedom([total]),
+            *notes_on_bends([self.per_unit]),
+            *self.notes,
+        ]
 
     def _readout(self) -> Readout:
         figures = self._figures()

@@ -115,7 +115,7 @@ def placebo_in_words(p_value: float) -> str:
 
 class Readout(NamedTuple):
     heading: list[str]
-    columns: dict[str, list[str]]
+    columns: dict[str, list[Any]]
     notes: list[str]
 
     def text(self) -> str:

@@ -123,7 +123,7 @@ def whole_lift(scores: Scores, treatment: int, level: float) -> tuple[Lift, Adde
     measured = scores.measured(functools.partial(state.terms, sums), level)
     total, per_unit = (estimate._replace(target=target) for estimate, _ in measured)
     total = times(total, sums.rows)
-    per_unit = times(per_unit, ratio(sums.rows, sums.rate))
+    per_unit = times(per_unit, ratio(sums.rows, sums.rate)).on_a_curve(scores.bends()[treatment])
     if residualized.has_small_strata():  # a weighted average times the rows is no total
         total = total.unbounded()
     relative = relative_of(total, float(sums.actual))

@@ -70,6 +70,12 @@ class Scores(abc.ABC):
         """The sample's weights."""
         return self.source.sample.mass
 
+    def bends(self) -> list[bool]:
+        """Whether each treatment is a dose whose return the data show to differ by its size."""
+        if self.data.encoding.kind != "doses":
+            return [False for _ in self.treatments()]
+        return self.data.design.bends(self.fitted)
+
     def treatments(self) -> range:
         return range(len(self.data.encoding.treatments))
 

@@ -21,6 +21,9 @@ _OVERSPEND = 2e-7  # of a budget: a cost of 0.1 is rounded up in float32
 _TIED = 1e-4
 
 
+_FOR_AMOUNTS = "Each gets one unit. To divide a budget into amounts, see response and allocate"
+
+
 class Policy(NamedTuple):
     """Treat a row if its predicted uplift is more than `hurdle` times its cost.
 
@@ -40,7 +43,8 @@ class Policy(NamedTuple):
 
     def __repr__(self) -> str:
         hurdle = number(self.hurdle, 3) + ("" if self.is_top else " times their cost")
-        return f"Policy({self.summary()}: those whose uplift is over {hurdle})"
+        amounts = f". {_FOR_AMOUNTS}" * (self.model.encoding.kind == "doses")
+        return f"Policy({self.summary()}: those whose uplift is over {hurdle}{amounts})"
 
     def table(self) -> dict[str, list[Any]]:
         """The decision for each row that it was chosen on, as columns for a `DataFrame`.
@@ -207,8 +211,8 @@ def choose_policy(
     """Treat the rows of x whose uplift exceeds their cost, the best returns first.
 
     A row gets at most one arm, or any set of flags. For a dose, the choice is whether to give one
-    more unit. The policy can be saved, and `.apply` decides for other rows. A treatment whose
-    uplift is not identified goes to nobody.
+    more unit: for amounts, use `allocate`. The policy can be saved, and `.apply` decides for other
+    rows. A treatment whose uplift is not identified goes to nobody.
 
     Args:
         model: a fitted `Model`.
@@ -251,6 +255,11 @@ def choose_policy(
     if not is_known.any():
         policy = policy._replace(hurdle=np.inf, tie=0.0)
     treat = policy.decide(uplift, costs)
+    if model.encoding.kind == "doses" and budget and policy.hurdle == 1:
+        spent = number(np.sum(treat * costs))
+        warn(
+            f"The policy spends {spent} of {number(budget)} on the rows it treats. {_FOR_AMOUNTS}."
+        )
     return policy._replace(treat=policy.shaped(treat))
 
 

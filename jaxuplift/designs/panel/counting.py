@@ -8,6 +8,7 @@ from jaxuplift.designs.panel.adjusting import fit_rates_for_cells
 from jaxuplift.designs.panel.comparison import Comparison, PanelRowRates, compared
 from jaxuplift.designs.panel.grid import Grid, grid_of, on_the_grid
 from jaxuplift.designs.panel.launches import delivery
+from jaxuplift.designs.panel.options import panel_of
 from jaxuplift.designs.panel.two_way import two_way
 from jaxuplift.designs.panel.untested import untested_rows
 from jaxuplift.learner.columns import Columns
@@ -15,6 +16,11 @@ from jaxuplift.numerics.least_squares import ROUNDING
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.values import Values
 from jaxuplift.stages.rates.result import Rates
+
+
+def counts_rows(data: SeparateLabels) -> bool:
+    """Whether the cells' sums are compared, in place of their means."""
+    return panel_of(data).rows != "fixed" and sizes_change(data)
 
 
 def sizes_change(data: SeparateLabels) -> bool:

@@ -11,6 +11,7 @@ from scipy import special
 from jaxuplift.answers.diagnostics.balance import BalanceTerms
 from jaxuplift.answers.diagnostics.diagnosis import Populations
 from jaxuplift.answers.diagnostics.two_stage import Textbook
+from jaxuplift.answers.doses.evidence import Evidence
 from jaxuplift.answers.effects.average import GroupAverages, GroupQuestion, means_by_group
 from jaxuplift.answers.effects.lift import Lift, LiftQuestion
 from jaxuplift.answers.scores.means import Scores
@@ -22,9 +23,10 @@ from jaxuplift.data.printing import number
 from jaxuplift.data.tables import Data, SeparateLabels, Table
 from jaxuplift.designs.panel.comparison import without_effects
 from jaxuplift.designs.panel.diagnostics import region_contrasts, two_way_two_stage
+from jaxuplift.designs.panel.doses import panel_evidence, regions_bend
 from jaxuplift.designs.panel.doubts import panel_doubts
 from jaxuplift.designs.panel.grid import grid_of
-from jaxuplift.designs.panel.lift import panel_lifts
+from jaxuplift.designs.panel.lift import comparison_of_totals, panel_lifts
 from jaxuplift.designs.panel.options import PanelOptions
 from jaxuplift.designs.panel.rates import panel_rates_of_cells, panel_rates_of_rows
 from jaxuplift.designs.panel.residuals import comparison_of, fit_panel_uplift, residualize_panel
@@ -148,6 +150,13 @@ class Panel(PanelOptions, Design):
 
     def lifts(self, key: Array, data: Data, question: LiftQuestion) -> Sequence[Lift | Results]:
         return panel_lifts(key, data, question)
+
+    def dose_evidence(self, key: Array, data: Data, sizes: np.ndarray | None) -> Evidence:
+        return panel_evidence(comparison_of_totals(key, data), data.sample, sizes)
+
+    def bends(self, fitted: CrossFit) -> list[bool]:
+        comparison = comparison_of(fitted.residualized)
+        return [regions_bend(comparison, j) for j in range(len(comparison.whole.value))]
 
     def idle_rates(self, scores: Scores, expected: Values) -> Values:
         return self.absorbed_rates(scores.fitted.residualized)

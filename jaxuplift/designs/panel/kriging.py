@@ -27,7 +27,7 @@ from jaxuplift.designs.panel.shocks import (
     scales_within_strata,
 )
 from jaxuplift.designs.panel.two_way import PeriodRegressions, TwoWay, two_way, with_loadings
-from jaxuplift.numerics.linalg import normalised, ratio
+from jaxuplift.numerics.linalg import mean, normalised, ratio
 
 _DIFFUSE = 1e4  # times a shock's variance: the prior of a region's own effect, which is free
 
@@ -108,6 +108,19 @@ class Kriging(NamedTuple):
         return Variances(
             by_region + shared, np.sum(by_cell * (1 - leverage), axis=1) / self.optimism
         )
+
+    def covariance(self, contrasts: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """Of several contrasts, if each region's variance is so many times the modelled one."""
+        on_innovations = contrasts @ self.root
+        parts = [(self.scale * np.sqrt(factors))[:, None] * on_innovations]
+        usual = np.sqrt(mean(factors, self.hidden.sum(axis=1) * self.scale**2))
+        parts.append(
+            usual * self.regressions.covariates[:, 2:].T @ on_innovations[..., self.in_test()]
+        )
+        if self.effects.shared is not None:
+            parts.append(usual * np.array([*map(self.effects.shared.sums, on_innovations)]))
+        flat = np.hstack([part.reshape(len(contrasts), -1) for part in parts])
+        return flat @ flat.T
 
 
 def _filled(residuals: np.ndarray, observed: np.ndarray) -> np.ndarray:

@@ -30,7 +30,8 @@ from jaxuplift.data.tables import Data, SeparateLabels
 from jaxuplift.designs.panel.absent import rows_by_cell
 from jaxuplift.designs.panel.adjusting import adjusted_for_features
 from jaxuplift.designs.panel.comparison import Comparison
-from jaxuplift.designs.panel.counting import comparison_of_sums, sizes_change
+from jaxuplift.designs.panel.counting import comparison_of_sums, counts_rows
+from jaxuplift.designs.panel.doses import regions_bend
 from jaxuplift.designs.panel.doubts import panel_doubts
 from jaxuplift.designs.panel.gains import Gains, Total
 from jaxuplift.designs.panel.grid import Grid
@@ -59,19 +60,27 @@ def panel_lifts(key: Array, data: Data, question: LiftQuestion) -> list[Lift | R
         data = up_to(data, question.until)
     sample = data.sample
     treatments = range(len(data.encoding.treatments))
-    of_sums = panel_of(sample).rows != "fixed" and sizes_change(sample)
-    if not of_sums and sample.table_of("outcomes").tested is None and question.by is None:
+    is_always_on = sample.table_of("outcomes").tested is None
+    if is_always_on and question.by is None and not counts_rows(sample):
         scores = row_scores("lift", key, data)
         return [_lift_of_budget(scores, j, question.level) for j in treatments]
 
-    comparison = _comparison(key, data, of_sums)
-    for doubt in *panel_doubts(comparison, sample), *doubts_of_the_table(sample, of_sums=of_sums):
-        warn(doubt)
+    comparison = comparison_of_totals(key, data)
     tests = [_Test(Gains(comparison, j), sample, question.level) for j in treatments]
     if question.by is None:
         return [test.whole() for test in tests]
     groups = groups_of_cells(sample, comparison.grid, question.by)
     return [test.by_group(groups) for test in tests]
+
+
+def comparison_of_totals(key: Array, data: Data) -> Comparison:
+    """That of the cells alone, with no model of the uplift. It warns of any doubts."""
+    sample = data.sample
+    of_sums = counts_rows(sample)
+    comparison = _comparison(key, data, of_sums)
+    for doubt in *panel_doubts(comparison, sample), *doubts_of_the_table(sample, of_sums=of_sums):
+        warn(doubt)
+    return comparison
 
 
 def _comparison(key: Array, data: Data, of_sums: bool) -> Comparison:
@@ -155,7 +164,12 @@ class _Test:
 
     def whole(self) -> Lift:
         lift = self._part(None).lift
-        return dataclasses.replace(lift, series=self._series(lift.total))
+        gains = self.gains
+        bends = self.data.encoding.kind == "doses" and regions_bend(
+            gains.comparison, gains.treatment
+        )
+        per_unit = lift.per_unit.on_a_curve(bends)
+        return dataclasses.replace(lift, per_unit=per_unit, series=self._series(lift.total))
 
     def by_group(self, groups: Groups) -> Lifts:
         own = self.gains.own

@@ -1,0 +1,1 @@
+"""Diminishing returns: the curve of a dose, and the budget that follows from it."""

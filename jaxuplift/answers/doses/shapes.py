@@ -1,0 +1,53 @@
+"""What a curve is expected to look like, before the data: a usual shape, plus a rough departure.
+
+    h = a·shape + ρ·size·Σ e_c·min(t, c) / min(c, 1) / √knots,     e_c standard normal
+
+Doses are in units of the reference, where every shape is 1. The departure is a Brownian motion of
+the marginal return, so any curve is possible. The data choose the shape and ρ by their evidence.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxuplift.answers.doses.splines import value_basis
+
+# ρ, from a shape that is about exact to one that says nothing, and how likely each is.
+ROUGHNESS = np.array([0.02, 0.08, 0.25, 0.8])
+ROUGHNESS_PRIOR = np.array([0.4, 0.3, 0.2, 0.1])
+AMPLITUDE_PRIOR = 3.0  # the spread of a, over the curve's size: it rules out only the absurd
+
+_SCALES = np.geomspace(0.03, 3, 14)  # the doses about which a shape bends
+_INNER = np.geomspace(0.1, 0.9, 12)  # corners and steps, which must lie among the doses
+_POINTS = 4  # in each span between knots, at which a shape is matched
+
+
+class Shapes(NamedTuple):
+    slopes: np.ndarray  # (shapes, knots)
+    prior: np.ndarray  # (shapes,)
+
+
+def shapes(knots: np.ndarray) -> Shapes:
+    """Half of the prior is on the smooth saturation that marketing models assume."""
+    t = np.interp(np.linspace(0, len(knots) - 1, _POINTS * len(knots)), range(len(knots)), knots)
+    t = np.append(t, 1)[:, None]
+    families = [
+        (0.25, t),
+        (0.25, t / (t + _SCALES)),  # Michaelis and Menten's, which is Hill's with no S
+        (0.1, 1 - np.exp(-t / _SCALES)),
+        (0.1, np.tanh(t / _SCALES)),
+        (0.1, np.log1p(t / _SCALES)),
+        (0.1, np.minimum(t, _INNER)),
+        (0.04, t**2 / (t**2 + _INNER**2)),
+        (0.04, t**4 / (t**4 + _INNER**4)),
+        (0.02, t ** np.array([0.5, 1.5, 2])),
+    ]
+    values = np.hstack([curves / curves[-1] for _, curves in families])
+    prior = [np.full(curves.shape[1], weight / curves.shape[1]) for weight, curves in families]
+    return Shapes(np.linalg.lstsq(value_basis(knots, t[:, 0]), values)[0].T, np.concatenate(prior))
+
+
+def hinges(knots: np.ndarray) -> np.ndarray:
+    """The departure's marginal returns at the knots, per unit of each e_c."""
+    corners = np.append((knots[1:] + knots[:-1]) / 2, np.inf)
+    return (knots[:, None] < corners) / np.minimum(corners, 1) / np.sqrt(len(knots))
