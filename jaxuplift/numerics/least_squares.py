@@ -117,7 +117,7 @@ def gram_inverse(columns: Values, weight: Values) -> Values:
 
 def regression_slopes(columns: Values, weight: Values, values: Values) -> Values:
     """(XᵀWX)⁻¹·XᵀW·values, with no intercept. `values` has one entry per row, or several."""
-    products = dot(columns.T, (weight * values.T).T)
+    products = dot(columns.T, weight.reshape(-1, *[1] * (values.ndim - 1)) * values)
     return dot(gram_inverse(columns, weight), products)
 
 

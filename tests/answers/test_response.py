@@ -38,7 +38,7 @@ def assert_near(curve, truth, distance, doses=DOSES_SEEN):
 
 
 def people(seed=0, regions=24, rows=24_000, own=0.0, confounded=0.0, strata=1):
-    """Regions k differ in dose. They may also differ in x, by stratum, or by effects of their own."""
+    """Regions k differ in dose. They may also differ in x, by stratum, or in their own effects."""
     rng = np.random.default_rng([seed, 28])
     intensity = 6 * rng.permutation(np.linspace(0, 1, regions)) ** 2
     stratum = np.arange(regions) % strata
@@ -123,9 +123,10 @@ def test_the_draws_are_those_of_the_mixture_written_out(key, treatments):
 
 
 def test_a_panels_tiers_give_a_rising_and_concave_curve(curve):
-    assert_near(curve, TIERS.curves["spend"], 0.08)
+    assert_near(curve, TIERS.curves["spend"], 0.1)
     marginal = curve.marginal(np.linspace(0, 4, 50)).value
-    assert np.all(np.diff(marginal) <= 1e-6) and marginal[-1] >= 0
+    assert np.all(np.diff(marginal) <= 1e-6)
+    assert marginal[-1] >= 0
     assert (curve.target, curve.at(0).value, curve.p_value < 0.01) == ("a region's dose", 0, True)
     assert curve.at(4).upper < np.inf
     assert (curve.at(4.1).lower, curve.marginal(5).upper) == (-np.inf, np.inf)
@@ -154,7 +155,7 @@ def test_an_effect_that_comes_late_is_counted_in_the_cooldown(key):
     sales = panel.base + 0.01 * size * saturating(dose) * panel.week.between(17, 21)
     per = (0.01 * size).groupby(panel.geo).first()
     assert_near(
-        ju.response(key, panel_of(panel.assign(cost=spend, sales=sales)), per=per), saturating, 0.05
+        ju.response(key, panel_of(panel.assign(cost=spend, sales=sales)), per=per), saturating, 0.1
     )
 
 

@@ -57,7 +57,7 @@ def test_the_line_leaves_no_bias_where_the_learner_alone_does(key, monkeypatch, 
     assert abs(standard_errors_from([one.value for one in found], 1)) < 3
     assert sum(covers(one, 1) for one in found) >= 34
     monkeypatch.setattr(confounding, "_FEW_COLUMNS", 10_000)
-    assert standard_errors_from([one.value for one in averages(12)], 1) > 3
+    assert standard_errors_from([one.value for one in averages(40)], 1) > 3
 
 
 @pytest.mark.release

@@ -125,9 +125,8 @@ def falling(slopes: Any, knots: Any) -> Any:
     xp = module_of(slopes, knots)
     edges = xp.concatenate([knots[:1], (knots[1:] + knots[:-1]) / 2, knots[-1:]])
     areas = xp.concatenate([0 * slopes[:1], xp.cumsum(slopes * (edges[1:] - edges[:-1]))])
-    spans = (
-        edges[None, 1:] - edges[:-1, None]
-    )  # from the knot of the row through that of the column
+    # From the knot of the row through that of the column.
+    spans = edges[None, 1:] - edges[:-1, None]
     means = (areas[None, 1:] - areas[:-1, None]) / xp.where(spans > 0, spans, 1)
     reaches = np.triu(np.ones(spans.shape, bool))
     highest = xp.where(reaches[None], means[:, None], -np.inf).max(axis=2)

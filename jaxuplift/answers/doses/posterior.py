@@ -62,7 +62,7 @@ def posterior_draws(
     def conditional(key: Array, slopes: Array, c: Array | int) -> tuple[Array, Array]:
         others = einsum("hmck,dck->dhm", problem.design, slopes.at[:, c].set(0))
         own = jax.tree.map(lambda part: part[c], axes)
-        return _draw(key, problem.measured - others, own, problem.shapes[c], problem, draws)
+        return _draw(key, problem.measured[None] - others, own, problem.shapes[c], problem, draws)
 
     if treatments == 1:
         slopes, chances = conditional(key, start, 0)
@@ -92,9 +92,9 @@ def _draw(
     score = einsum("dha,hrsa->dhrs", along, precision[:, :, None] * axes.shapes[:, None])
 
     unexplained = elsewhere[:, :, None] + einsum("hra,dha->dhr", precision, along**2)
-    of_roughness = jnp.log(jnp.asarray(ROUGHNESS_PRIOR)) + jnp.log(precision).sum(axis=2) / 2
+    of_roughness = jnp.log(jnp.asarray(ROUGHNESS_PRIOR[None])) + jnp.log(precision).sum(axis=2) / 2
     log_prior = (problem.log_weight[:, None] + of_roughness)[:, :, None] - jnp.log(information) / 2
-    log_evidence = log_prior + (score**2 / information - unexplained[..., None]) / 2
+    log_evidence = log_prior[None] + (score**2 / information[None] - unexplained[..., None]) / 2
     weights = jnp.exp(log_evidence - log_evidence.max(axis=(1, 2, 3), keepdims=True))
     weights = weights * problem.shape_prior.reshape(1, 1, 1, -1)
 

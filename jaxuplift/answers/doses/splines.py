@@ -23,21 +23,26 @@ _REFERENCE = 0.9  # the quantile of the doses at which a curve's size is taken
 def value_basis(knots: Any, doses: Any) -> Any:
     """h(doses) per unit of each coefficient, on a last axis. Past the last knot it is a line."""
     xp = module_of(knots, doses)
-    width = knots[1:] - knots[:-1]
-    within = xp.clip(doses[..., None] - knots[:-1], 0, width)
-    of_right = within * (within / (2 * width))
+    passed, width = _passed(knots, doses)
+    of_right = width * passed**2 / 2
+    of_left = width * passed - of_right
     beyond = xp.maximum(doses - knots[-1], 0)[..., None]
-    return xp.concatenate([within - of_right, beyond], -1) + xp.concatenate(
-        [0 * beyond, of_right], -1
-    )
+    return xp.concatenate([of_left, beyond], -1) + xp.concatenate([0 * beyond, of_right], -1)
 
 
 def slope_basis(knots: Any, doses: Any) -> Any:
     """The same for the marginal return."""
     xp = module_of(knots, doses)
-    passed = xp.clip((doses[..., None] - knots[:-1]) / (knots[1:] - knots[:-1]), 0, 1)
+    passed, _ = _passed(knots, doses)
     ones = xp.ones((*doses.shape, 1), passed.dtype)
     return xp.concatenate([ones, passed], -1) - xp.concatenate([passed, 0 * ones], -1)
+
+
+def _passed(knots: Any, doses: Any) -> tuple[Any, Any]:
+    """The part of each span between knots that lies below each dose, and the spans' widths."""
+    knots = knots.reshape(*[1] * doses.ndim, -1)
+    width = knots[..., 1:] - knots[..., :-1]
+    return ((doses[..., None] - knots[..., :-1]) / width).clip(0, 1), width
 
 
 class Splines(NamedTuple):
