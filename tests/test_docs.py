@@ -14,12 +14,7 @@ import pytest
 import jaxuplift as ju
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import ROOT, finish, start_python
-
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def text(page):
-    return page.read_text(encoding="utf-8")
+from tests.manual import EXAMPLE, PAGES, differences, printed_by, text
 
 
 def test_every_public_name_is_documented():
@@ -44,17 +39,35 @@ def test_links_and_named_tests_exist(page):
         assert f"def {name}(" in suite, name
 
 
+def test_outputs_differ_by_any_word_and_by_more_than_rounding():
+    shown = "G01 on 2026-04-27: +6.3% (1,075,713) in 21 regions"
+    assert not differences(shown, "G01 on  2026-04-27: +6.4% (1,080,000) in 21 regions")
+    for old, new in (
+        ("G01", "G02"),
+        ("-27", "-28"),
+        ("+6.3", "-6.3"),
+        ("1,075", "1,175"),
+        ("21", "22"),
+    ):
+        assert differences(shown, shown.replace(old, new))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [p for p in PAGES if "```python" in text(p)], ids=lambda p: p.name)
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs_and_prints_what_the_page_shows(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code, names = "\n".join(re.findall(r"```python\n(.*?)```", text(page), re.DOTALL)), {}
+    examples, names = [*EXAMPLE.finditer(text(page))], {}
+    code = "\n".join(example["code"] for example in examples)
     for extra in re.findall(r"^(?:import|from) (dask|lightgbm|pyspark)\b", code, re.MULTILINE):
         pytest.importorskip(extra)
+    assert text(page).count("```text") == sum(example["shown"] is not None for example in examples)
     if "pyspark" in code:  # whose Java process keeps its folder and settings until Python exits
+        assert "```text" not in text(page)
         assert "avg(treat)" in finish(start_python(code))
         return
-    exec(compile(code, page.name, "exec"), names)
+    for example in examples:
+        printed = printed_by(example["code"], names)
+        assert example["shown"] is None or not differences(example["shown"], printed)
     plt.close("all")
     assert names["ju"] is ju
 

@@ -80,7 +80,9 @@ class GeoTest:
             f"Test {len(self.tested):,} region(s) for {self.periods:,} period(s). A lift of "
             f"{number(100 * self.detectable, 2)}% is then found {self.power:.0%} of the time."
         )
-        notes = [f"The regions are {checks.show(self.tested, _NAMED_REGIONS)[1:-1]}."]
+        named = ", ".join(map(str, self.tested[:_NAMED_REGIONS]))
+        more = ", and more in .tested" if len(self.tested) > _NAMED_REGIONS else ""
+        notes = [f"The regions are {named}{more}."]
         if len(levels := sorted({*self.tiers.values()})) > 1:
             notes.append(f"Their tiers of spend, in .tiers, are {checks.show(levels, 20)[1:-1]}.")
         notes.append(

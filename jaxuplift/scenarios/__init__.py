@@ -2,8 +2,9 @@
 
 `SCENARIOS` have two populations and one flag. `STUDIES` have many populations, several treatments,
 doses or cells. `ROUGH` have outcomes like real revenue, `STRATA` have judges and lotteries,
-`PANELS` have regions by weeks, and `DOSES` have diminishing returns. The draws take a NumPy seed,
-not a JAX key, so that they are the same under every version of JAX.
+`PANELS` have regions by weeks, and `DOSES` have diminishing returns. `Market` is one in which to
+try a geo test. The draws take a NumPy seed, not a JAX key, so that they are the same under every
+version of JAX.
 
 >>> from jaxuplift.scenarios import SCENARIOS, STUDIES
 >>> SCENARIOS["linear"].draw(seed=0).outcomes.x.shape
@@ -13,6 +14,7 @@ not a JAX key, so that they are the same under every version of JAX.
 """
 
 from jaxuplift.scenarios.doses import DOSES
+from jaxuplift.scenarios.market import Market
 from jaxuplift.scenarios.pairs import (
     SCENARIOS,
     WIDE_GAP,
@@ -43,6 +45,7 @@ __all__ = [
     "Covariates",
     "Draw",
     "Field",
+    "Market",
     "Rough",
     "Rows",
     "Scenario",

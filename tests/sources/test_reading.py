@@ -156,7 +156,7 @@ def test_limits_and_empty_tables_are_refused(monkeypatch):
 TAKE_IT = {
     *("fit", "fit_rates", "cross_fit", "diagnose", "average_uplift", "linear_projection", "lift"),
     *("split", "evaluate", "evaluate_policy", "compare", "moments", "fit_minimax"),
-    *("gaussian_basis", "fourier_basis", "effective_sizes", "from_frames", "predict"),
+    *("gaussian_basis", "fourier_basis", "effective_sizes", "from_frames", "predict", "response"),
 }
 
 

@@ -66,10 +66,9 @@ class Allocation:
 
     def _readout(self) -> Readout:
         amounts = np.asarray(self.amounts, float)
-        totals = (
-            f"{number(total)} on {name}"
-            for name, total in zip(self.treatments, amounts.sum(axis=0), strict=True)
-        )
+        totals = [number(total) for total in amounts.sum(axis=0)]
+        if len(totals) > 1:
+            totals = [*map("{} on {}".format, totals, self.treatments)]
         gain = as_amount(self.gain)
         heading = (
             f"Spend {', '.join(totals)}. That is expected to add {gain.value} to {self.outcome} "

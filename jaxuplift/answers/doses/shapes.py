@@ -14,7 +14,7 @@ from jaxuplift.answers.doses.splines import value_basis
 
 # ρ, from a shape that is about exact to one that says nothing, and how likely each is.
 ROUGHNESS = np.array([0.02, 0.08, 0.25, 0.8])
-ROUGHNESS_PRIOR = np.array([0.4, 0.3, 0.2, 0.1])
+ROUGHNESS_PRIOR = np.array([8, 4, 2, 1]) / 15
 AMPLITUDE_PRIOR = 3.0  # the spread of a, over the curve's size: it rules out only the absurd
 
 _SCALES = np.geomspace(0.03, 3, 14)  # the doses about which a shape bends
