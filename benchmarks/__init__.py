@@ -1,1 +1,1 @@
-"""Benchmarks. Run each as `python -m benchmarks.NAME` from the top of the checkout."""
+"""Benchmarks. Run `python -m benchmarks --help` from the top of the checkout."""

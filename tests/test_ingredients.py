@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks import ingredients
+from benchmarks.suites import ingredients
 from jaxuplift.scenarios import SCENARIOS
 
 

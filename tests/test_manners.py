@@ -14,7 +14,7 @@ import optax
 import pytest
 
 import jaxuplift as ju
-from benchmarks.timing import compilations
+from benchmarks.speed.timing import compilations
 from jaxuplift.numerics import compiling, passes
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import finish, labels, relative, rmse, start_python, tables

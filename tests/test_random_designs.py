@@ -5,9 +5,10 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from benchmarks import random_panels, unkind_panels
-from benchmarks.designs import outcome
-from benchmarks.random_designs import Options, options
+from benchmarks.problems import unkind_panels
+from benchmarks.problems.random_designs import Options, options
+from benchmarks.suites import random_panels
+from benchmarks.suites.designs import outcome
 
 
 def test_the_options_are_crossed():

@@ -44,10 +44,14 @@ def single_thread() -> Iterator[None]:
         _is_alone.reset(token)
 
 
+def cores() -> int:
+    """Those that this process may use, which a scheduler or `taskset` may have limited."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return count or 1
+
+
 def _threads() -> int:
-    """The cores that this process may use, which a scheduler or `taskset` may have limited."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return 1 if _is_alone.get() else min(cores or 1, _MOST_THREADS)
+    return 1 if _is_alone.get() else min(cores(), _MOST_THREADS)
 
 
 @functools.lru_cache(maxsize=1)

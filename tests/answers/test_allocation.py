@@ -10,7 +10,7 @@ import pytest
 from scipy import optimize
 
 import jaxuplift as ju
-from benchmarks.doses import budgets
+from benchmarks.suites.doses import budgets
 
 SIZES = {"b": 100.0, "a": 300.0, "c": 50.0}
 KNOTS = np.linspace(0, 4, 9)

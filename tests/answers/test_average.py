@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 import jaxuplift as ju
-from benchmarks.calibration import CASES, one_draw
+from benchmarks.suites.calibration import CASES, one_draw
 from jaxuplift.data.estimate import ratio_estimate
 from jaxuplift.scenarios import SCENARIOS, normal
 from tests.helpers import identical_policies, labels, variant, warns

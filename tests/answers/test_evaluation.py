@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from benchmarks import trials
+from benchmarks.problems import trials
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import identical_policies, labels, real_file, textbook_error, within
 

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import jaxuplift as ju
-from benchmarks import one_city
+from benchmarks.suites import one_city
 from tests.helpers import covers, geos, panel_of, unloaded, warns
 
 pytestmark = pytest.mark.filterwarnings("ignore:The placebo test fails")

@@ -10,7 +10,7 @@ import pytest
 from scipy import optimize
 
 import jaxuplift as ju
-from benchmarks.doses import data_of
+from benchmarks.suites.doses import data_of
 from jaxuplift.answers.doses.curves import falling
 from jaxuplift.answers.doses.posterior import CurveProblem, posterior_draws
 from jaxuplift.answers.doses.shapes import AMPLITUDE_PRIOR, ROUGHNESS, ROUGHNESS_PRIOR

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from benchmarks.bounds import bounds_and_error
+from benchmarks.suites.bounds import bounds_and_error
 
 
 @pytest.mark.release

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from benchmarks.timing import compilations
+from benchmarks.speed.timing import compilations
 from jaxuplift import reference
 from tests.helpers import assert_like_the_reference, relative, tables
 

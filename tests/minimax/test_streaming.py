@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from benchmarks.timing import compilations
+from benchmarks.speed.timing import compilations
 from tests.helpers import finish, relative, start_python, tables
 
 OUTCOMES, TREATMENTS = tables()

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import jaxuplift as ju
-from benchmarks.cases import from_counts
+from benchmarks.problems.cases import from_counts
 from tests.helpers import build, campaign, rmse, study, textbook_error, warns, within
 
 BANDS = np.array(["18-34", "35-54", "55+"])

@@ -9,7 +9,7 @@ import pyarrow.dataset as ds
 import pytest
 
 import jaxuplift as ju
-from benchmarks import warehouse
+from benchmarks.suites import warehouse
 from jaxuplift.engines.choice import lazy_table
 from tests.helpers import build, customers, relative
 

@@ -126,7 +126,7 @@ def test_an_interval_spans_what_a_column_of_the_outcomes_alone_may_have_aimed(ke
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["hillstrom", "welfare"])
 def test_a_real_trial_raises_no_alarm(key, name):
-    from benchmarks import trials
+    from benchmarks.problems import trials
 
     trial = getattr(trials, name)(real_file(f"{name}.csv.gz").parent)
     data = ju.separate_labels(*trials.split(trial, 0)[:2])

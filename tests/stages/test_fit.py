@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from benchmarks.problems import TABLES
+from benchmarks.problems.tables import TABLES
 from jaxuplift.scenarios import ROUGH, SCENARIOS, constant, expit, normal
 from tests.helpers import (
     identical_policies,

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
-from benchmarks.problems import sparse_among
-from benchmarks.wide import with_stores
+from benchmarks.problems.tables import sparse_among
+from benchmarks.suites.wide import with_stores
 from jaxuplift.data.tables import Table
 from jaxuplift.stages.rates.curves import columns_by_slope
 from jaxuplift.stages.rates.support import find_holes, fit_support

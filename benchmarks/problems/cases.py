@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 
 import jaxuplift as ju
-from benchmarks.problems import TABLES
+from benchmarks.problems.tables import TABLES
 from jaxuplift.scenarios import ROUGH, SCENARIOS, STUDIES, count_cells
 
 SUITES = {"suite": SCENARIOS, "studies": STUDIES, "rough": ROUGH, "tables": TABLES}

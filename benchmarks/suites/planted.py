@@ -165,11 +165,11 @@ def published(folder):
     ]
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
-    given, folder = parser.parse_args(), Path(os.environ["JAXUPLIFT_DATA"])
+    given, folder = parser.parse_args(arguments), Path(os.environ["JAXUPLIFT_DATA"])
     seeds = range(given.first_seed, given.first_seed + given.draws)
     panels = {name: read(source, folder) for name, source in SOURCES.items()}
     rows = [summary(n, wide, few, seeds) for n, wide in panels.items() for few in (True, False)]
@@ -180,7 +180,3 @@ def main():
         tables[f"Cut to {regions} regions"] = [*rows, overall("all", rows)]
     tables["Real"] = published(folder)
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

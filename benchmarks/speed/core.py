@@ -1,10 +1,6 @@
 """Time the core against the NumPy reference, on whatever backend JAX has."""
 
 import itertools
-import os
-import subprocess
-import sys
-import tempfile
 
 import jax
 import jax.numpy as jnp
@@ -12,11 +8,9 @@ import numpy as np
 import optax
 
 import jaxuplift as ju
-from benchmarks import report
-from benchmarks.timing import jax_megabytes, numpy_megabytes, seconds, tables, warm
+from benchmarks.speed.timing import jax_megabytes, numpy_megabytes, seconds, tables, warm
 from jaxuplift import reference
 from jaxuplift.numerics.linalg import dot
-from jaxuplift.scenarios import SCENARIOS
 
 
 def race(work, ours, arguments, theirs, view=np.asarray, repeats=7):
@@ -97,8 +91,8 @@ def penalties():
     )
 
 
-def bandwidths():
-    both, data, basis, _, _ = problem(100_000)
+def bandwidths(rows):
+    both, data, basis, _, _ = problem(rows)
     centers, grid = both[0][0][:100], np.logspace(-4, 0, 8, dtype=np.float32)
     widths = np.geomspace(2, 8, 8, dtype=np.float32)
     bases = [reference.gaussian(centers, width) for width in widths]
@@ -110,12 +104,13 @@ def bandwidths():
 
     def theirs():
         pairs = list(itertools.product(grid, grid))
-        return np.array([[reference.fit_minimax(*both, b, f, g) for g, f in pairs] for b in bases])
+        stack = [reference.moments(*both, one) for one in bases]
+        return np.array([[reference.solve(one, f, g)[0] for g, f in pairs] for one in stack])
 
     def view(alphas):
         return np.array([a @ b(centers).T for a, b in zip(alphas, bases, strict=True)])
 
-    work = "8 bandwidths by 64 penalties, 100,000 rows"
+    work = f"8 bandwidths by 64 penalties, {rows:,} rows"
     return race(work, jax.jit(ours), (data, widths), theirs, view, repeats=3)
 
 
@@ -157,73 +152,15 @@ def overheads(rows, fit_ms):
     }
 
 
-def fitter(name):
-    """A function that fits 20,000 rows, with `fit` or with the causal forest."""
-    draw = SCENARIOS["linear"].draw(0)
-    if name == "fit":
-        return lambda: ju.fit(jax.random.key(0), ju.separate_labels(*draw[:2]), progress=False)
-    import econml.dml  # noqa: F401 (imports are not timed, on either side)
-
-    from benchmarks.rivals import econml_joined
-
-    return lambda: econml_joined(*draw[:3])
-
-
-def automatic():
-    def fresh(name, **settings):
-        code = f"from benchmarks.speed import *; print(seconds(fitter({name!r})))"
-        return float(
-            subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings)
-        )
-
-    names = "fit", "forest"
-    first = np.median([[fresh(name) for name in names] for _ in range(3)], axis=0)
-    times = {"warm": warm(*map(fitter, names), repeats=5), "first call in a new process": first}
-    with tempfile.TemporaryDirectory() as folder:
-        cache = {
-            "JAX_COMPILATION_CACHE_DIR": folder,
-            "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
-        }
-        times["the same, with JAX's cache"] = (
-            [fresh("fit", **cache) for _ in range(2)][-1],
-            first[1],
-        )
-    return [
-        {"fit, 20,000 rows": name, "speed-up": theirs / ours, "s": ours, "EconML s": theirs}
-        for name, (ours, theirs) in times.items()
+def measure(quick):
+    rows, repeats = (100_000, 3) if quick else (1_000_000, 7)
+    races = [
+        closed_form(rows, repeats=repeats),
+        closed_form(rows, dtype=np.float64, repeats=repeats),
+        closed_form(2000, repeats=repeats),
+        prediction(rows),
+        bandwidths(rows // 10),
     ]
-
-
-def explanation():
-    key, data = jax.random.key(0), ju.separate_labels(*tables(20_000, 20))
-    model, x = ju.fit(key, data), np.asarray(data.outcomes.x[:1000])
-    explained, fitted = warm(
-        lambda: ju.explain(model, x).values, lambda: ju.fit(key, data), repeats=3
-    )
-    return {"explain, 1,000 rows of 20 columns, s": explained, "fit, 20,000 rows, s": fitted}
-
-
-def main():
-    parser = report.options(__doc__)
-    parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--rivals", action="store_true", help='time fit too; needs "rivals"')
-    given = parser.parse_args()
-    core = [
-        closed_form(given.rows),
-        closed_form(given.rows, dtype=np.float64),
-        closed_form(given.rows // 5, size=512),
-        many_populations(given.rows),
-        prediction(given.rows),
-        penalties(),
-        bandwidths(),
-        saddle(),
-    ]
-    results = {"Against NumPy": core, "Overheads": [overheads(given.rows, core[0]["warm ms"])]}
-    results["Explanations"] = [explanation()]
-    if given.rivals:
-        results["Against EconML"] = automatic()
-    report.publish(results, given.json)
-
-
-if __name__ == "__main__":
-    main()
+    if not quick:
+        races += [closed_form(rows // 5, size=512), many_populations(rows), penalties(), saddle()]
+    return {"Against NumPy": races, "Overheads": [overheads(rows, races[0]["warm ms"])]}

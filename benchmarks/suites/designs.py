@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.random_designs import Options, options, simulate
+from benchmarks.problems.random_designs import Options, options, simulate
 
 
 def outcome(seed):
@@ -58,11 +58,11 @@ def summary(rows):
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--designs", type=int, default=1500)
     parser.add_argument("--first", type=int, default=300_000, help="the first design's seed")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     seeds = range(given.first, given.first + given.designs)
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
     flagged = rows[(rows.error > 2) | ~rows.answered][["seed", "error", "said"]]
@@ -71,7 +71,3 @@ def main():
         "Flagged": flagged.to_dict("records"),
     }
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

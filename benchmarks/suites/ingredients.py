@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.cases import SUITES, from_rows
+from benchmarks.problems.cases import SUITES, from_rows
 from jaxuplift.designs.pooled import Pooled
 from jaxuplift.learner import candidates
 from jaxuplift.stages import uplift
@@ -36,10 +36,10 @@ def removals():
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--seeds", type=int, default=2)
-    given, errors = parser.parse_args(), defaultdict(lambda: defaultdict(list))
+    given, errors = parser.parse_args(arguments), defaultdict(lambda: defaultdict(list))
     warnings.simplefilter("ignore", ju.UpliftWarning)
     for name, problem in tqdm((SUITES["suite"] | SUITES["rough"]).items(), disable=None):
         for seed in range(given.seeds):
@@ -58,7 +58,3 @@ def main():
             {"without": without, "geometric mean": typical, "worst": change[worst], "on": worst}
         )
     report.publish({"RMSE over that of the whole": table}, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.cases import PROBLEMS, from_counts, from_file, from_rows
+from benchmarks.problems.cases import PROBLEMS, from_counts, from_file, from_rows
 from jaxuplift.scenarios import Study, constant, expit
 
 LINEAR, WEAK, REGIONS, SHOCKED = (PROBLEMS[n] for n in ("linear", "weak", "regions", "shocked"))
@@ -230,12 +230,12 @@ def summarised(name, results):
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     seeds = range(given.first_seed, given.first_seed + given.draws)
     found = [
         summarised(n, [one_draw(CASES[n], s) for s in tqdm(seeds, n, disable=None)])
@@ -246,7 +246,3 @@ def main():
         "Shares of the draws": [row for _, row in found],
     }
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

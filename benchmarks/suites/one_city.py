@@ -7,7 +7,7 @@ from scipy import signal
 from tqdm import tqdm
 
 from benchmarks import report
-from benchmarks.planted import lift_of
+from benchmarks.suites.planted import lift_of
 
 DAYS, LIFT = 15, 0.075  # of the test
 
@@ -49,11 +49,11 @@ def excludes_zero(case, seed, lift):
     return total.lower > 0 or (not lift and total.upper < 0)
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--draws", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     seeds = range(given.first_seed, given.first_seed + given.draws)
     rows = [
         {"case": name}
@@ -64,7 +64,3 @@ def main():
         for name, case in CASES.items()
     ]
     report.publish({"One tested city": rows}, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.planted import SOURCES, lift_of, read
+from benchmarks.suites.planted import SOURCES, lift_of, read
 
 SHARE = 0.2
 DAILY = "cities", "geos", "search"
@@ -135,12 +135,12 @@ def seconds(regions, periods=90):
     return {"regions": regions, "CPU seconds": time.process_time() - start}
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--draws", type=int, default=60)
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--geox", action="store_true", help="compare with meridian-geox instead")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     folder = Path(os.environ["JAXUPLIFT_DATA"])
     seeds = range(given.first_seed, given.first_seed + given.draws)
     if given.geox:
@@ -152,7 +152,3 @@ def main():
     means = {c: stats.gmean(v) if "over" in c else v.mean() for c, v in figures.items()}
     times = [seconds(regions) for regions in (100, 1_000, 10_000)]
     report.publish({"Designs": [*rows, {"panel": "all"} | means], "Time": times}, given.json)
-
-
-if __name__ == "__main__":
-    main()

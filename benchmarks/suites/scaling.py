@@ -6,7 +6,7 @@ import matplotlib.pyplot as plt
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.speed import closed_form
+from benchmarks.speed.core import closed_form
 
 BASE = {"rows": 200_000, "size": 100, "columns": 10}
 AXES = {
@@ -17,10 +17,10 @@ AXES = {
 PANELS = {"milliseconds": ("warm ms", "NumPy ms"), "megabytes": ("MB", "NumPy MB")}
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--plot", default="scaling.png")
-    given, tables = parser.parse_args(), {}
+    given, tables = parser.parse_args(arguments), {}
     warnings.simplefilter("ignore", ju.UpliftWarning)
     figure, axes = plt.subplots(2, 3, figsize=(9, 4.8), sharex="col", layout="constrained")
     for column, (argument, (name, values)) in zip(axes.T, AXES.items(), strict=True):
@@ -34,7 +34,3 @@ def main():
     axes[0, 0].legend()
     figure.savefig(given.plot, dpi=90)
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

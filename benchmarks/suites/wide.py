@@ -11,8 +11,8 @@ from scipy import stats
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.problems import sparse_among
-from benchmarks.timing import warm
+from benchmarks.problems.tables import sparse_among
+from benchmarks.speed.timing import warm
 from jaxuplift.scenarios import expit
 
 KEY = jax.random.key(0)
@@ -111,11 +111,11 @@ def coverage(name, draws):
     return {"design": name} | pd.DataFrame(map(one_draw, range(draws))).mean().to_dict()
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--draws", type=int, default=0, help="for the coverage of each design")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     results = {
         "fit, 5,000 rows to a table": by_columns((20, 200, 2000), given.seeds),
         "average_uplift, 5,000 rows to a table": by_levels((3, 30, 300, 1000)),
@@ -123,7 +123,3 @@ def main():
     if given.draws:
         results["95% intervals of the average"] = [coverage(name, given.draws) for name in DESIGNS]
     report.publish(results, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -8,8 +8,8 @@ import pandas as pd
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.cases import frame
-from benchmarks.timing import apart, peak_megabytes, seconds, tables, warm
+from benchmarks.problems.cases import frame
+from benchmarks.speed.timing import apart, peak_megabytes, seconds, tables, warm
 from jaxuplift.scenarios.strata import Courts
 
 BATCH, KEY = 500_000, jax.random.key(0)
@@ -102,10 +102,10 @@ def shortcuts():
     ]
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--rows", type=int, default=100_000_000, help="of the longer stream")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     cases = (given.rows // 10, "float32"), (given.rows, "float32"), (given.rows, "float64")
     streams, (_, single, double) = zip(*(apart(streamed, *case) for case in cases), strict=True)
     streams[1]["difference from float64"] = max(
@@ -118,7 +118,3 @@ def main():
     results = {"stream_moments": streams, "fit": fits, "Strata": strata, "Panels": panels}
     results["Shortcuts"] = shortcuts()
     report.publish(results, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -11,8 +11,9 @@ import numpy as np
 from tqdm import tqdm
 
 import jaxuplift as ju
-from benchmarks import report, trials
-from benchmarks.cases import SUITES, from_file, from_rows
+from benchmarks import report
+from benchmarks.problems import trials
+from benchmarks.problems.cases import SUITES, from_file, from_rows
 from jaxuplift.scenarios import Draw
 
 SEEDS = {"suite": 8, "studies": 4, "rough": 6, "tables": 8, "trials": 8}
@@ -100,7 +101,7 @@ def real(folder, seeds, methods, rivals):
     return rows
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--sets", nargs="+", choices=SEEDS, default=SEEDS)
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=MAIN_METHODS)
@@ -108,7 +109,7 @@ def main():
     parser.add_argument("--seeds", type=int, help="in place of each set's own number")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the simulated sizes")
-    given, tables, rivals = parser.parse_args(), {}, {}
+    given, tables, rivals = parser.parse_args(arguments), {}, {}
     if given.rivals:
         from benchmarks.rivals import RIVALS as rivals
     for name in given.sets:
@@ -123,7 +124,3 @@ def main():
         else:
             print("The real trials are skipped: JAXUPLIFT_DATA is not set.")
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

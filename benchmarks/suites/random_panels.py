@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.unkind_panels import Options, options, simulate
+from benchmarks.problems.unkind_panels import Options, options, simulate
 
 _MOST_FITTED_ROWS = 40_000  # the averages need a fit, which would take most of a run
 _ANSWERS = ["total", "per_unit", "average", "segment"]
@@ -70,11 +70,11 @@ def summary(rows):
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--panels", type=int, default=2000)
     parser.add_argument("--first", type=int, default=200_000, help="the first panel's seed")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     seeds = range(given.first, given.first + given.panels)
     rows = pd.DataFrame([*map(outcome, tqdm(seeds, disable=None))])
     tables = report.by_option(rows, Options._fields, summary)
@@ -82,7 +82,3 @@ def main():
     answered = rows.dropna(subset="total")
     pairs = report.by_pair(answered, Options._fields, answered.total <= 1)
     report.publish(tables | {"By pair": pairs, "Refused": refused}, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -40,13 +40,13 @@ def summary(name, seeds, within):
     return row | means.to_dict() | {"spread": draws.bias.std()}
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--problems", nargs="+", choices=STRATA, default=STRATA)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--controls", type=int, default=20, help="the draws without strata=")
     parser.add_argument("--first-seed", type=int, default=0)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     runs = {"With strata=": (given.draws, True), "Without": (given.controls, False)}
     tables = {
         title: [
@@ -57,7 +57,3 @@ def main():
         if draws
     }
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.timing import apart, peak_megabytes
+from benchmarks.speed.timing import apart, peak_megabytes
 
 COLUMNS, FILE_ROWS, KEY = [f"x{i}" for i in range(20)], 500_000, jax.random.key(0)
 NEEDLE_RATES, NEEDLE_GAIN = np.linspace(0, 0.9, 40), 0.0004
@@ -113,11 +113,11 @@ def needle(folder, rows):
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--rows", type=int, default=50_000_000, help="in the longest case")
     parser.add_argument("--needles", type=int, default=3, help="how many draws of that problem")
-    given, results = parser.parse_args(), {}
+    given, results = parser.parse_args(arguments), {}
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for label in "yt":
@@ -137,7 +137,3 @@ def main():
             found = {"seed": seed} | apart(needle, Path(name), given.rows)
             results.setdefault("A gain of 0.04 points in a fifth of the rows", []).append(found)
     report.publish(results, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 import jaxuplift as ju
-from benchmarks.exports import EXPORTS, exported
-from benchmarks.random_confounders import CONFOUNDERS, Confounders
-from benchmarks.random_strata import Strata
+from benchmarks.problems.exports import EXPORTS, exported
+from benchmarks.problems.random_confounders import CONFOUNDERS, Confounders
+from benchmarks.problems.random_strata import Strata
 
 POPULATIONS = {
     "2": (2, 2),

@@ -60,16 +60,12 @@ def summary(name, first, count, drifting):
     return row | means.to_dict() | {"spread": draws.bias.std()}
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--problems", nargs="+", choices=PANELS, default=PANELS)
     parser.add_argument("--draws", type=int, default=200)
     parser.add_argument("--drifting", type=int, default=50, help="the draws also run with a drift")
     parser.add_argument("--first-seed", type=int, default=0)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     rows = [summary(name, given.first_seed, given.draws, given.drifting) for name in given.problems]
     report.publish({"Panels": rows}, given.json)
-
-
-if __name__ == "__main__":
-    main()

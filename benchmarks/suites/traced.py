@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 import jaxuplift as ju
 from benchmarks import report
-from benchmarks.cases import PROBLEMS, from_rows
+from benchmarks.problems.cases import PROBLEMS, from_rows
 
 COVERED = ("linear", "shifted", "crossing", "waves", "dose", "arms")
 KEY = jax.random.key(0)
@@ -67,18 +67,14 @@ def study(sets=500, size=20):
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--draws", type=int, default=400)
     parser.add_argument("--size", type=int, default=60)
     parser.add_argument("--problems", nargs="*", default=COVERED)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     warnings.simplefilter("ignore", ju.UpliftWarning)
     tables = {"500 data sets, 20 basis functions": [study()]}
     if given.problems:
         tables["Coverage"] = [coverage(name, given.draws, given.size) for name in given.problems]
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

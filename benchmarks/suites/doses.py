@@ -90,12 +90,12 @@ def budgets(seeds):
     }
 
 
-def main():
+def main(arguments):
     parser = report.options(__doc__)
     parser.add_argument("--draws", type=int, default=40)
     parser.add_argument("--budget-draws", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     seeds = range(given.first_seed, given.first_seed + given.draws)
     rows = [summary(name, problem, seeds) for name, problem in DOSES.items()]
     figures = pd.DataFrame(rows)
@@ -110,7 +110,3 @@ def main():
         "Budgets": [budgets(range(given.first_seed, given.first_seed + given.budget_draws))],
     }
     report.publish(tables, given.json)
-
-
-if __name__ == "__main__":
-    main()

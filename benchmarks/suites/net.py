@@ -2,9 +2,9 @@
 
 Run it before and after a change that should move no number:
 
-    python -m benchmarks.net record before.json
-    python -m benchmarks.net record after.json
-    python -m benchmarks.net compare before.json after.json
+    python -m benchmarks net record before.json
+    python -m benchmarks net record after.json
+    python -m benchmarks net compare before.json after.json
 """
 
 import argparse
@@ -23,7 +23,8 @@ import pyarrow.dataset as ds
 from tqdm import tqdm
 
 import jaxuplift as ju
-from benchmarks import random_designs, report, unkind_panels
+from benchmarks import report
+from benchmarks.problems import random_designs, unkind_panels
 from jaxuplift.reading.unloaded import sampling
 
 # An estimate may move by so many of its standard errors, and that error by this part of itself.
@@ -174,20 +175,16 @@ def compare(before, after):
     return {title: rows for title, rows in tables.items() if rows}
 
 
-def main():
+def main(arguments):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["record", "compare"])
     parser.add_argument("files", type=Path, nargs="+")
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--seeds", type=int, default=200, help="each gives a design and a panel")
     parser.add_argument("--sample", type=int, help="leave tables unloaded, but for so many rows")
-    given = parser.parse_args()
+    given = parser.parse_args(arguments)
     if given.action == "record":
         seeds = range(given.first, given.first + given.seeds)
         given.files[0].write_text(json.dumps(record(seeds, given.sample)))
     else:
         report.publish(compare(*(json.loads(file.read_text()) for file in given.files)), None)
-
-
-if __name__ == "__main__":
-    main()

@@ -46,8 +46,8 @@ def bounds_and_error(key, rows, seed):
     return bounds, float(np.mean((BASIS(draw.x_test) @ saddle.alpha - draw.uplift_test) ** 2))
 
 
-def main():
-    given, table = report.options(__doc__).parse_args(), []
+def main(arguments):
+    given, table = report.options(__doc__).parse_args(arguments), []
     for rows in (1000, 10_000, 100_000):
         bounds, errors = zip(
             *(bounds_and_error(jax.random.key(s), rows, s) for s in range(20)), strict=True
@@ -55,7 +55,3 @@ def main():
         ratios = {n: np.mean([b[n].total for b in bounds]) / np.mean(errors) for n in bounds[0]}
         table.append({"rows per table": rows, "mean squared error": np.mean(errors)} | ratios)
     report.publish({"Each bound over the true error": table}, given.json)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,0 +1,1 @@
+"""The problems that the suites and the tests draw, beyond `jaxuplift.scenarios`."""

@@ -1,0 +1,1 @@
+"""The long benchmarks, most of them statistical. Each module is a subcommand."""
