@@ -13,7 +13,7 @@ import jaxuplift as ju
 from benchmarks.suites.doses import data_of
 from jaxuplift.answers.doses.curves import falling
 from jaxuplift.answers.doses.posterior import CurveProblem, posterior_draws
-from jaxuplift.answers.doses.shapes import AMPLITUDE_PRIOR, ROUGHNESS, ROUGHNESS_PRIOR
+from jaxuplift.answers.doses.shapes import AMPLITUDE_PRIOR, ROUGHNESS
 from jaxuplift.answers.doses.splines import slope_basis, value_basis
 from jaxuplift.scenarios.doses import DOSES, Frequency, Tiers
 from tests.helpers import geos, panel_of, unloaded
@@ -94,7 +94,7 @@ def test_the_draws_are_those_of_the_mixture_written_out(key, treatments):
     measured, shapes = 3 * rng.normal(size=design.shape[:2]), rng.normal(size=(treatments, 2, 3))
     hinges = np.broadcast_to(np.triu(np.ones((3, 3))), (treatments, 3, 3))
     problem = CurveProblem(
-        design, measured, np.array([0, -0.5]), shapes, np.array([0.7, 0.3]), hinges
+        design, measured, np.array([0, -0.5]), shapes, rng.random((4, 2)), hinges
     )
     weights, means, squares = [], [], []
     for h, *models in np.ndindex(2, *[8] * treatments):
@@ -104,7 +104,7 @@ def test_the_draws_are_those_of_the_mixture_written_out(key, treatments):
             prior[3 * c : 3 * c + 3, 3 * c : 3 * c + 3] = (
                 of_shape + ROUGHNESS[r] ** 2 * hinges[c] @ hinges[c].T
             )
-            weight *= ROUGHNESS_PRIOR[r] * problem.shape_prior[s]
+            weight *= problem.shape_prior[r, s]
         rates = design[h].reshape(len(prior), -1)
         marginal = rates @ prior @ rates.T + np.eye(len(prior))
         gain = prior @ rates.T @ np.linalg.inv(marginal)

@@ -108,7 +108,7 @@ def bend_p_value(evidence: Evidence, treatment: int, slopes: np.ndarray, spread:
     free = np.hstack([lines, others])
     free = linalg.orth(ratio(free, np.linalg.norm(free, axis=0)))
     usual = shapes(evidence.splines.knots[treatment])
-    bends = design[:, treatment] @ (usual.slopes.T * np.sqrt(usual.prior))
+    bends = design[:, treatment] @ (usual.slopes.T * np.sqrt(usual.prior.sum(axis=0)))
     directions, sizes, _ = np.linalg.svd(bends - free @ (free.T @ bends), False)
     is_tested = sizes > _LEAST_BEND * np.linalg.norm(lines[:, treatment])
     scores = (evidence.measured[spread] @ directions[:, is_tested])[:_BENDS]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxuplift.answers.doses.shapes import AMPLITUDE_PRIOR, ROUGHNESS, ROUGHNESS_PRIOR
+from jaxuplift.answers.doses.shapes import AMPLITUDE_PRIOR, ROUGHNESS
 from jaxuplift.numerics.linalg import dot, einsum
 
 _SWEEPS = 5  # the chains start from a wider posterior, so too few would err on the wide side
@@ -28,7 +28,7 @@ class CurveProblem(NamedTuple):
     measured: Array  # (h, m)
     log_weight: Array  # (h,)
     shapes: Array  # (c, s, k)
-    shape_prior: Array  # (s,)
+    shape_prior: Array  # (roughnesses, s)
     hinges: Array  # (c, k, k)
 
 
@@ -92,11 +92,11 @@ def _draw(
     score = einsum("dha,hrsa->dhrs", along, precision[:, :, None] * axes.shapes[:, None])
 
     unexplained = elsewhere[:, :, None] + einsum("hra,dha->dhr", precision, along**2)
-    of_roughness = jnp.log(jnp.asarray(ROUGHNESS_PRIOR[None])) + jnp.log(precision).sum(axis=2) / 2
+    of_roughness = jnp.log(precision).sum(axis=2) / 2
     log_prior = (problem.log_weight[:, None] + of_roughness)[:, :, None] - jnp.log(information) / 2
+    log_prior = log_prior + jnp.log(problem.shape_prior)[None]
     log_evidence = log_prior[None] + (score**2 / information[None] - unexplained[..., None]) / 2
     weights = jnp.exp(log_evidence - log_evidence.max(axis=(1, 2, 3), keepdims=True))
-    weights = weights * problem.shape_prior.reshape(1, 1, 1, -1)
 
     of_model, of_amplitude, of_departure = jax.random.split(key, 3)
     chain = jnp.arange(draws) % len(left)

@@ -6,8 +6,9 @@ from typing import Any, cast
 
 import numpy as np
 from jax import Array
+from scipy import optimize
 
-from jaxuplift.answers.doses.curves import Response, falling
+from jaxuplift.answers.doses.curves import Response
 from jaxuplift.answers.doses.evidence import (
     Evidence,
     Pilot,
@@ -25,12 +26,12 @@ from jaxuplift.data.estimate import by_treatment
 from jaxuplift.data.labels import Label, beyond, label_of, positions
 from jaxuplift.data.sampling import host_generator
 from jaxuplift.data.tables import Data, check_complete
+from jaxuplift.numerics.linalg import or_one
 
 _DRAWS = 1000  # the ends of a 95% band then vary with the key by a twelfth of a standard error
 # Of the draws, the part that must show a dip or an upward bend. There are many places to look.
 _REFUTED = 0.995
 _MOST_POINTS = 12
-_MOST_TREATMENTS = 30  # the draws take time as the cube of their number
 
 
 def response(key: Array, data: Data, *, per: Any = None, level: float = 0.95) -> Any:
@@ -62,7 +63,6 @@ def response(key: Array, data: Data, *, per: Any = None, level: float = 0.95) ->
     check_request("response", key, data, None, level)
     check_complete(data.sample)
     names = data.encoding.treatments
-    checks.refuse_past(_MOST_TREATMENTS, len(names), "treatments")
     sizes = None if per is None else _sizes_of(per, data.encoding.populations)
     evidence = data.sample.design.dose_evidence(key, data, sizes)
     refuse_together(evidence, names)
@@ -71,7 +71,7 @@ def response(key: Array, data: Data, *, per: Any = None, level: float = 0.95) ->
     splines = evidence.splines
     is_concave = [*map(_may_be_concave, splines.knots, draws.swapaxes(0, 1))]
     means = draws.mean(axis=0)
-    slopes = np.array([falling(*pair) for pair in zip(means, splines.knots, strict=True)]).clip(0)
+    slopes = np.array([*map(_nearest_concave, splines.knots, draws.swapaxes(0, 1))])
     slopes = np.where(np.array(is_concave)[:, None], slopes, means)
     points = evidence.points(slopes.ravel())
     spreads = np.flatnonzero(chances).tolist()
@@ -176,6 +176,21 @@ def _may_be_concave(knots: np.ndarray, draws: np.ndarray) -> bool:
     part = ((knots[middle] - knots[first]) / (knots[last] - knots[first]))[:, None]
     sags = values[middle] < (1 - part) * values[first] + part * values[last]
     return bool(max(np.triu(falls.mean(axis=2)).max(), sags.mean(axis=1).max()) < _REFUTED)
+
+
+def _nearest_concave(knots: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """The slopes of the rising, concave curve that is nearest to the draws' mean.
+
+    Each dose counts by its precision, or a thin tail of high doses would bend all the rest.
+    """
+    basis = value_basis(knots, np.union1d(knots[1:], (knots[1:] + knots[:-1]) / 2))
+    values = basis @ draws.T
+    weighted = basis / or_one(values.std(axis=1))[:, None]
+    from_drops = np.triu(np.ones((len(knots), len(knots))))
+    drops = optimize.lsq_linear(
+        weighted @ from_drops, weighted @ draws.mean(axis=0), (0, np.inf), method="bvls"
+    ).x
+    return from_drops @ drops.clip(0)
 
 
 def _binned(points: Points, treatment: int, splines: Splines, slopes: np.ndarray) -> np.ndarray:

@@ -11,10 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.answers.doses.splines import value_basis
+from jaxuplift.numerics.linalg import normalised
 
-# ρ, from a shape that is about exact to one that says nothing, and how likely each is.
-ROUGHNESS = np.array([0.02, 0.08, 0.25, 0.8])
-ROUGHNESS_PRIOR = np.array([8, 4, 2, 1]) / 15
+ROUGHNESS = np.array([0.02, 0.08, 0.25, 0.8])  # ρ: from a shape that is about exact to any curve
+# How likely each is. Smooth saturations are much alike, so one of those here is often near the
+# truth. Corners and S-curves come in many more forms than these few.
+_NEAR = np.array([8, 4, 2, 1]) / 15
+_LOOSE = np.array([0, 1, 2, 1]) / 4
 AMPLITUDE_PRIOR = 3.0  # the spread of a, over the curve's size: it rules out only the absurd
 
 _SCALES = np.geomspace(0.03, 3, 14)  # the doses about which a shape bends
@@ -24,7 +27,7 @@ _POINTS = 4  # in each span between knots, at which a shape is matched
 
 class Shapes(NamedTuple):
     slopes: np.ndarray  # (shapes, knots)
-    prior: np.ndarray  # (shapes,)
+    prior: np.ndarray  # (roughnesses, shapes)
 
 
 def shapes(knots: np.ndarray) -> Shapes:
@@ -32,19 +35,19 @@ def shapes(knots: np.ndarray) -> Shapes:
     t = np.interp(np.linspace(0, len(knots) - 1, _POINTS * len(knots)), range(len(knots)), knots)
     t = np.append(t, 1)[:, None]
     families = [
-        (0.25, t),
-        (0.25, t / (t + _SCALES)),  # Michaelis and Menten's, which is Hill's with no S
-        (0.1, 1 - np.exp(-t / _SCALES)),
-        (0.1, np.tanh(t / _SCALES)),
-        (0.1, np.log1p(t / _SCALES)),
-        (0.1, np.minimum(t, _INNER)),
-        (0.04, t**2 / (t**2 + _INNER**2)),
-        (0.04, t**4 / (t**4 + _INNER**4)),
-        (0.02, t ** np.array([0.5, 1.5, 2])),
+        (0.25 * _NEAR, t),
+        (0.25 * _NEAR, t / (t + _SCALES)),  # Michaelis and Menten's, which is Hill's with no S
+        (0.1 * _NEAR, 1 - np.exp(-t / _SCALES)),
+        (0.1 * _NEAR, np.tanh(t / _SCALES)),
+        (0.1 * _NEAR, np.log1p(t / _SCALES)),
+        (0.1 * _LOOSE, np.minimum(t, _INNER)),
+        (0.04 * _LOOSE, t**2 / (t**2 + _INNER**2)),
+        (0.04 * _LOOSE, t**4 / (t**4 + _INNER**4)),
+        (0.02 * _LOOSE, t ** np.array([0.5, 1.5, 2])),
     ]
     values = np.hstack([curves / curves[-1] for _, curves in families])
-    prior = [np.full(curves.shape[1], weight / curves.shape[1]) for weight, curves in families]
-    return Shapes(np.linalg.lstsq(value_basis(knots, t[:, 0]), values)[0].T, np.concatenate(prior))
+    prior = [np.outer(weight, normalised(np.ones(curves.shape[1]))) for weight, curves in families]
+    return Shapes(np.linalg.lstsq(value_basis(knots, t[:, 0]), values)[0].T, np.hstack(prior))
 
 
 def hinges(knots: np.ndarray) -> np.ndarray:
