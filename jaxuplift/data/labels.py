@@ -79,6 +79,12 @@ def in_order(labels: Iterable[Label]) -> list[Label]:
     return sorted(set(labels), key=lambda label: (isinstance(label, str), label))
 
 
+def factorized(values: list[Any]) -> tuple[list[Any], np.ndarray]:
+    """The different values as they first appear, and each one's position among those."""
+    position = {value: i for i, value in enumerate(dict.fromkeys(values))}
+    return [*position], np.fromiter(map(position.__getitem__, values), int, len(values))
+
+
 def distinct(values: np.ndarray, name: str) -> tuple[list[Label], np.ndarray]:
     """The sorted labels as they are spelled, and each row's position among them."""
     if values.dtype.kind in "biuf":
@@ -97,11 +103,10 @@ def distinct(values: np.ndarray, name: str) -> tuple[list[Label], np.ndarray]:
             "M8[D]" if values.dtype == "M8[D]" else f"{raw.dtype.kind}8[us]"
         ).tolist()
     else:
-        seen: dict[Any, int] = {}
-        codes = np.array([seen.setdefault(value, len(seen)) for value in values.tolist()])
-        items = list(seen)
+        items, codes = factorized(values.tolist())
     labels = [label_of(value) for value in items]
-    checks.refuse_rows(np.array([label == "" for label in labels])[codes], name, "an empty label")
+    if "" in labels:
+        checks.refuse_rows(np.array([v == "" for v in labels])[codes], name, "an empty label")
     ordered = in_order(labels)
     position = {label: i for i, label in enumerate(ordered)}
     return ordered, np.array([position[label] for label in labels], np.int32)[codes]

@@ -35,6 +35,9 @@ def separate_labels(
     Traced arrays are accepted; only their shapes are checked. If the populations are traced and
     more than two, pass `encoding=`.
 
+    Arrays may be lists, NumPy or JAX arrays, or Series with equal indexes. They may hold no NaN.
+    They are stored at JAX's precision, and a column that float32 would blur is refused.
+
     Args:
         outcomes: `(x, y, population)` or `(x, y, population, weight)`. x is rows by columns.
         treatments: `(x, t, population)` or `(x, t, population, weight)`, where t may be rows by

@@ -63,12 +63,13 @@ def learn(
             + "".join(contents.how_to_read() for contents in tables.values())
         )
     values = np.concatenate([contents.values for contents in tables.values()])
-    present = values[~np.isnan(values)] if kinds else np.zeros(1)
+    values.sort()  # NaN comes last
+    present = values[: np.searchsorted(values, np.nan)] if kinds else np.zeros(1)
     may_be_key = kinds == {"number"} and not (listed_in or cells)
     if may_be_key and _counts_rows(name, list(tables.values()), present):
         raise ValueError(
-            f"Column {name!r} looks like an identifier: {checks.show(present[:7].tolist())}. Drop "
-            "it, or if it is a feature, name it in features=."
+            f"Column {name!r} looks like an identifier: {next(iter(tables.values())).examples()}. "
+            "Drop it, or if it is a feature, name it in features=."
         )
     is_nearly_empty = any(
         is_rare(rows := np.sum(~np.isnan(tables[table].values)))
@@ -76,10 +77,18 @@ def learn(
         for table in _of_people(tables, cells)
     )
     fill = 0.0 if is_nearly_empty and len(present) < MIN_GROUP else _middle(present)
-    origin = fill if abs(fill) > _SWAMPING_OFFSET * present.std() > 0 else 0.0
+    origin = fill if _is_swamped(fill, present) else 0.0
     kind = next(iter(kinds), "number")
-    flagged = bool(np.isnan(values).any())
+    flagged = bool(np.isnan(values[-1]))
     return Column(name, kind, (), fill, origin, flagged, (0,) * is_nearly_empty)
+
+
+def _is_swamped(offset: float, values: np.ndarray) -> bool:
+    """Of sorted values. Their quartiles are at most three standard deviations apart."""
+    quartiles = values[[len(values) // 4, 3 * len(values) // 4]]
+    if abs(offset) <= _SWAMPING_OFFSET * np.ptp(quartiles) / 3:
+        return False
+    return bool(abs(offset) > _SWAMPING_OFFSET * values.std() > 0)
 
 
 def _of_people(tables: Mapping[str, Contents], cells: bool) -> list[str]:
@@ -88,11 +97,13 @@ def _of_people(tables: Mapping[str, Contents], cells: bool) -> list[str]:
 
 
 def _middle(values: np.ndarray) -> float:
-    """The median, if the values about it repeat. Or else it is somebody's, so take their mean."""
-    middle = float(np.median(values))
+    """Of sorted values: the median, if those about it repeat. Or else it is somebody's, so take
+    their mean.
+    """
+    middle = float(values[[(len(values) - 1) // 2, len(values) // 2]].mean())
     if len(values) >= MIN_GROUP:
         first = (len(values) - MIN_GROUP) // 2
-        group = np.partition(values, [first, first + MIN_GROUP - 1])[first : first + MIN_GROUP]
+        group = values[first : first + MIN_GROUP]
         if 2 * len(np.unique(group)) > MIN_GROUP:
             middle += np.mean(group - middle)
     # Ten digits are enough, and spare the fill the last bit of a CSV reader's rounding.
@@ -105,7 +116,9 @@ def _leave_out(listed_in: str | None) -> str:
 
 def _counts_rows(name: str, tables: list[Contents], present: np.ndarray) -> bool:
     """Whole numbers that are named like a key and seldom repeat, or never repeat and lie close."""
-    if len(present) < _FEWEST_KEYS or np.any(present % 1):
+    shortest = min(len(contents.values) for contents in tables)
+    must_repeat = present[-1] - present[0] + 2 <= shortest / 2
+    if len(present) < _FEWEST_KEYS or must_repeat or np.any(present != np.floor(present)):
         return False
     distinct = min(len(np.unique(contents.values)) / len(contents.values) for contents in tables)
     dense = distinct == 1 and len(present) >= 100 and np.ptp(present) <= 5 * len(present)

@@ -86,6 +86,38 @@ def from_frames(
     An Arrow dataset, a Polars lazy frame, a DuckDB relation, or a Dask or Spark frame is not
     loaded. The result then holds a sample, and each later call reads the table again.
 
+    Columns become numbers by these rules. A function "of the encoded x" gets an array whose columns
+    are `data.encoding.names`.
+
+    - Dates, time stamps and durations become days. In Spark, a time stamp is the session's local
+      time, and a DuckDB interval has 30 days to a month.
+    - Text becomes a flag for each level. Labels match whatever their case, spacing or type. A
+      level that is first seen later sets no flag, with a warning.
+    - An empty cell gets the median and a flag, or a level of its own. No outcome may be empty. A
+      row with no value at all is dropped, or in a table that is not loaded, refused.
+    - A level that under 20 rows have is adjusted for, but no model uses it.
+    - Identifiers, free text, names that the tables spell differently, and a column that is
+      numbers in one table and text in the other are refused.
+    - Both tables must list the same populations and strata. If there are many, and the unmatched
+      ones hold under 5% of the rows, those rows are dropped with a warning.
+
+    Periods may be dates, text with the year first, numbers, text that counts ("week 7"), or an
+    ordered category. Those with two readings are refused, such as 03/04/2024, 01.2023, or weeks
+    that start again at 1. An amount under a twentieth of the usual one starts no test, unless its
+    region is small too. A rate is per outcome row: a cell's spend for totals, and the spend per
+    head for customers. A panel is also refused if it has:
+
+    - days in one table and weeks in the other, or totals among its regions, or repeated totals;
+    - a region with under 3 untested periods, or no controls both before the test and in it;
+    - a running budget that some regions changed together, or too few treatment rows to date the
+      launch, unless `tested=` is given;
+    - a shared column with a value for each cell. Pass `features=[]`, or list it in `controls=`;
+    - a control that varies only in the tested cells.
+
+    A period with under 3 control regions, a cell with no rate and a region with one period are left
+    out with a warning. Even with `absent=0`, a long run of absent cells at either end of a region's
+    records stays missing.
+
     Args:
         outcomes: a frame with a row for each person, or for each region and period.
         treatments: a frame, the result of `cells`, or the result of `fit_rates`.

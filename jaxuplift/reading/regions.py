@@ -1,5 +1,6 @@
 """A panel's columns that describe whole regions."""
 
+import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +12,9 @@ from jaxuplift.data.encoding import Encoding, require_columns
 from jaxuplift.data.labels import in_order, label_of, positions, unique
 from jaxuplift.designs.panel.options import RegionColumn
 
-_FIRST_ROWS = 2_000  # most other columns vary within a region here already, which saves a pass
+_LABEL_TYPES = nw.String, nw.Categorical, nw.Enum, nw.Boolean
+_SPELLINGS = 2  # of a region's label, on average, an empty cell among them
+_FEW_ROWS = 50_000  # most other columns vary more among these already, which saves a pass
 
 
 def region_strata(
@@ -45,16 +48,13 @@ def region_columns(
     """Those that `lift(by=)` can name, whether or not they are features. A label may be empty."""
     region: Any = encoding.region
     for frame in tables.values():
-        first = frame.head(_FIRST_ROWS)
-        regions = first.get_column(region).n_unique()
+        parts = frame.gather_every(len(frame) // _FEW_ROWS + 1), frame
+        regions = [part.get_column(region).n_unique() for part in parts]
         for name, dtype in frame.schema.items():
-            is_label = dtype.is_numeric() or dtype in (
-                nw.String,
-                nw.Categorical,
-                nw.Enum,
-                nw.Boolean,
-            )
-            if is_label and name != region and len(_pairs(first, region, name)) == regions:
+            if name == region or not (dtype.is_numeric() or dtype in _LABEL_TYPES):
+                continue
+            spellings = (len(_pairs(part, region, name)) for part in parts)
+            if all(map(operator.le, spellings, _SPELLINGS * np.array(regions))):
                 column, counts = _region_column(frame, name, encoding)
                 if counts.max() == 1:
                     yield column

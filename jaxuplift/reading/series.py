@@ -12,7 +12,7 @@ import narwhals as nw
 import numpy as np
 
 from jaxuplift.data import checks
-from jaxuplift.data.labels import fold, iso_moment, label_of
+from jaxuplift.data.labels import factorized, fold, iso_moment, label_of
 from jaxuplift.engines.schema import with_plain_types
 
 NUMERAL = re.compile(r"[-+]?[$€£]? ?(\d[\d., ]*|[.,]\d+)([eE][-+]?\d+)? ?[%€]?")
@@ -57,7 +57,7 @@ def _without_blank_rows(frame: nw.DataFrame) -> nw.DataFrame:
         blank &= column.is_null().to_numpy()
         if not blank.any():
             return frame
-    return frame[np.flatnonzero(~blank).tolist()]
+    return frame[np.flatnonzero(~blank)]
 
 
 class Contents(NamedTuple):
@@ -117,7 +117,7 @@ def read(series: nw.Series) -> Contents:
     empty = series.is_null().to_numpy()
     if empty.all():
         return Contents("empty", np.full(len(empty), np.nan))
-    present = series.drop_nulls()
+    present = series.drop_nulls() if empty.any() else series
     kind = "number"
     if dtype in (nw.Datetime, nw.Date):
         moments = present if dtype == nw.Datetime else present.cast(nw.Datetime("us"))
@@ -127,6 +127,8 @@ def read(series: nw.Series) -> Contents:
         days = _days(present.to_numpy(), "m8[us]")
     elif dtype in (nw.Int64, nw.UInt64):  # Arrow refuses to round those past 2**53
         days = present.to_numpy().astype(float)
+    elif dtype == nw.Float64:
+        days = present.to_numpy()
     elif dtype.is_numeric() or dtype == nw.Boolean:
         days = present.cast(nw.Float64).to_numpy()
     elif dtype.is_nested():
@@ -142,7 +144,7 @@ def read(series: nw.Series) -> Contents:
             days = _days([*map(_in_utc, objects)])
             kind = "date"
         else:
-            return _text("text", series.to_list())
+            return _text("text", series.to_list() if empty.any() else objects)
     values = np.asarray(days, float)
     if empty.any():
         values = np.full(len(empty), np.nan)
@@ -162,10 +164,10 @@ def _days(times: Any, dtype: str = "M8[us]") -> np.ndarray:
 
 
 def _text(kind: str, objects: list[Any]) -> Contents:
-    seen: dict[str, int] = {}
-    texts = (cell if isinstance(cell, str) else str(label_of(cell)) for cell in objects)
-    positions = np.array([seen.setdefault(text, len(seen)) for text in texts], int)
-    return Contents(kind, positions, tuple(text.strip() for text in seen))
+    if {*map(type, objects)} != {str}:
+        objects = [cell if isinstance(cell, str) else str(label_of(cell)) for cell in objects]
+    texts, positions = factorized(objects)
+    return Contents(kind, positions, tuple(text.strip() for text in texts))
 
 
 def read_labels(frame: nw.DataFrame, column: Any, name: str) -> np.ndarray:

@@ -55,7 +55,7 @@ class Cells:
 
     def shown_keys(self) -> nw.DataFrame:
         """What the encoding is learned from."""
-        return self.keys.drop(list(self.bands))[np.flatnonzero(self.shown).tolist()]
+        return self.keys.drop(list(self.bands))[np.flatnonzero(self.shown)]
 
     def share_of(self, rows: np.ndarray) -> str:
         """How much of the report these rows are, for a message."""
@@ -85,6 +85,22 @@ def cells(
     A cell is a population, or a population and some bands, such as region, age and sex.
 
     `count` and `rate` may be lists, for several treatments.
+
+    For arms, give a count for each, and pass `untreated=` to `from_frames`: the untreated are the
+    rest of the people. A dose's totals have Poisson noise if they are whole or noised, and average
+    at least 0.1 per head. Other totals are exact.
+
+    Nothing leaves an estimate without a message that gives its share:
+
+    - The outcome rows of a blank or absent cell are left out, unless `unlisted=` is given. That
+      does not apply to customers whose own population or band is unknown. For `fit_rates`, the
+      report must list every cell, if only as a blank.
+    - A count in a band named Unknown is added to its cell. If the band is a feature, the count is
+      shared among the known ones. In an unknown population it is refused.
+    - A sum that lacks a band is refused, since its people are missing too.
+    - Repeated rows, a Total row, and bands that are cut unlike the outcomes' are refused.
+    - So are values that cannot be right: counts below 0, above their people or not whole, codes
+      such as -999, a dot for thousands, and text such as "<10".
 
     Args:
         report: a data frame.
@@ -169,9 +185,9 @@ def refuse_totals(report: Cells, outcomes: nw.DataFrame | None) -> None:
     def texts(frame: nw.DataFrame | None, column: str) -> set[str]:
         if frame is None or column not in frame.columns or frame.schema[column].is_numeric():
             return set()
-        return {fold(text) for text in read(frame.get_column(column)).texts}
+        return {fold(text) for text in read(frame.get_column(column).unique()).texts}
 
-    keys = report.keys[np.flatnonzero(report.shown).tolist()]
+    keys = report.keys[np.flatnonzero(report.shown)]
     for column in keys.columns:
         labelled = texts(keys, column)
         if len(labelled) > 1 and (totals := (labelled & TOTALS) - texts(outcomes, column)):
