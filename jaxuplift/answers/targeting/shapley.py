@@ -29,6 +29,7 @@ _EXACT_PREDICTIONS = 2**24
 # Otherwise background rows are drawn to fill so many predictions, but never fewer than these.
 _PREDICTIONS = 2**20
 _FEWEST_DRAWS = 32
+_FEW_ROWS = 100  # fewer are given the same effort each as these, and so take less time
 _CANDIDATES = 1024  # background rows to draw from, which give its mean to 3% of its spread
 _MIXED_NUMBERS = 2**23  # in the rows that are predicted at once
 _PRINTED_COLUMNS = 20
@@ -78,6 +79,28 @@ class _Coalitions(NamedTuple):
     weights: np.ndarray  # (coalitions, columns)
 
 
+class _Game(NamedTuple):
+    model: Model
+    column: np.ndarray  # the user's column of each encoded feature
+
+    def values(
+        self, rows: np.ndarray, others: np.ndarray, coalitions: _Coalitions, progress: bool
+    ) -> np.ndarray:
+        """The mean over the other rows, as rows by columns by treatments."""
+        is_own = coalitions.members[:, self.column]
+        pairs = max(_MIXED_NUMBERS // is_own.size, 1)
+        other_step = min(pairs, len(others))
+        step = pairs // other_step
+        worth = np.zeros((len(rows), len(is_own), len(self.model.encoding.treatments)))
+        blocks = [*itertools.product(range(0, len(rows), step), range(0, len(others), other_step))]
+        for i, j in progress_bar(progress, "explain", iterable=blocks):
+            own = rows[i : i + step, None, None]
+            mixed = np.where(is_own, own, others[j : j + other_step, None])
+            uplift = np.asarray(predict_rows(self.model, mixed.reshape(-1, len(self.column))))
+            worth[i : i + step] += uplift.reshape(*mixed.shape[:3], -1).sum(axis=1, dtype=float)
+        return coalitions.weights.T @ worth / len(others)
+
+
 def explain(model: Model, x: RowsLike, *, background: Any = None, progress: bool = True) -> Any:
     """Shapley values of the predicted uplift, as an `Explanation`, or a dict of one per treatment.
 
@@ -113,24 +136,16 @@ def explain(model: Model, x: RowsLike, *, background: Any = None, progress: bool
     column = np.array([names.index(source) for source in sources], int)
 
     predicted = np.asarray(predict_rows(model, others), float)
-    is_exact = len(names) <= _FEW_COLUMNS
-    is_exact = is_exact and len(rows) * len(others) * 2 ** len(names) <= _EXACT_PREDICTIONS
-    explained = rows
-    drawn = others
-    if not is_exact:
-        kept = _evenly(np.argsort(predicted.sum(axis=1), kind="stable"), _CANDIDATES)
-        if background is not None:
-            explained = np.concatenate([rows, others[kept]])
-        count = _draws(len(explained), len(names))
-        drawn = others[kept[_herded(np.hstack([others[kept], predicted[kept]]), count)]]
-    values = _mean_over(model, explained, drawn, column, progress)
-    base = predicted.mean(axis=0)
-    if not is_exact:
-        # The background's own values average 0. As a control variate, that takes the error of its
-        # sample out of every main effect.
-        centre = values[0 if background is None else len(rows) :].mean(axis=0)
-        values = values[: len(rows)] - centre
-        base = np.asarray(predict_rows(model, drawn), float).mean(axis=0) + centre.sum(axis=0)
+    per_row = len(others) * 2 ** min(len(names), _FEW_COLUMNS)
+    is_cheap = len(rows) * per_row <= _PREDICTIONS // 2
+    is_affordable = max(len(rows), _FEW_ROWS) * per_row <= _EXACT_PREDICTIONS
+    is_exact = len(names) <= _FEW_COLUMNS and (is_cheap or is_affordable)
+    game = _Game(model, column)
+    if is_exact:
+        base = predicted.mean(axis=0)
+        values = game.values(rows, others, _all_coalitions(len(names)), progress)
+    else:
+        base, values = _sampled(game, rows, others, predicted, background is None, progress)
     explanations = [
         Explanation(names, float(base[j]), values[:, :, j], is_exact, rows, model.encoding)
         for j in range(len(base))
@@ -203,20 +218,41 @@ def _along(place: np.ndarray) -> _Coalitions:
     return _Coalitions(np.vstack([place < size, place >= size]), np.vstack([gains, -gains]))
 
 
-def _mean_over(
-    model: Model, rows: np.ndarray, background: np.ndarray, column: np.ndarray, progress: bool
-) -> np.ndarray:
-    """The values as rows by columns by treatments. `column` is that of each encoded feature."""
-    columns = column.max() + 1
-    treatments = len(model.encoding.treatments)
-    total = np.zeros((len(rows), columns, treatments))
-    with progress_bar(progress, "explain", total=len(background)) as bar:
-        for other, (members, weights) in zip(background, _coalitions(columns), strict=False):
-            is_own = members[:, column]
-            step = max(_MIXED_NUMBERS // is_own.size, 1)
-            for start in range(0, len(rows), step):
-                mixed = np.where(is_own, rows[start : start + step, None], other)
-                worth = np.asarray(predict_rows(model, mixed.reshape(-1, len(column))), float)
-                total[start : start + step] += weights.T @ worth.reshape(len(mixed), -1, treatments)
+def _sampled(
+    game: _Game,
+    rows: np.ndarray,
+    background: np.ndarray,
+    predicted: np.ndarray,
+    is_own_background: bool,
+    progress: bool,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The base and the values, against a few of the background's rows, which are `predicted`.
+
+    The background's own values average 0. As a control variate, that takes the error of those few
+    out of every main effect. For that mean, each draw needs to meet only its share of the rows.
+    """
+    columns = game.column.max() + 1
+    kept = _evenly(np.argsort(predicted.sum(axis=1), kind="stable"), _CANDIDATES)
+    count = _draws(max(len(rows), _FEW_ROWS), columns)
+    drawn = kept[_herded(np.hstack([background[kept], predicted[kept]]), count)]
+    controls = background[np.random.default_rng(0).permutation(kept)]
+    shares = _coupling(len(drawn), len(kept)) * (not is_own_background)
+
+    values = np.zeros((len(rows), columns, predicted.shape[1]))
+    centre = np.zeros(values.shape[1:])
+    with progress_bar(progress, "explain", total=len(drawn)) as bar:
+        for draw, share, coalitions in zip(drawn, shares, _coalitions(columns), strict=False):
+            explained = np.concatenate([rows, controls[share > 0]])
+            found = game.values(explained, background[[draw]], coalitions, progress=False)
+            values += found[: len(rows)] / len(drawn)
+            centre += np.tensordot(share[share > 0], found[len(rows) :], 1)
             bar.update()
-    return total / len(background)
+    if is_own_background:
+        centre = values.mean(axis=0)
+    return predicted[drawn].mean(axis=0) + centre.sum(axis=0), values - centre
+
+
+def _coupling(first: int, second: int) -> np.ndarray:
+    """Weights on few pairs, under which the members of either side count equally."""
+    a, b = np.linspace(0, 1, first + 1)[:, None], np.linspace(0, 1, second + 1)[None]
+    return np.maximum(np.minimum(a[1:], b[:, 1:]) - np.maximum(a[:-1], b[:, :-1]), 0)
