@@ -41,9 +41,20 @@ class Plan:
     def __repr__(self) -> str:
         if is_traced(self):
             return "Plan(traced)"
+
+        def needs(outcome_rows: float, treatment_rows: float) -> str:
+            if np.isinf(outcome_rows):
+                return "No number of rows is enough for the expected one"
+            others = (
+                "exact rates"
+                if np.isinf(treatment_rows)
+                else f"{treatment_rows:,.0f} treatment rows"
+            )
+            return f"The expected one takes {outcome_rows:,.0f} outcome rows and {others}"
+
         return "\n".join(
             f"Standard error {number(error, 2)}: an average uplift of {number(least, 2)} can be "
-            f"detected. The expected one takes {y:,.0f} outcome rows and {t:,.0f} treatment rows."
+            f"detected.\n{needs(y, t)}."
             for error, least, y, t in zip(*self.table().values(), strict=True)
         )
 

@@ -251,7 +251,7 @@ def notes_on_freedom(estimates: Iterable[Estimate]) -> list[str]:
     if not few:
         return []
     fewest = min(estimate.degrees_of_freedom for estimate in few)
-    notes = [f"They rest on as few as {fewest:.2g} degree(s) of freedom."]
+    notes = [f"The intervals rest on as few as {fewest:.2g} degree(s) of freedom."]
     if any(estimate._if_assigned for estimate in few):
         notes.append('If people were put into the populations by lot, pass assigned="rows".')
     return notes

@@ -23,12 +23,16 @@ import numpy as np
 
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import ratio
+from jaxuplift.numerics.threads import in_order
 from jaxuplift.numerics.values import Tree, Values, length, xp
 
 Rows = TypeVar("Rows")  # a pytree of values by row
 Mapped = TypeVar("Mapped")
 Item = TypeVar("Item")
 Shared = TypeVar("Shared")
+_WORTH_THREADS = (
+    2**15
+)  # rows: on fewer, a kernel's time is mostly Python's, which threads cannot share
 
 
 class WeightSums(NamedTuple):
@@ -84,7 +88,7 @@ class Source(abc.ABC, Generic[Rows]):
     ) -> tuple[Shared, Iterator[tuple[Item, Tree]]]:
         """In one pass, the `shared` kernel's sums, and each of the sample's items with its sums.
 
-        There may be thousands of items, each with values by row, so only one is held at a time.
+        There may be thousands of items, each with values by row, so few are held at a time.
         """
 
     @abc.abstractmethod
@@ -158,7 +162,13 @@ class InMemory(Source[Rows]):
         shared: Callable[[Rows], Shared],
     ) -> tuple[Shared, Iterator[tuple[Item, Tree]]]:
         rows = self.sample
-        return shared(rows), ((item, kernel(rows, item)) for item in items(rows))
+
+        def with_sums(item: Item) -> tuple[Item, Tree]:
+            return item, kernel(rows, item)
+
+        if length(rows) < _WORTH_THREADS:
+            return shared(rows), map(with_sums, items(rows))
+        return shared(rows), in_order(with_sums, items(rows), ahead=1)
 
     def map(self, apply: Callable[[Rows], Mapped], sample: Mapped) -> "InMemory[Mapped]":
         return InMemory(sample)

@@ -46,7 +46,7 @@ from jaxuplift.stages.rates.at_rows import fit_rates_for_rows
 from jaxuplift.stages.rates.fitting import rates_of_cells, rates_of_rows
 from jaxuplift.stages.rates.result import FittedRates, Rates
 from jaxuplift.stages.residuals import DivisionRows, residualize_cross_section
-from jaxuplift.stages.reweighting import with_ratios
+from jaxuplift.stages.reweighting import samples_differ, with_ratios
 from jaxuplift.stages.rows import CrossFit, Residualized, ResidualRows, Tick, UpliftFit
 from jaxuplift.stages.uplift import fit_uplift
 
@@ -216,7 +216,8 @@ class Pooled(Design):
         )
 
     def with_overlap_weights(self, data: SeparateLabels) -> SeparateLabels:
-        return with_ratios(data, most=FEW_POPULATIONS)
+        differ = samples_differ(data, FEW_POPULATIONS)
+        return with_ratios(data, most=FEW_POPULATIONS) if differ else data
 
     def two_stage(self, scores: Scores, data: Data, level: float) -> Textbook:
         residualized = scores.fitted.residualized

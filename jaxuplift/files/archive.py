@@ -57,6 +57,22 @@ def save(path: str | os.PathLike, value: Any) -> None:
     A failure leaves an old file whole, and success keeps its permissions. A model keeps its
     encoding, intervals and history, but not the optimisers' state.
 
+    So a loaded model cannot `resume`. One that holds your own function is refused: save its arrays
+    yourself. Each file holds the column names, common levels, fill values and populations' labels,
+    and also:
+
+    - rates: each population's size and rates, in each stratum or band; coefficients and their
+      covariances; each column's mean and spread, and which coarse bins hold under 3 rows;
+    - models and rates: the means of groups of at least 20 rows along each column;
+    - a model: its coefficients, and each column's range, widened to a coarse step;
+    - a policy: its model, and the decision for each row that it was chosen on;
+    - a basis: its centres, or for a Fourier basis each column's mean and standard deviation;
+    - moments: each population's sums of the label, the features and their products;
+    - a curve: its draws, and mean doses and outcomes in up to 12 bins.
+
+    A level that under 20 rows have is pooled, and a column with one rare value counts as constant.
+    Rates or moments that still hold a population of under 20 rows are refused.
+
     Args:
         path: that of the file.
         value: what to write.

@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxuplift.data.sampling import sample_rows, thinned
-from jaxuplift.numerics.least_squares import ROUNDING, inverse
-from jaxuplift.numerics.linalg import add_ridge, as_counts, dot, gram, mean
+from jaxuplift.numerics.groups import group_sums
+from jaxuplift.numerics.least_squares import ROUNDING, inverse, standardised
+from jaxuplift.numerics.linalg import add_ridge, as_counts, dot, gram, mean, ratio
 from jaxuplift.numerics.passes import row_values
 from jaxuplift.numerics.values import Values, iterate, sigmoid, xp
 
-_ROWS = 2**13  # of each sample: the ratio is smooth, and more would hardly change it
+RATIO_ROWS = 2**13  # of each sample: the ratio is smooth, and more would hardly change it
 _BUMPS = 24
 _BUMP_HEIGHT = 4.0  # gives a bump about the variance of a column
 _LOG_RANGE = (-12.0, 4.0)  # no row may stand for more than some fifty
@@ -37,14 +38,21 @@ class _Features(NamedTuple):
         return xp.concatenate([xp.ones((len(z), 1), z.dtype), z, (z**2 - 1) / 2, bumps], axis=1)
 
 
+def departures(z: Values, weight: Values, sample: Values, samples: int) -> Values:
+    """By how many standard errors each sample departs from all rows, in its furthest feature."""
+    features = standardised(_Features(z[sample_rows(weight, _BUMPS)])(z), weight)
+    sums = group_sums(weight[:, None] * features, sample, samples)
+    return ratio(xp.abs(sums).max(axis=1), xp.sqrt(group_sums(weight**2, sample, samples)))
+
+
 def density_ratio(z: Values, weight: Values, target: Values, target_weight: Values) -> Values:
     """The target's density over the sample's, at each scaled row, with a weighted mean of 1.
 
     It is a logistic regression of one against the other. Each block of features has its prior set
     by the evidence, so that samples which do not differ get a flat ratio.
     """
-    ours = thinned(weight, _ROWS)
-    theirs = thinned(target_weight, _ROWS)
+    ours = thinned(weight, RATIO_ROWS)
+    theirs = thinned(target_weight, RATIO_ROWS)
     rows = xp.concatenate([z[ours], target[theirs]])
     counts = [as_counts(weight[ours]), as_counts(target_weight[theirs])]
     count = xp.concatenate(counts)

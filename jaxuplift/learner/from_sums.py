@@ -16,7 +16,7 @@ from jaxuplift.learner.columns import Columns
 from jaxuplift.learner.noise import Noise, clip_bound, debias_winsorized, excess_sums
 from jaxuplift.learner.problem import Problem, sample
 from jaxuplift.learner.refining import Refinable, refinable, refined
-from jaxuplift.learner.regression import Regression, by_fold, fold_grams, shifted, stacked
+from jaxuplift.learner.regression import Regression, fold_grams, shifted, stacked
 from jaxuplift.learner.rules import RULES, fit_rules
 from jaxuplift.minimax.learned import Terms
 from jaxuplift.numerics.linalg import as_counts, gram, mean, or_one, ratio
@@ -93,7 +93,7 @@ def _products(features: Refinable, rows: tuple[Values, Values], weight: Values) 
     z = rows[0]
     values = weight[:, None] * rows[1]
     zeros = jnp.zeros((FOLDS, jax.eval_shape(lambda: features.terms(z)).shape[1]))
-    of_terms = jax.grad(lambda c: jnp.sum(values * by_fold(features.terms, c, z)))(zeros)
+    of_terms = jax.grad(lambda c: jnp.sum(values * features.terms.combined(c, z)))(zeros)
     return jnp.hstack([of_terms, gram(rows[1], weight, features.more(z))])
 
 

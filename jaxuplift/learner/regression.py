@@ -242,14 +242,6 @@ def evaluate(terms: Terms, alpha: Values, z: Values) -> Values:
 
 @row_values()
 def _predict(shared: tuple[Terms, Values], rows: tuple[Values, Values]) -> Values:
+    terms, coefficients = shared
     z, fold = rows
-    return jnp.take_along_axis(by_fold(*shared, z), fold[:, None], axis=1)[:, 0]
-
-
-def by_fold(terms: Terms, coefficients: Values, z: Values) -> Values:
-    """`terms(z) @ coefficients.T`. Mixing the coefficients first spares most of the arithmetic."""
-    kernel = terms.kernel
-    ends = np.cumsum([1 + z.shape[1], len(terms.kernel.mixing)])
-    line, process, rules = jnp.split(coefficients, ends, axis=1)
-    mixed = terms._replace(kernel=kernel._replace(mixing=dot(kernel.mixing, process.T)))
-    return dot(jnp.hstack([line, jnp.eye(FOLDS), rules]), mixed(z).T).T
+    return jnp.take_along_axis(terms.combined(coefficients, z), fold[:, None], axis=1)[:, 0]

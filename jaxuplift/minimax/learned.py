@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxuplift.minimax.bases import expanded_gaussian
@@ -110,6 +111,14 @@ class Terms(NamedTuple):
     def __call__(self, z: Values) -> Values:
         return jnp.concatenate([self.kernel(z).T, self.rules(z).T]).T
 
+    def combined(self, coefficients: Values, z: Values) -> Values:
+        """`self(z) @ coefficients.T`. Mixing the coefficients first spares most arithmetic."""
+        kernel = self.kernel
+        ends = np.cumsum([1 + z.shape[1], kernel.mixing.shape[1]])
+        line, process, rules = jnp.split(coefficients, ends, axis=1)
+        mixed = self._replace(kernel=kernel._replace(mixing=dot(kernel.mixing, process.T)))
+        return dot(jnp.hstack([line, jnp.eye(len(coefficients)), rules]), mixed(z).T).T
+
 
 class Features(NamedTuple):
     """A learned basis. Its scaler may have more columns than x, and those count as 0."""
@@ -118,9 +127,16 @@ class Features(NamedTuple):
     terms: Terms
 
     def __call__(self, x: Values) -> Values:
+        return self.terms(self._scaled(x))
+
+    def combined(self, coefficients: Values, x: Values) -> Values:
+        """`self(x) @ coefficients.T`."""
+        return self.terms.combined(coefficients, self._scaled(x))
+
+    def _scaled(self, x: Values) -> Values:
         x = jnp.asarray(x, float)
         missing = self.scaler.knots.shape[1] - x.shape[1]
-        return self.terms(self.scaler(jnp.pad(x, ((0, 0), (0, missing)))))
+        return self.scaler(jnp.pad(x, ((0, 0), (0, missing))))
 
 
 class PerTreatment(NamedTuple):

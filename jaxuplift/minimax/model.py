@@ -17,6 +17,7 @@ from jaxuplift.data.printing import gap_line, number
 from jaxuplift.data.status import Status, raise_on_failure, warn
 from jaxuplift.engines.choice import lazily, lazy_table
 from jaxuplift.minimax.bases import Basis
+from jaxuplift.minimax.learned import Features, PerTreatment
 from jaxuplift.numerics.blocks import map_rows
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot
@@ -135,6 +136,9 @@ def predict(model: Model, x: RowsLike) -> Any:
 
     Under `jit`, a model whose `status` is a failure predicts NaN.
 
+    An Arrow result is a scanner, which can be read once. In DuckDB the other columns pass through
+    as text, so select only those that you need.
+
     Args:
         model: a fitted `Model`.
         x: rows by features: an array, or a frame with the model's columns.
@@ -215,9 +219,12 @@ def _combine(shared: tuple[Basis, Array], x: Array) -> Array:
     basis, alpha = shared
 
     def block(rows: Array) -> Array:
+        if isinstance(basis, Features):
+            return jnp.asarray(basis.combined(alpha, rows))
+        if isinstance(basis, PerTreatment):
+            pairs = basis.bases, alpha[:, None]
+            return jax.lax.map(lambda pair: pair[0].combined(pair[1], rows)[:, 0], pairs).T
         features = basis(rows)
-        if features.ndim == 3:
-            return jnp.sum(features * alpha[None], axis=2)
         return dot(alpha[0], features.T)[:, None] if len(alpha) == 1 else dot(alpha, features.T).T
 
     return map_rows(block, x, max(alpha.shape[1], x.shape[1], _NARROWEST))

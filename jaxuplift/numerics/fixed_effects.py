@@ -128,6 +128,9 @@ class Factors(NamedTuple):
         """The least-squares fit to values by row, less their mean."""
         if not self.codes:
             return xp.zeros_like(values)
+        if len(self.codes) == 1:
+            centred = as_columns(values - mean(values, self.weight)[None])
+            return self.means(centred, 0).reshape(values.shape)
         return xp.reshape(sum(self.parts(as_columns(values))), values.shape)
 
     def residuals(self, values: Values) -> Values:

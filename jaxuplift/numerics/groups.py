@@ -1,6 +1,7 @@
 """Sums over the rows of each group, and running sums down a ranking."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, cast
 
@@ -39,10 +40,18 @@ def group_sums(values: Same, group: Values, groups: int) -> Same:
     if not is_eager():
         add = _by_indicators if _suits_a_product(len(group), groups) else jax.ops.segment_sum
         return cast(Same, add(jnp.asarray(values, float), group, groups))
+    flat = np.asarray(values).reshape(len(group), math.prod(values.shape[1:]))
+    if flat.shape[1] == 1:
+        sums = np.bincount(group, flat[:, 0], groups).astype(float, copy=False)
+    else:
+        sums = _members(np.ones(len(group)), group, groups) @ flat
+    return cast(Same, sums.reshape(groups, *values.shape[1:]))
+
+
+def _members(weight: Values, group: Values, groups: int) -> sparse.csc_array:
+    """Groups by rows, with each row's weight in its own group."""
     rows = len(group)
-    member = sparse.csc_array((np.ones(rows), group, np.arange(rows + 1)), (groups, rows))
-    flat = values.reshape(rows, np.prod(values.shape[1:], dtype=int))
-    return (member @ flat).reshape(groups, *values.shape[1:])
+    return sparse.csc_array((weight, group, np.arange(rows + 1, dtype=np.int32)), (groups, rows))
 
 
 def add_group_sums(sums: Array, first: Array, values: Array, group: Array, groups: int) -> Array:
@@ -94,12 +103,15 @@ def _group_grams(_: None, rows: tuple[Values, Values], weight: Values, groups: i
 
 def group_products(left: Values, right: Values, group: Values, groups: int) -> Values:
     """The sum of `outer(left, right)` over the rows of each group."""
+    if is_eager():
+        right = np.asarray(right, float)
+        return np.stack([_members(column, group, groups) @ right for column in left.T], axis=1)
     unit = or_one(xp.abs(left).max(axis=0, initial=0))  # its size may be beyond float32
     rows = left / unit[None], right, group
     return _group_products(None, rows, xp.ones(len(group)), groups) * unit[None, :, None]
 
 
-@row_sums(light=True)
+@row_sums()
 def _group_products(_: None, rows: tuple[Values, ...], weight: Values, groups: int) -> Values:
     left, right, group = rows
     return group_sums((weight[:, None] * left)[:, :, None] * right[:, None], group, groups)
@@ -178,15 +190,20 @@ class Ranking(NamedTuple):
 
     def sums(self, score: Values) -> tuple[Any, Any]:
         """For each score, the mass that scores higher, and that which scores no lower."""
-        search = module_of(score, self.running).searchsorted
-        above, through = (search(-self.falling, -score, side) for side in ("left", "right"))
+        above, through = (_search(-self.falling, -score, side) for side in ("left", "right"))
         return self.running[above], self.running[through]
 
     def nearest(self, score: Values) -> Any:
         """The ranked score that is nearest to each, so that rounding cannot break a tie."""
-        return self.falling[
-            module_of(score).searchsorted(-(self.falling[:-1] + self.falling[1:]) / 2, -score)
-        ]
+        return self.falling[_search(-(self.falling[:-1] + self.falling[1:]) / 2, -score, "left")]
+
+
+def _search(rising: Values, wanted: Values, side: Any) -> Values:
+    """`searchsorted`. Values that are sought in order find their way in the cache."""
+    if module_of(rising, wanted) is jnp:
+        return jnp.searchsorted(rising, wanted, side)
+    order = np.argsort(wanted)
+    return put(np.searchsorted(rising, wanted[order], side), order, len(order))
 
 
 def ranking(score: Values, mass: Values) -> Ranking:

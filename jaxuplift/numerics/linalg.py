@@ -85,6 +85,8 @@ def ratio(top: Any, bottom: Any) -> Any:
     """`top / bottom`, and 0 where `bottom` is 0, with a finite gradient there."""
     where = module_of(top, bottom).where
     empty = bottom == 0
+    if where is np.where and not np.any(empty):
+        return np.asarray(np.divide(top, bottom))
     return where(empty, 0, top / where(empty, 1, bottom))
 
 

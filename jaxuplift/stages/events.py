@@ -5,7 +5,7 @@ import numpy as np
 from jaxuplift.data.rarity import usual_values
 from jaxuplift.data.tables import Table
 from jaxuplift.numerics.linalg import dot, normalised, or_one, ratio
-from jaxuplift.numerics.values import Values, xp
+from jaxuplift.numerics.values import Values, is_needed, xp
 
 _FEW_EVENTS = 20  # with fewer, the normal approximation behind every interval fails
 
@@ -30,9 +30,11 @@ def unseen_variance(size: Values, weights: Values, copies: Values) -> Values:
 
     The estimate has these weights on single outcomes, and each stands for so many `copies`.
     """
+    if not is_needed(size > 0):
+        return xp.zeros(())
     unit = or_one(xp.abs(weights).max(initial=0))  # its fourth power may be beyond float32
     sides = xp.maximum(weights / unit, 0), xp.minimum(weights / unit, 0)
-    return (size * unit) ** 2 * sum(ratio(dot(copies, w**4), dot(copies, w**2)) for w in sides)
+    return (size * unit) ** 2 * sum(ratio(xp.sum(copies * w**4), xp.sum(copies * w**2)) for w in sides)
 
 
 def row_freedom(weights: Values, copies: Values) -> Values:

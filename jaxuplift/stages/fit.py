@@ -31,6 +31,8 @@ def fit(key: Array, data: Data, *, progress: bool = True) -> Model:
     `.status`, and `.report.gap_z`, which is below 3 when the uplift is not identified. It has
     no gradient, but `fit_minimax` on the result's `.basis` has.
 
+    The uplift of a yes/no treatment on an outcome of two values stays within their distance.
+
     Args:
         key: a JAX random key.
         data: the result of `separate_labels` or `from_frames`.

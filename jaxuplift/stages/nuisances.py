@@ -38,6 +38,10 @@ def with_nuisances(
     encoded features and controls, but none that describes whole populations. Predictions of your
     own must likewise come from x alone: any that know the population are set aside, with a warning.
 
+    A regressor gets the label less the strata's effects, and on a panel only the untested cells.
+    Weights are passed as `sample_weight=`, an open `random_state` becomes 0, and a frozen estimator
+    is refused. Shuffle the folds of your own predictions.
+
     Args:
         data: the result of `separate_labels` or `from_frames`.
         policies: for each population's label, its chance of treatment or its mean dose: a number,

@@ -1,6 +1,6 @@
 """Data whose samples all stand for one distribution of x."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax import Array
@@ -8,17 +8,19 @@ from jax import Array
 from jaxuplift.data import checks
 from jaxuplift.data.inputs import inputs, placed, population_columns
 from jaxuplift.data.labels import Label
+from jaxuplift.data.sampling import thinned
 from jaxuplift.data.status import warn
 from jaxuplift.data.supplied import per_table
-from jaxuplift.data.tables import Data, SeparateLabels, check_complete, sample_of
+from jaxuplift.data.tables import Data, SeparateLabels, Table, check_complete, sample_of
 from jaxuplift.learner.columns import scaled
-from jaxuplift.learner.density_ratio import density_ratio
+from jaxuplift.learner.density_ratio import RATIO_ROWS, density_ratio, departures
 from jaxuplift.minimax.labels import residualized
+from jaxuplift.minimax.learned import Scaler
 from jaxuplift.minimax.scaling import fit_scaler
 from jaxuplift.numerics.groups import group_sums
 from jaxuplift.numerics.linalg import normalised
 from jaxuplift.numerics.tracing import host_only, is_transformed
-from jaxuplift.numerics.values import Values, each, local, needed, put, xp
+from jaxuplift.numerics.values import Values, each, local, needed, pick, put, xp
 from jaxuplift.stages.residualize import residualize
 
 POOR_OVERLAP = 0.2  # the part of a sample's effective size that survives its density ratios
@@ -26,6 +28,7 @@ POOR_OVERLAP = 0.2  # the part of a sample's effective size that survives its de
 # table share one.
 _MOST_RATIOS = 256
 _FEWEST_ROWS = 50
+_CHANCE = 4.5  # standard errors, which one of a thousand means seldom reaches
 
 
 def reweight(
@@ -81,55 +84,88 @@ def with_ratios(
     )
 
 
-def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]:
-    """For each table, the target's density over that of each row's own sample."""
-    tables = local(data.tables())
+class _Samples(NamedTuple):
+    """The tables of people, with the columns that weights can balance."""
+
+    tables: dict[str, Table]
+    shared: np.ndarray  # the positions of those columns among the outcomes'
+    personal: Values  # 0 for a column that describes whole populations, which no weights balance
+    populations: int
+
+    def pooled(self) -> tuple[Values, Values]:
+        """All rows, and their weights."""
+        tables = self.tables.values()
+        weights = [normalised(table.weight) * xp.sum(table.weight > 0) for table in tables]
+        return xp.concatenate([table.x for table in tables]), xp.concatenate(weights)
+
+    def columns(self, scaler: Scaler, x: Values) -> Values:
+        z = scaled(scaler, x).z[:, : x.shape[1]]
+        return z * self.personal[None].astype(z.dtype)
+
+    def of_rows(self, table: Table, most: int) -> Values:
+        """Each row's sample: its population's place among the largest, or for the rest `most`."""
+        sizes = group_sums(1.0 * (table.weight > 0), table.population, self.populations)
+        place = xp.argsort(xp.argsort(-sizes, stable=True))
+        is_alone = (place < most) & ((sizes >= _FEWEST_ROWS) | (self.populations == 2))
+        return xp.where(is_alone, place, most)[table.population]
+
+
+def _samples(data: SeparateLabels) -> _Samples:
+    tables = local({name: data.table_of(name) for name in data.people() or data.tables()})
     size = len(data.encoding.names)
     count = len(data.encoding.populations)
-    # No weights can balance a column that describes whole populations, or that one table lacks.
     shared = np.array([i for i in data.encoding.shared_columns() if i < size], int)
-    personal = 1.0 - population_columns(placed(inputs(data, next(iter(tables)))), count)[:size] * (
-        count > 2
-    )
-    if "outcomes" in tables:
+    first = next(iter(data.tables()))
+    personal = 1.0 - population_columns(placed(inputs(data, first)), count)[:size] * (count > 2)
+    if first == "outcomes":
         personal = personal[shared]
-        tables["outcomes"] = tables["outcomes"]._replace(x=tables["outcomes"].x[:, shared])
+        tables[first] = tables[first]._replace(x=tables[first].x[:, shared])
+    return _Samples(tables, shared, personal, count)
+
+
+def _sample_ratios(data: SeparateLabels, target: Any, most: int) -> list[Values]:
+    """For each table, the target's density over that of each row's own sample."""
+    samples = _samples(data)
+    most = min(most, samples.populations)
     if target is None:
-        samples = [tables[name] for name in data.people() or tables]
-        goal = xp.concatenate([table.x for table in samples])
-        goal_weight = xp.concatenate([normalised(t.weight) * xp.sum(t.weight > 0) for t in samples])
+        goal, goal_weight = samples.pooled()
     else:
-        goal = local(data.encoding.matrix(target, "target"))[:, shared]
+        goal = local(data.encoding.matrix(target, "target"))[:, samples.shared]
         goal_weight = xp.ones(len(goal))
     scaler = fit_scaler(goal, goal_weight)
+    goal, goal_weight = pick((goal, goal_weight), thinned(goal_weight, RATIO_ROWS))
+    goal_z = samples.columns(scaler, goal)
 
-    def columns(x: Values) -> Values:
-        z = scaled(scaler, x).z[:, : x.shape[1]]
-        return z * personal[None].astype(z.dtype)
-
-    def ratios(z: Values, weight: Values, population: Values) -> Values:
-        sizes = group_sums(1.0 * (weight > 0), population, count)
-        largest = xp.argsort(-sizes, stable=True)[:most]
-        alone = (sizes[largest] >= _FEWEST_ROWS) | (count == 2)
-        is_alone = xp.any((population[:, None] == largest[None]) & alone[None], axis=1)
-        sample = xp.where(is_alone, population, -1)
-        possible = xp.concatenate([largest, xp.full(int(count > 2), -1)])
-        present = group_sums(xp.ones(len(z)), sample + 1, count + 1)[possible + 1] > 0
+    def ratios(table: Table) -> Values:
+        z = samples.columns(scaler, table.x)
+        sample = samples.of_rows(table, most)
 
         def one(k: Values) -> Values:
             members = needed(sample == k)
-            weights = density_ratio(
-                z[members], (weight * (sample == k))[members], goal_z, goal_weight
+            is_member = sample[members] == k
+            weight = table.weight[members] * is_member
+            return put(
+                is_member * density_ratio(z[members], weight, goal_z, goal_weight), members, len(z)
             )
-            return (sample == k) * put(weights, members, len(z))
 
-        return each(one, possible[needed(present)]).sum(axis=0)
+        present = group_sums(xp.ones(len(z)), sample, most + 1) > 0
+        return each(one, needed(present), concurrent=True).sum(axis=0)
 
-    goal_z = columns(goal)
     return [
-        ratios(columns(t.x), t.weight, t.population) if name in data.people() else xp.ones(len(t.x))
-        for name, t in tables.items()
+        ratios(samples.tables[name]) if name in data.people() else xp.ones(len(table.x))
+        for name, table in data.tables().items()
     ]
+
+
+def samples_differ(data: SeparateLabels, most: int) -> bool:
+    """A quick look at whether any density ratio of the `most` largest populations is not flat."""
+    samples = _samples(data)
+    few = {name: pick(t, thinned(t.weight, RATIO_ROWS)) for name, t in samples.tables.items()}
+    samples = samples._replace(tables=few)
+    x, weight = samples.pooled()
+    sample = [i * (most + 1) + samples.of_rows(t, most) for i, t in enumerate(few.values())]
+    z = samples.columns(fit_scaler(x, weight), x)
+    return bool(departures(z, weight, np.concatenate(sample), 2 * (most + 1)).max() > _CHANCE)
 
 
 def effective_sizes(data: Data) -> dict[tuple[str, Any], float]:

@@ -155,6 +155,10 @@ def fit_saddle(
     held-out loss (`held_out_loss`). Two linear models run on their moments to a tolerance instead.
     `.history` records the run. Divergence raises `NumericalError`.
 
+    Every array of floats in a module is trained. To keep one fixed, pass `concatenate(module)`. A
+    network that cannot run without a key predicts the mean over 32 fixed masks. One that mixes
+    rows, as batch normalisation does, is refused. Standardise x for a network of your own.
+
     Args:
         key: a JAX random key.
         data: the result of `separate_labels` or `from_frames`.

@@ -20,6 +20,7 @@ from jaxuplift.data.status import is_identified
 from jaxuplift.data.tables import Data, SeparateLabels
 from jaxuplift.numerics.groups import Tally, tally
 from jaxuplift.numerics.linalg import mean, or_one, ratio
+from jaxuplift.numerics.threads import concurrently
 from jaxuplift.numerics.values import Values
 from jaxuplift.stages.doubts import doubts
 from jaxuplift.stages.lever import SMALL_LEVER
@@ -44,6 +45,9 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
     On a panel, `.placebo` takes the place of `.agreement`, and `.two_stage` has two-way fixed
     effects and errors clustered by region. Those fail where the season follows a region's size or
     the effect grows, so the report leaves that estimate out.
+
+    The lever is how far a row's population moves its treatment. A row is identified where that is
+    at least a sixth of the typical lever.
 
     Args:
         key: a JAX random key.
@@ -72,7 +76,11 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
     if effects.freedom:
         agreement = float(special.chdtrc(effects.freedom, effects.statistic / clustering))
     model_check, placebo = design.model_check(scores, agreement)
-    two_stage, f = design.two_stage(scores, data, _LEVEL)
+    (two_stage, f), balance, overlaps = concurrently(
+        lambda: design.two_stage(scores, data, _LEVEL),
+        lambda: against_the_lever(scores, _LEVEL),
+        lambda: overlap(design.with_overlap_weights(sample)),
+    )
     diagnosis = Diagnosis(
         identified=bool(identified.all()),
         gap_z=float(residualized.strength[weakest]),
@@ -80,7 +88,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
         typical_gap=typical_gap,
         small_gap=SMALL_LEVER * typical_gap,
         imbalance=imbalance(sample),
-        overlap=overlap(design.with_overlap_weights(sample)),
+        overlap=overlaps,
         effective_sizes=effective_sizes(data),
         warnings=(),
         agreement=agreement,
@@ -96,7 +104,7 @@ def diagnose(key: Array, data: Data) -> Diagnosis:
         placebo=placebo,
         model_check=model_check,
         assumption=design.assumption,
-        balance=by_treatment(names, against_the_lever(scores, _LEVEL)),
+        balance=by_treatment(names, balance),
     )
     warnings = *doubts(residualized, sample), *_warnings(diagnosis, sample)
     return dataclasses.replace(diagnosis, warnings=warnings)

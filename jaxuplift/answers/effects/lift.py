@@ -47,6 +47,8 @@ def lift(key: Array, data: Data, *, until: Any = None, by: Any = None, level: fl
     have `rows="fixed"`. With no periods, and for a budget that is always on, it is what the whole
     treatment added. A weighted total is over the people that the rows stand for.
 
+    The band of the running total is exact at 8 periods, and interpolated between them.
+
     Args:
         key: a JAX random key.
         data: the result of `separate_labels` or `from_frames`.

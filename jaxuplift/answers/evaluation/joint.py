@@ -14,7 +14,7 @@ from jax import Array
 from jaxuplift.data import checks
 from jaxuplift.data.printing import html_table
 from jaxuplift.data.treatments import treatment_indicator
-from jaxuplift.numerics.groups import sums_from_the_top
+from jaxuplift.numerics.groups import ranking
 from jaxuplift.numerics.linalg import dot, mean, ratio
 from jaxuplift.numerics.tracing import is_traced
 
@@ -76,8 +76,8 @@ def _trial(
 
 def _from_the_top(score: Array, *columns: Array) -> list[Array]:
     """Running sums down the ranking, each taken at the end of its row's tie, after a leading 0."""
-    order = jnp.argsort(score, descending=True)
-    return [jnp.pad(sums_from_the_top(score, column)[1][order], (1, 0)) for column in columns]
+    order = ranking(score, jnp.column_stack(columns))
+    return [*jnp.pad(order.sums(order.falling)[1], ((1, 0), (0, 0))).T]
 
 
 def policy_value(

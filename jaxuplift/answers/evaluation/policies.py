@@ -51,12 +51,13 @@ def evaluate_policy(
         costs = checks.non_negative(at_rows(cost, outcomes.x, encoding, "cost"), "cost")
         return rule.decide(predictions(rule.model, outcomes, encoding), costs), costs
 
-    given = np.flatnonzero(decided(holdout.sample.outcome_table())[0].any(axis=0)).tolist() or [0]
-    scores = row_scores("evaluate_policy", key, holdout)
+    of_sample = decided(holdout.sample.outcome_table())
+    given = np.flatnonzero(of_sample[0].any(axis=0)).tolist() or [0]
+    scores = row_scores("evaluate_policy", key, holdout).with_values(decided, of_sample)
     domain = scores.domain(given)
 
     def terms(scored: ScoredRows) -> list[Term]:
-        treat, costs = decided(scored.rows.table)
+        treat, costs = scored.supplied
         gains = (scored.gamma(j).plus(-costs[:, j]).times(treat[:, j]) for j in given)
         return [domain.term(scored, functools.reduce(Score.plus, gains))]
 

@@ -84,14 +84,14 @@ class _Ranks(NamedTuple):
     """Of each row, in the target."""
 
     above: Values  # the part of the target that scores higher
-    through: Values  # and no lower
+    tied: Values  # and the part that scores the same, kept from 0
     gained: Values  # the fitted gain from treating those, with a tie split evenly
 
     def top(self, share: float) -> np.ndarray:
         """How much of each row is among the top `share`, with a tie split evenly."""
         if share >= 1:
             return np.ones(len(self.above))
-        return np.clip((share - self.above) / np.maximum(self.through - self.above, 1e-12), 0, 1)
+        return np.clip((share - self.above) / self.tied, 0, 1)
 
     def between(self, start: float, end: float) -> np.ndarray:
         return self.top(end) - self.top(start)
@@ -99,7 +99,8 @@ class _Ranks(NamedTuple):
 
 def _ranks(order: Ranking, values: Values) -> _Ranks:
     above, through = order.sums(values)
-    return _Ranks(above[:, 0], through[:, 0], (above[:, 1] + through[:, 1]) / 2)
+    tied = np.maximum(through[:, 0] - above[:, 0], 1e-12)
+    return _Ranks(above[:, 0].copy(), tied, (above[:, 1] + through[:, 1]) / 2)
 
 
 class _Centre(NamedTuple):
@@ -133,7 +134,7 @@ class _Order(NamedTuple):
 
     def gain(self, gamma: Score, ranks: _Ranks) -> Score:
         """The score whose mean is E[(rank - ½)·u]."""
-        rank = np.round(0.5 - (ranks.above + ranks.through) / 2, 9)
+        rank = np.round(0.5 - ranks.above - ranks.tied / 2, 9)
         return gamma.times(rank).plus(self.gained.removed(ranks.gained))
 
 
@@ -141,6 +142,7 @@ class _RankedSample(NamedTuple):
     order: _Order
     ranks: _Ranks
     share: Values  # each row's weight in the target
+    values: Values  # the predictions
 
 
 def _ranked_sample(scores: Scores, treatment: int, values: Values) -> _RankedSample:
@@ -150,7 +152,25 @@ def _ranked_sample(scores: Scores, treatment: int, values: Values) -> _RankedSam
     order = ranking(values, np.column_stack([share, gain]))
     ranks = _ranks(order, values)
     state = _Order(domain, order, scores.source.is_whole, _centre(ranks.gained, share))
-    return _RankedSample(state, ranks, share)
+    return _RankedSample(state, ranks, share, values)
+
+
+def _ranked(
+    name: str, key: Array, models: list[Any], holdout: Data
+) -> tuple[Scores, list[list[_RankedSample]]]:
+    """By model and by treatment. The scores are supplied with each row's ranks, in that form."""
+    predicted = [_sample_predictions(model, holdout) for model in models]
+    scores = row_scores(name, key, holdout)
+    samples = [[_ranked_sample(scores, *pair) for pair in enumerate(one.T)] for one in predicted]
+    orders = [[sample.order for sample in row] for row in samples]
+    encoding = holdout.encoding
+
+    def ranks_of(rows: Table) -> list[list[_Ranks]]:
+        columns = (predictions(model, rows, encoding).T for model in models)
+        return [[*map(_Order.ranks, *pair)] for pair in zip(orders, columns, strict=True)]
+
+    ranks = [[sample.ranks for sample in row] for row in samples]
+    return scores.with_values(ranks_of, ranks), samples
 
 
 class _Point(NamedTuple):
@@ -180,10 +200,9 @@ class _Evaluating(NamedTuple):
     points: list[_Point]
     quantiles: list[_Quantile]
 
-    def terms(self, scored: ScoredRows, values: Values) -> Iterator[Term]:
+    def terms(self, scored: ScoredRows, ranks: _Ranks) -> Iterator[Term]:
         domain = self.order.domain
         gamma = scored.gamma(*domain.treatments)
-        ranks = self.order.ranks(values)
         overall = domain.term(scored, self.order.gain(gamma, ranks))
         yield overall
         yield from (overall._replace(score=point.score(gamma, ranks)) for point in self.points)
@@ -193,8 +212,9 @@ class _Evaluating(NamedTuple):
             yield Term(gamma, within, domain.target, quantile.strength, among=between)
 
 
-def _fit_evaluating(scores: Scores, treatment: int, values: Values, bins: int) -> _Evaluating:
-    order, ranks, weight = _ranked_sample(scores, treatment, values)
+def _fit_evaluating(scores: Scores, sample: _RankedSample, bins: int) -> _Evaluating:
+    order, ranks, weight, values = sample
+    (treatment,) = order.domain.treatments
     uplift = scores.fitted.rows.uplift[:, treatment]
     kept = order.domain.kept(scores.source.sample)
 
@@ -234,15 +254,12 @@ def evaluate(key: Array, model: Any, holdout: Data, *, bins: int = 5, level: flo
     """
     check_request("evaluate", key, holdout, None, level)
     checks.within(bins, 1, _MOST_BINS, "bins", closed=True)
-    values = _sample_predictions(model, holdout)
-    scores = row_scores("evaluate", key, holdout)
-    states = [_fit_evaluating(scores, j, values[:, j], bins) for j in scores.treatments()]
-    encoding = holdout.encoding
+    scores, (samples,) = _ranked("evaluate", key, [model], holdout)
+    states = [_fit_evaluating(scores, sample, bins) for sample in samples]
 
     def terms(scored: ScoredRows) -> Iterator[Term]:
-        predicted = predictions(model, scored.rows.table, encoding)
-        for state, column in zip(states, predicted.T, strict=True):
-            yield from state.terms(scored, column)
+        for state, ranks in zip(states, scored.supplied[0], strict=True):
+            yield from state.terms(scored, ranks)
 
     estimates = (measured.estimate for measured in scores.measured(terms, level))
 
@@ -255,7 +272,7 @@ def evaluate(key: Array, model: Any, holdout: Data, *, bins: int = 5, level: flo
         predicted = np.array([quantile.predicted for quantile in state.quantiles])
         return Evaluation(gain, curve, Calibration(predicted, *with_intervals(bins)))
 
-    return by_treatment(encoding.treatments, [*map(evaluation, states)])
+    return by_treatment(holdout.encoding.treatments, [*map(evaluation, states)])
 
 
 def compare(key: Array, first: Any, second: Any, holdout: Data, *, level: float = 0.95) -> Any:
@@ -275,21 +292,15 @@ def compare(key: Array, first: Any, second: Any, holdout: Data, *, level: float 
     True
     """
     check_request("compare", key, holdout, None, level)
-    of_sample = [_sample_predictions(model, holdout) for model in (first, second)]
-    scores = row_scores("compare", key, holdout)
-    orders = [
-        [_ranked_sample(scores, j, values[:, j]).order for values in of_sample]
-        for j in scores.treatments()
-    ]
-    encoding = holdout.encoding
+    scores, samples = _ranked("compare", key, [first, second], holdout)
+    orders = [[sample.order for sample in pair] for pair in zip(*samples, strict=True)]
 
     def terms(scored: ScoredRows) -> Iterator[Term]:
-        predicted = [predictions(model, scored.rows.table, encoding) for model in (first, second)]
         for j, pair in enumerate(orders):
             gamma = scored.gamma(j)
             ours, theirs = (
-                order.gain(gamma, order.ranks(values[:, j]))
-                for order, values in zip(pair, predicted, strict=True)
+                order.gain(gamma, ranks[j])
+                for order, ranks in zip(pair, scored.supplied, strict=True)
             )
             yield pair[0].domain.term(scored, ours.plus(theirs.times(-1)))
 

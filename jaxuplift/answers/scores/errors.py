@@ -5,7 +5,7 @@ as sparse rows, and only one at a time is ever dense.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -37,19 +37,27 @@ class Error(NamedTuple):
         return self._replace(**{name: sparse_row(getattr(self, name)) for name in parts})
 
 
-def _stacked(errors: Sequence[Error], name: str) -> sparse.csr_array:
-    return sparse.vstack([sparse_row(getattr(error, name)) for error in errors], "csr")
+def _stacked(errors: Sequence[Error], *names: str) -> Any:
+    """A row for each error, with these parts side by side. It is sparse if any error is compact."""
+    parts = [[getattr(error, name) for name in names] for error in errors]
+    if any(sparse.issparse(row[0]) for row in parts):
+        return sparse.block_array([[*map(sparse_row, row)] for row in parts], format="csr")
+    return np.block([[part.reshape(1, -1) for part in row] for row in parts])
 
 
-def _products(parts: sparse.csr_array, times: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
+def _dense(matrix: Any) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def _products(parts: Any, times: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
     """`parts @ M @ parts.T`, where `times` multiplies a vector by M."""
-    return np.stack([parts @ times(parts[i : i + 1].toarray()[0]) for i in range(parts.shape[0])])
+    return np.stack([parts @ times(_dense(parts[i : i + 1])[0]) for i in range(parts.shape[0])])
 
 
 def products(errors: Sequence[Error], name: str) -> np.ndarray:
     """The sums of products of one part: a covariance, if each entry multiplies a unit noise."""
     parts = _stacked(errors, name)
-    return (parts @ parts.T).toarray()
+    return _dense(parts @ parts.T)
 
 
 def rate_covariance(errors: Sequence[Error], rates: RateErrors) -> np.ndarray:
@@ -63,16 +71,15 @@ def cluster_products(errors: Sequence[Error], influence: Influence | None) -> np
     """The sum over clusters of the products of their pulls, through both tables."""
     if influence is None:
         return products(errors, "clusters")
-    outcomes = _stacked(errors, "clusters")
-    clusters = outcomes.shape[1]
+    clusters = errors[0].clusters.shape[-1]
 
     def through_both(part: np.ndarray) -> np.ndarray:
         exposure = part[clusters:].reshape(len(influence.solver), influence.products.shape[1], -1)
         pulls = part[:clusters] + influence.by_cluster(exposure, clusters)
         return np.concatenate([pulls, influence.on_steps(pulls).ravel()])
 
-    return _products(sparse.hstack([outcomes, _stacked(errors, "rates")], "csr"), through_both)
+    return _products(_stacked(errors, "clusters", "rates"), through_both)
 
 
 def count_clusters(errors: Sequence[Error]) -> int:
-    return len(np.unique(_stacked(errors, "clusters").indices))
+    return len(np.unique(_stacked(errors, "clusters").nonzero()[1]))

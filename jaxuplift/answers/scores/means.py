@@ -19,7 +19,7 @@ from jaxuplift.answers.scores.rows import Domain, ScoredRows
 from jaxuplift.answers.scores.terms import TARGETS, Measured, Term
 from jaxuplift.data.estimate import critical_value
 from jaxuplift.data.source import Source
-from jaxuplift.data.tables import Data, SeparateLabels, sample_of
+from jaxuplift.data.tables import Data, SeparateLabels, Table, sample_of
 from jaxuplift.numerics.linalg import ratio
 from jaxuplift.numerics.tracing import host_only
 from jaxuplift.numerics.values import Values, pick
@@ -112,6 +112,15 @@ class Scores(abc.ABC):
         weight = within * self.mass
         index = np.flatnonzero(weight)
         return strength(pick(stage, index), weight[index], self.fitted.residualized.rates)
+
+    def with_values(self, of_rows: Callable[[Table], Any], of_sample: Any) -> "Scores":
+        """With costly values as the rows' `supplied`. Those of the sample are known already."""
+
+        def supply(scored: ScoredRows) -> ScoredRows:
+            return scored._replace(supplied=of_rows(scored.rows.table))
+
+        source = self.source.map(supply, self.source.sample._replace(supplied=of_sample))
+        return dataclasses.replace(self, source=source)
 
     def measured(self, terms: Terms, level: float) -> Iterator[Measured]:
         """The estimate of each term, from one pass over the table."""

@@ -8,7 +8,7 @@ The bias of mean(a·Γ) is only a product of two errors.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,6 +42,7 @@ class ScoredRows(NamedTuple):
     grid_shape: tuple[int, ...]
     scale: np.ndarray  # (treatments,): V is only an estimate, so this makes V⁻¹R average 1
     mass: np.ndarray
+    supplied: Any = None  # an answer's own values by row: see `Scores.with_values`
 
     def gamma(self, treatment: int) -> Score:
         """Γ, for one treatment."""

@@ -30,7 +30,7 @@ from jaxuplift.data.tables import SeparateLabels
 from jaxuplift.numerics.groups import group_products, group_sums
 from jaxuplift.numerics.least_squares import orthonormal
 from jaxuplift.numerics.linalg import normalised, or_one, ratio
-from jaxuplift.numerics.values import Values, pick, put
+from jaxuplift.numerics.values import Values, pick
 from jaxuplift.stages.events import row_freedom, size_of_a_rare_event, unseen_variance
 from jaxuplift.stages.own_effects import has_one_to_spare, satterthwaite
 from jaxuplift.stages.rows import CrossFit, Residualized
@@ -60,22 +60,22 @@ class _TermSums(NamedTuple):
 class _Counted(NamedTuple):
     """The rows that have weight in a term."""
 
-    positions: np.ndarray
+    positions: np.ndarray | slice
     weight: np.ndarray  # p
     scores: list[Score]
 
-    def weighted(self, parts: Iterable[Values]) -> np.ndarray:
-        """p times one part of each score, as columns."""
-        return self.weight[:, None] * np.column_stack([*parts])
+    def weighted(self, parts: Iterable[Values | float]) -> np.ndarray:
+        """p times one part of each score, as columns that each lie together in memory."""
+        return np.stack([self.weight * part for part in parts]).T
 
     def values(self) -> np.ndarray:
         """p·v."""
-        return self.weighted([*(score.value for score in self.scores), np.ones(len(self.weight))])
+        return self.weighted([*(score.value for score in self.scores), 1.0])
 
 
 def _counted(scored: ScoredRows, term: Term) -> _Counted:
     weight = term.within * scored.mass
-    positions = np.flatnonzero(weight)
+    positions = slice(None) if weight.all() else np.flatnonzero(weight)
     scores = [score for score in (term.score, term.divisor) if score]
     return _Counted(positions, weight[positions], pick(scores, positions))
 
@@ -102,7 +102,7 @@ class _Summation(NamedTuple):
         values = counted.values()
         pulls = values / (1 - scored.layout.leverage[positions, None])
         return _TermSums(
-            rows=np.array([len(positions)]),
+            rows=np.array([len(weight)]),
             squares=pulls.T @ pulls,
             cluster_weight=group_sums(weight, cluster, self.clusters),
             by_cluster=group_sums(values[:, :-1], cluster, self.clusters),
@@ -156,6 +156,8 @@ class SandwichScores(Scores):
         estimate = estimate.resting_on(freedom, if_assigned)
         if not is_identified(term.strength) or self.one_sided >= 1:
             estimate = estimate.unbounded()
+        if term.divisor is None:
+            return Measured(estimate, errors[0])
         of_ratio = jax.tree.map(lambda a, b: (a + along[1] * b) / (bottom or np.inf), *errors)
         return Measured(estimate, of_ratio)
 
@@ -176,9 +178,11 @@ class SandwichScores(Scores):
         counted = _counted(scored, term)
         positions = counted.positions
         copies = scored.rows.table.copies
-        copies = np.ones(len(positions)) if copies is None else copies[positions]
-        pulls = counted.values() @ on_values / (1 - scored.layout.leverage[positions]) / copies**0.5
-        pulls = put(pulls * np.sqrt(ratio(variance, pulls @ pulls)), positions, len(scored.mass))
+        copies = np.ones(1) if copies is None else copies[positions]
+        pulls = on_values[-1] + sum(map(np.multiply, on_values, (s.value for s in counted.scores)))
+        pulls *= counted.weight / (1 - scored.layout.leverage[positions]) / copies**0.5
+        by_row = np.zeros(len(scored.mass))
+        by_row[positions] = pulls * np.sqrt(ratio(variance, pulls @ pulls))
         share = normalised(counted.weight)
         on_outcome = counted.scores[0].on_outcome
         weights = share * (on_outcome - share @ on_outcome)
@@ -187,8 +191,8 @@ class SandwichScores(Scores):
             on_outcomes = sums.on_outcomes[:, i] / total
             by_cluster = (sums.by_cluster[:, i] - means[i] * sums.cluster_weight) / total
             return Error(
-                rows=(i == 0) * pulls,
-                weights=(i == 0) * weights,
+                rows=by_row if i == 0 else np.zeros(1),
+                weights=weights if i == 0 else np.zeros(1),
                 populations=on_outcomes - on_outcomes.sum() * sums.population_weight / total,
                 clusters=by_cluster[: self.data.clusters],
                 rates=sums.on_rates[i] / total,
@@ -196,7 +200,7 @@ class SandwichScores(Scores):
             )
 
         first = error_of(0)
-        second = jax.tree.map(np.zeros_like, first) if term.divisor is None else error_of(1)
+        second = _nothing_like(first) if term.divisor is None else error_of(1)
         return _Influence(top, bottom, along, (first, second), variance, copies)
 
     def _sandwich(
@@ -264,6 +268,11 @@ class SandwichScores(Scores):
     def joint_covariance(self, errors: Sequence[Error]) -> tuple[np.ndarray, float]:
         along = np.pad([1.0, -1.0], (0, len(errors) - 2))
         return self._sandwich(errors, count_clusters(errors), along, products(errors, "rows"))
+
+
+def _nothing_like(error: Error) -> Error:
+    """That of a constant."""
+    return jax.tree.map(lambda part: np.broadcast_to(0.0, part.shape), error)
 
 
 def sandwich_scores(fitted: CrossFit, data: SeparateLabels, one_sided: float) -> SandwichScores:
