@@ -23,7 +23,7 @@ within() { PATH="$work/$1/bin:$PATH" bash -c "$2"; }
 # The environment "dev" has every extra, so that it skips no test.
 install_dev() {
     python3 -m venv "$work/dev"
-    within dev 'python -m pip install -q ".[test,rivals,dev,dask,spark]"'
+    within dev 'python -m pip install -q ".[test,rivals,dev,docs,dask,spark]"'
     if ! command -v java >/dev/null; then # Spark needs it
         (($(id -u) == 0)) || local as_root=sudo
         ${as_root:-} apt-get update -qq

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
+from docs.tools import reference
+
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 NOTEBOOKS = sorted((ROOT / "docs").rglob("*.ipynb"))
@@ -67,13 +69,30 @@ def executed(path, folder):
     return nbclient.execute(notebook, cwd=str(folder), timeout=600, record_timing=False)
 
 
+def printed_in(notebook):
+    """What each cell prints, with a mark for each picture."""
+    return [
+        "".join(
+            output.get("text", "picture\n" * ("image/png" in output.get("data", {})))
+            for output in cell.get("outputs", [])
+            if output.get("name") != "stderr"
+        )
+        for cell in notebook.cells
+    ]
+
+
 def refresh_notebook(path):
     import nbformat
 
-    nbformat.write(executed(path, Path.cwd()), path)
+    notebook = executed(path, Path.cwd())
+    for cell in notebook.cells:
+        if cell.cell_type == "code":  # a progress bar depends on the machine
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    nbformat.write(notebook, path)
 
 
 if __name__ == "__main__":
+    (ROOT / "docs" / "api.md").write_text(reference.page(), encoding="utf-8")
     chosen = [Path(name).resolve() for name in sys.argv[1:]]
     for path in chosen or [page for page in PAGES if "```text" in text(page)] + NOTEBOOKS:
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):

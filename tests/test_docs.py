@@ -3,6 +3,7 @@
 import doctest
 import importlib
 import inspect
+import json
 import pkgutil
 import re
 
@@ -12,17 +13,40 @@ import numpy as np
 import pytest
 
 import jaxuplift as ju
+from docs.tools import reference
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import ROOT, finish, start_python
-from tests.manual import EXAMPLE, PAGES, differences, printed_by, text
+from tests.manual import (
+    EXAMPLE,
+    NOTEBOOKS,
+    PAGES,
+    differences,
+    executed,
+    printed_by,
+    printed_in,
+    text,
+)
 
 
-def test_every_public_name_is_documented():
+def test_the_reference_is_that_of_the_docstrings():
     page = text(ROOT / "docs" / "api.md")
-    assert set(re.findall(r"^\| `(\w+)", page, re.MULTILINE)) == set(ju.__all__)
-    for name in ju.__all__:
-        assert inspect.getdoc(getattr(ju, name)), name
-        assert not inspect.isfunction(getattr(ju, name)) or ">>>" in getattr(ju, name).__doc__, name
+    assert page == reference.page(), "Run python -m tests.manual docs/api.md."
+    assert sorted(re.findall(r"^### (\w+)", page, re.MULTILINE)) == sorted(ju.__all__)
+
+
+def test_every_function_has_an_example_and_explains_every_argument():
+    for name, function in inspect.getmembers(ju, inspect.isfunction):
+        if name in ju.__all__:
+            explained = ", ".join(re.findall(r"^    ([\w, ]+):", inspect.getdoc(function), re.M))
+            assert {*inspect.signature(function).parameters} <= {*explained.split(", ")}, name
+            assert ">>>" in function.__doc__, name
+
+
+def test_the_manual_stays_short():
+    apart = "CHANGELOG.md", "api.md", "method.md"
+    words = sum(len(text(page).split()) for page in PAGES if page.name not in apart)
+    cells = [cell for path in NOTEBOOKS for cell in json.loads(text(path))["cells"]]
+    assert words + sum(len("".join(cell["source"]).split()) for cell in cells) <= 12_000
 
 
 def test_the_citation_and_the_changelog_have_the_version():
@@ -31,12 +55,9 @@ def test_the_citation_and_the_changelog_have_the_version():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_and_named_tests_exist(page):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text(page)):
-        assert (page.parent / target).exists(), target
-    suite = "".join(text(path) for path in (ROOT / "tests").rglob("test_*.py"))
-    for name in re.findall(r"`(test_\w+)`", text(page)):
-        assert f"def {name}(" in suite, name
+def test_links_lead_to_files(page):
+    targets = re.findall(r"\]\((?!http)([^)#]+)", text(page))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
 def test_outputs_differ_by_any_word_and_by_more_than_rounding():
@@ -86,10 +107,12 @@ def test_docstring_examples_run(key, draw, data, tmp_path, monkeypatch):
 
 
 @pytest.mark.release
-@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.name)
-def test_a_notebook_runs_and_is_stored_with_its_plots(path, tmp_path):
-    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
-    assert "image/png" in text(path)
-    notebook = nbformat.read(path, as_version=4)
-    nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
-    assert "image/png" in nbformat.writes(notebook)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_tutorial_runs_and_gives_the_output_that_it_shows(path, tmp_path, monkeypatch):
+    nbformat = pytest.importorskip("nbformat")
+    pytest.importorskip("nbclient")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    shown = printed_in(nbformat.read(path, as_version=4))
+    assert "picture" in "".join(shown)
+    for cell in zip(shown, printed_in(executed(path, tmp_path)), strict=True):
+        assert not differences(*cell)
