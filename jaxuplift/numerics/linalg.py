@@ -46,6 +46,8 @@ def gram(left: Same, weight: Values, right: Values, axis: int = 0) -> Same:
     def features(start: int, stop: int) -> Values:
         return left[start:stop] if axis else left[:, start:stop]
 
+    if left is right and module_of(left, weight) is np and np.all(weight >= 0):
+        return cast(Same, _symmetric_gram(left.T if axis else left, weight))
     size = left.shape[1 - axis]
     if left is not right or size <= _STRIP or module_of(left) is np:
         return product(left, right)
@@ -55,6 +57,14 @@ def gram(left: Same, weight: Values, right: Values, axis: int = 0) -> Same:
         strip = product(features(i, i + _STRIP), features(i, size))
         whole = whole.at[i:, i : i + _STRIP].set(strip.T).at[i : i + _STRIP, i:].set(strip)
     return cast(Same, whole)
+
+
+def _symmetric_gram(features: Any, weight: Any) -> Any:
+    """BLAS does half the work for an array times its own transpose. `features` has rows first."""
+    if len(weight) and np.all(weight == weight[0]) and features.dtype.kind == "f":
+        return weight[0] * (features.T @ features)
+    scaled = features * np.sqrt(weight)[:, None]
+    return scaled.T @ scaled
 
 
 def penalised(matrix: Array, penalty: ArrayLike) -> Array:

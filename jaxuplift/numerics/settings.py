@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxuplift.numerics.blas import one_blas_thread
 from jaxuplift.numerics.tracing import is_traced
 
 # JAX keeps these for each thread. They decide what a program computes, or which program it is.
@@ -47,7 +48,7 @@ def own_settings() -> Iterator[None]:
 
 
 def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A public function, under `own_settings`.
+    """A public function, under `own_settings` and with one thread for BLAS.
 
     As in JAX, it computes on the device that its arguments are committed to, though some of their
     values pass through the host.
@@ -56,7 +57,7 @@ def entry_point(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def entered(*args: Any, **kwargs: Any) -> Any:
         device = _committed_device((*args, *kwargs.values())) or jax.default_device.value
-        with own_settings(), jax.default_device(device):
+        with own_settings(), jax.default_device(device), one_blas_thread():
             return function(*args, **kwargs)
 
     entered.__module__ = "jaxuplift"  # where pickle looks for it

@@ -34,7 +34,9 @@ def unseen_variance(size: Values, weights: Values, copies: Values) -> Values:
         return xp.zeros(())
     unit = or_one(xp.abs(weights).max(initial=0))  # its fourth power may be beyond float32
     sides = xp.maximum(weights / unit, 0), xp.minimum(weights / unit, 0)
-    return (size * unit) ** 2 * sum(ratio(xp.sum(copies * w**4), xp.sum(copies * w**2)) for w in sides)
+    return (size * unit) ** 2 * sum(
+        ratio(xp.sum(copies * w**4), xp.sum(copies * w**2)) for w in sides
+    )
 
 
 def row_freedom(weights: Values, copies: Values) -> Values:
