@@ -3,12 +3,15 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxuplift as ju
+from jaxuplift.data import checks
 from jaxuplift.numerics.groups import add_group_sums, group_sums
-from tests.helpers import tables
+from jaxuplift.numerics.passes import row_sums
+from tests.helpers import relative, tables
 
 
 @pytest.fixture
@@ -76,3 +79,29 @@ def test_an_accelerator_sums_by_group_with_no_scatter(as_on_a_gpu):
     np.testing.assert_allclose(alone, wanted[3:11], atol=1e-4)
     np.testing.assert_allclose(added, 1 + wanted, atol=1e-4)
     assert "stablehlo.scatter" not in jax.jit(sums).lower(values, group).as_text()
+
+
+def test_predict_leaves_sound_rows_on_an_accelerator(draw, model, request, monkeypatch):
+    x, wanted = jnp.asarray(draw.x_test, float), ju.predict(model, draw.x_test)
+    request.getfixturevalue("as_on_a_gpu")
+    with pytest.raises(ValueError, match=r"NaN.*first at row 3"):
+        ju.predict(model, x.at[3, 0].set(np.nan))
+    with pytest.warns(ju.UpliftWarning, match=r"1 row.* far outside"):
+        ju.predict(model, x.at[3, 0].set(1e3))
+    monkeypatch.setattr(checks, "as_array", None)  # by which values come to the host
+    monkeypatch.setattr(np, "concatenate", None)  # and by which blocks are joined there
+    found = ju.predict(model, x)
+    monkeypatch.undo()
+    assert relative(found, np.asarray(wanted)) < 1e-5
+
+
+@pytest.mark.parametrize("rows", [1000, 40_000])
+def test_an_accelerator_sums_long_blocks_and_counts_each_row_once(as_on_a_gpu, rows):
+    @row_sums()
+    def total(_, values, weight):
+        return weight @ values, jnp.ones(())
+
+    values, weight = np.arange(rows) % 7.0, np.ones(rows)
+    for function in total, jax.jit(total):
+        found, steps = function(None, values, weight)
+        assert (found, steps) == (values.sum(), 1 + (rows > 2**15))

@@ -15,7 +15,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.speed.timing import compilations
-from jaxuplift.numerics import compiling, passes
+from jaxuplift.numerics import blocks, compiling, passes
 from jaxuplift.scenarios import SCENARIOS
 from tests.helpers import finish, labels, relative, rmse, start_python, tables
 
@@ -223,7 +223,7 @@ def test_a_public_function_can_be_sent_to_another_process():
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_rows_on_the_device_are_not_sent_to_it_again(monkeypatch, draw, model, platform):
     x, wanted = jnp.asarray(draw.x_test, float), ju.predict_interval(model, draw.x_test)
-    monkeypatch.setattr(passes, "platform", lambda: platform)
+    monkeypatch.setattr(blocks, "platform", lambda: platform)
     if platform == "gpu":
         monkeypatch.setattr(passes, "_padded_chunk", None)
     with jax.transfer_guard_host_to_device("disallow"):

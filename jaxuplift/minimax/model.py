@@ -18,7 +18,7 @@ from jaxuplift.data.status import Status, raise_on_failure, warn
 from jaxuplift.engines.choice import lazily, lazy_table
 from jaxuplift.minimax.bases import Basis
 from jaxuplift.minimax.learned import Features, PerTreatment
-from jaxuplift.numerics.blocks import map_rows
+from jaxuplift.numerics.blocks import is_on_accelerator, map_rows
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import dot
 from jaxuplift.numerics.passes import map_blocks
@@ -150,6 +150,11 @@ def predict(model: Model, x: RowsLike) -> Any:
     (4000,)
     """
     check_model(model)
+    if isinstance(x, Array) and is_on_accelerator(x):
+        uplift, is_usual = _on_the_device(model, x)
+        if not is_usual:  # only then do the rows come to the host, for the message
+            checked_rows(model, x)
+        return uplift
     if not checks.is_lazy(x):
         return as_result(predict_rows(model, checked_rows(model, x)))
 
@@ -157,6 +162,16 @@ def predict(model: Model, x: RowsLike) -> Any:
         return np.asarray(predict_rows(model, encoded_rows(model, batch)))
 
     return lazy_result(model, x, predicted, "uplift")
+
+
+@compiled()
+def _on_the_device(model: Model, x: Array) -> tuple[Array, Array]:
+    """The uplift, and whether `checked_rows` would have nothing to say."""
+    rows = checked_rows(model, x)
+    is_usual = jnp.isfinite(rows).all()
+    if model.scope is not None:
+        is_usual &= ~model.scope.beyond(rows).any()
+    return as_result(predict_rows(model, rows)), is_usual
 
 
 def lazy_result(

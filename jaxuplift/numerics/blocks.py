@@ -21,7 +21,9 @@ from jaxuplift.numerics.values import PyTree, Tree, Values, length
 _FEW_GROUPS = 16  # up to here, a running count per group is faster than a sort
 _BLOCKS_PER_GROUP = 4  # at least, since half of each group's last block is wasted
 _RUN = 32  # rows that one small product counts through
-LIVE_BLOCK = 1024  # rows: small enough that a short table wastes little of its last block
+# The rows of one step of a sum. On a CPU a short table wastes little of its last block. On an
+# accelerator each step costs a launch, and the rows cost almost nothing.
+_CPU_STEP, _ACCELERATOR_STEP = 2**10, 2**15
 _CPU_CELLS, _ACCELERATOR_CELLS = 2**18, 2**25  # a block fits one core's cache, or fills a device
 # A block's sums are as many as its width squared. With fewer rows than these for each feature, or
 # in all, adding them up takes longer than making them.
@@ -29,8 +31,13 @@ _ROWS_PER_FEATURE = 16
 _ENOUGH_ROWS = 4096
 
 
+def step_rows() -> int:
+    """The rows in a block of `sum_live_blocks`."""
+    return _CPU_STEP if platform() == "cpu" else _ACCELERATOR_STEP
+
+
 def block_rows(width: int) -> int:
-    return max(LIVE_BLOCK, (_CPU_CELLS if platform() == "cpu" else _ACCELERATOR_CELLS) // width)
+    return max(_CPU_STEP, (_CPU_CELLS if platform() == "cpu" else _ACCELERATOR_CELLS) // width)
 
 
 def map_rows(function: Callable[[Any], Any], rows: PyTree, width: int) -> PyTree:
@@ -63,7 +70,8 @@ def padded_length(rows: int, plain: int) -> int:
     """The `plain` length that many tables share, but in a trace only the next whole live block."""
     if is_eager():
         return plain
-    return rows if rows <= LIVE_BLOCK else -(-rows // LIVE_BLOCK) * LIVE_BLOCK
+    step = step_rows()
+    return rows if rows <= step else -(-rows // step) * step
 
 
 def pad_rows(array: Values, rows: int, *, repeat: bool = True) -> PyTree:
@@ -111,7 +119,7 @@ def map_live_blocks(
 
 
 def live_block(rows: PyTree, axis: int = -1) -> int:
-    return min(jax.tree.leaves(rows)[0].shape[axis], LIVE_BLOCK)
+    return min(jax.tree.leaves(rows)[0].shape[axis], step_rows())
 
 
 def _block_at(rows: PyTree, index: Any, block: int, axis: int = -1) -> PyTree:
@@ -204,6 +212,12 @@ def _arrange(group: Values, groups: int, block: int, count: int) -> tuple[Array,
     order = order.at[place].set(jnp.arange(n, dtype=jnp.int32), unique_indices=True)
     owner = jnp.searchsorted(ends[:-1], jnp.arange(count), side="right", method=search)
     return order.reshape(count, block), owner
+
+
+def is_on_accelerator(rows: PyTree) -> bool:
+    """Whether a plain call would have to fetch these arrays from a device."""
+    is_placed = all(isinstance(part, Array) for part in jax.tree.leaves(rows))
+    return is_eager() and platform() != "cpu" and is_placed
 
 
 def gathered(tree: PyTree) -> PyTree:

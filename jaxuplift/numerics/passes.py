@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxuplift.numerics.blocks import (
-    LIVE_BLOCK,
+    is_on_accelerator,
     map_rows,
     map_shards,
     pad_rows,
     padded_length,
+    step_rows,
     sum_live_blocks,
     unsharded,
 )
 from jaxuplift.numerics.compiling import Function, compiled
-from jaxuplift.numerics.settings import platform
 from jaxuplift.numerics.threads import concurrent_map
 from jaxuplift.numerics.tracing import is_eager
 from jaxuplift.numerics.values import PyTree, Tree, Values, length, local, pick
@@ -42,7 +42,7 @@ def map_blocks(program: Callable[[Any, Any], Tree], shared: PyTree, rows: PyTree
     count = length(rows)
     small, medium, large = _BLOCKS
     size = small if count <= small else medium if count < large else large
-    if platform() != "cpu" and all(isinstance(part, jax.Array) for part in jax.tree.leaves(rows)):
+    if is_on_accelerator(rows):
         results = [program(shared, block) for block in _blocks_on_device(rows, size)]
     else:
         rows = local(rows)  # on a CPU, this view copies nothing
@@ -134,7 +134,8 @@ def row_sums(*, light: bool = False) -> Callable[[Function], Function]:
 
 def _chunk_rows(rows: PyTree) -> int:
     width = max(int(np.prod(part.shape[1:])) for part in jax.tree.leaves(rows))
-    return LIVE_BLOCK * max(_CHUNK_CELLS // (LIVE_BLOCK * max(width, 16)), 1)
+    step = step_rows()
+    return step * max(_CHUNK_CELLS // (step * max(width, 16)), 1)
 
 
 def _with_zeros(rows: Tree, total: int) -> Tree:

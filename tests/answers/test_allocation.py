@@ -73,7 +73,9 @@ def test_the_table_and_the_gains_interval():
     assert ([*table], [*table.region]) == (["region", "search", "tv"], [*SIZES])
     assert spend.gain.upper / spend.gain.value == pytest.approx(1.196, abs=0.015)
     for name, curve in CURVES.items():
-        assert curve.marginal(table[name][0] / 100).value == pytest.approx(spend.marginal, rel=1e-3)
+        assert curve.marginal(table[name][0] / 100).value == pytest.approx(
+            float(spend.marginal), rel=1e-3
+        )
     assert (spend.unspent, spend.reason) == (0, "")
     longer = ju.allocate(CURVES, SIZES, budget=9000, periods=10)
     assert longer.gain.value == pytest.approx(10 * spend.gain.value, rel=1e-4)
