@@ -104,7 +104,7 @@ from jaxuplift.stages.residualize import fit_gap, residualize
 from jaxuplift.stages.reweighting import effective_sizes, reweight
 from jaxuplift.stages.tuning import fit_saddle, held_out_loss, summarize, sweep
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Allocation",

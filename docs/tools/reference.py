@@ -62,7 +62,8 @@ def signature(name, function):
     """With every default, and without the annotations."""
     given = inspect.signature(function)
     bare = [p.replace(annotation=p.empty) for p in given.parameters.values() if p.name != "self"]
-    return name + str(given.replace(parameters=bare, return_annotation=given.empty))
+    written = str(given.replace(parameters=bare, return_annotation=given.empty))
+    return name + written.replace("'", '"')
 
 
 def as_markdown(docstring):

@@ -134,7 +134,9 @@ def read(series: nw.Series) -> Contents:
     elif dtype.is_nested():
         raise ValueError(f"Column {series.name!r} holds {dtype}. Unpack it or leave it out.")
     elif dtype in (nw.Categorical, nw.Enum):
-        return _text("category", series.to_list())
+        return _typed_text("category", series)
+    elif dtype == nw.String and str(getattr(series.to_native(), "dtype", "")) != "object":
+        return _typed_text("text", series)
     else:
         objects = present.to_list()
         types = set(map(type, objects))
@@ -161,6 +163,15 @@ def _in_utc(moment: Any) -> Any:
 def _days(times: Any, dtype: str = "M8[us]") -> np.ndarray:
     array = np.array(times, dtype)
     return np.where(np.isnat(array), np.nan, array.astype(float) / _DAY)
+
+
+def _typed_text(kind: str, series: nw.Series) -> Contents:
+    """pandas finds a column's levels ten times as fast as a Python object is made of each cell."""
+    if not series.implementation.is_pandas():
+        return _text(kind, series.to_list())
+    positions, levels = series.to_native().factorize(use_na_sentinel=False)
+    contents = _text(kind, levels.tolist())
+    return Contents(kind, contents.values[positions], contents.texts)
 
 
 def _text(kind: str, objects: list[Any]) -> Contents:

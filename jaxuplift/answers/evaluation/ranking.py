@@ -22,6 +22,7 @@ from jaxuplift.data.treatments import check_comparable
 from jaxuplift.minimax.model import Model, check_model, predict_rows
 from jaxuplift.numerics.groups import Ranking, ranking
 from jaxuplift.numerics.linalg import mean, normalised
+from jaxuplift.numerics.threads import concurrent_map
 from jaxuplift.numerics.values import Values
 
 _SHARES = np.linspace(0, 1, 21)
@@ -222,13 +223,14 @@ def _fit_evaluating(scores: Scores, sample: _RankedSample, bins: int) -> _Evalua
         at_threshold = mean(uplift, weight * ranks.between(share - _NEAR, share + _NEAR))
         return _Point(share, at_threshold, _centre(-at_threshold * ranks.top(share), weight))
 
-    def quantile(start: float, end: float) -> _Quantile:
+    def quantile(ends: tuple[float, float]) -> _Quantile:
+        start, end = ends
         between = ranks.between(start, end)
         strength = scores.strength(treatment, kept * between)
         return _Quantile(start, end, strength, mean(values, weight * between))
 
-    quantiles = itertools.starmap(quantile, itertools.pairwise(np.linspace(0, 1, bins + 1)))
-    return _Evaluating(order, [*map(point, _SHARES)], [*quantiles][::-1])
+    quantiles = concurrent_map(quantile, [*itertools.pairwise(np.linspace(0, 1, bins + 1))])
+    return _Evaluating(order, concurrent_map(point, [*_SHARES]), quantiles[::-1])
 
 
 def evaluate(key: Array, model: Any, holdout: Data, *, bins: int = 5, level: float = 0.95) -> Any:
