@@ -81,6 +81,12 @@ def test_the_table_and_the_gains_interval():
     assert longer.gain.value == pytest.approx(10 * spend.gain.value, rel=1e-4)
 
 
+@pytest.mark.parametrize("budget", [5_000_000, 7_000_000, 11_000_000, 13_000_000])
+def test_a_round_budget_is_printed_round(budget):
+    sizes = {f"region {i}": 1e4 * (3 + i**1.5) for i in range(30)}
+    assert str(ju.allocate(CURVES["search"], sizes, budget)).startswith(f"Spend {budget:,}.")
+
+
 def test_it_says_what_it_leaves_unspent_and_why():
     spend = ju.allocate(CURVES, SIZES, budget=1e4)
     assert spend.unspent == pytest.approx(1e4 - 2 * 4 * 450, rel=1e-4)

@@ -22,6 +22,7 @@ from jaxuplift.numerics.tracing import is_traced
 
 _STATIC = {"static": True}
 _ROUNDED = 1e-4  # of an amount, by which a bound may seem to be missed in float32
+_DIGITS = 6  # that a sum in float32 has right, so that 5,000,000 is not shown as 4,999,999
 _PRINTED_REGIONS = 10
 
 
@@ -66,7 +67,7 @@ class Allocation:
 
     def _readout(self) -> Readout:
         amounts = np.asarray(self.amounts, float)
-        totals = [number(total) for total in amounts.sum(axis=0)]
+        totals = [number(float(f"{total:.{_DIGITS}g}")) for total in amounts.sum(axis=0)]
         if len(totals) > 1:
             totals = [*map("{} on {}".format, totals, self.treatments)]
         gain = as_amount(self.gain)
