@@ -81,10 +81,10 @@ def test_the_table_and_the_gains_interval():
     assert longer.gain.value == pytest.approx(10 * spend.gain.value, rel=1e-4)
 
 
-@pytest.mark.parametrize("budget", [5_000_000, 7_000_000, 11_000_000, 13_000_000])
-def test_a_round_budget_is_printed_round(budget):
-    sizes = {f"region {i}": 1e4 * (3 + i**1.5) for i in range(30)}
-    assert str(ju.allocate(CURVES["search"], sizes, budget)).startswith(f"Spend {budget:,}.")
+def test_a_budget_that_float32_just_misses_is_printed_round():
+    spend = ju.allocate(CURVES["search"], {"north": 2e6, "south": 3e6}, budget=5e6)
+    rounded = dataclasses.replace(spend, amounts=np.float32([[2e6], [2_999_999.25]]))
+    assert str(rounded).startswith("Spend 5,000,000.")
 
 
 def test_it_says_what_it_leaves_unspent_and_why():
