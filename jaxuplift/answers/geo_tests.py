@@ -72,7 +72,7 @@ class GeoTest:
         formats |= dict.fromkeys(["std_error", "detectable"], lambda v: f"{number(100 * v, 2)}%")
         formats["size"] = "{:.2f}".format
         columns = {
-            name: [*map(formats.get(name, str), values)]
+            name.replace("_", " "): [*map(formats.get(name, str), values)]
             for name, values in self.table().items()
             if name != "tested"
         }

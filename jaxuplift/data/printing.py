@@ -50,7 +50,7 @@ def _written(columns: Mapping[str, Sequence[Any]], most: int | None) -> tuple[li
     for name, values in columns.items():
         numeric = all(isinstance(value, float) for value in values)
         cells = [number(value) if numeric else str(value) for value in values[:most]]
-        written.append(([name.replace("_", " "), *cells], numeric))
+        written.append(([name, *cells], numeric))
     left = 0 if most is None else len(next(iter(columns.values()), ())) - most
     return written, [f"... and {left:,} more"] * (left > 0)
 
