@@ -106,7 +106,9 @@ def test_sampled_values_add_up_repeat_and_are_near_the_exact_ones():
     assert np.std(why.values[:40, :6] - exact) < exact[:, :5].std() / 32**0.5
     one, again = (ju.explain(model, x[:1], background=x) for _ in range(2))
     np.testing.assert_array_equal(one.values, again.values)
-    np.testing.assert_allclose(one.values, why.values[:1], atol=1e-4)
+    few = ju.explain(model, x[:40], background=x)
+    np.testing.assert_allclose(one.values, few.values[:1], atol=1e-4)
+    assert np.std(few.values[:, :6] - exact) < np.std(why.values[:40, :6] - exact)
 
 
 def test_several_treatments_get_one_each(key, arms):
