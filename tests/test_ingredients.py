@@ -12,7 +12,6 @@ from jaxuplift.scenarios import SCENARIOS
 def test_segments_need_the_rules(monkeypatch, tmp_path):
     suites = {"suite": {"segments": SCENARIOS["segments"]}, "rough": {}}
     monkeypatch.setattr(ingredients, "SUITES", suites)
-    monkeypatch.setattr("sys.argv", ["", "--seeds", "1", "--json", str(tmp_path / "found.json")])
-    ingredients.main()
+    ingredients.main(["--seeds", "1", "--json", str(tmp_path / "found.json")])
     found = json.loads((tmp_path / "found.json").read_text())["RMSE over that of the whole"]
     assert {row["without"]: row["worst"] for row in found}["rules"] > 1.3
