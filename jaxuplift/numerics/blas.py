@@ -9,7 +9,7 @@ import functools
 import threading
 from collections.abc import Iterator
 
-import scipy.linalg  # noqa: F401  (it loads the BLAS that JAX calls, for the controller to find)
+from scipy import linalg  # noqa: F401  (it loads the BLAS that JAX calls, which must be found)
 from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()

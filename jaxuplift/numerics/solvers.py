@@ -100,6 +100,13 @@ def principal_directions(matrix: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
+@sequential_vmap
+def singular_directions(matrix: Array) -> tuple[Array, Array, Array]:
+    """The thin singular value decomposition: the matrix is `left * values @ right`."""
+    left, values, right = jnp.linalg.svd(matrix, full_matrices=False)
+    return left, values, right
+
+
 def whitener(factor: Array) -> Array:
     """The matrix that turns whitened coefficients into plain ones, for a lower Cholesky factor."""
     return unwhiten(factor, jnp.eye(len(factor), dtype=factor.dtype))

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -115,11 +116,26 @@ def test_the_draws_are_those_of_the_mixture_written_out(key, treatments):
     mean, square = (np.average(part, 0, weights) for part in (means, squares))
     spread = np.sqrt(square - mean**2)
     start = (mean + spread * rng.normal(size=(4000, len(mean)))).reshape(4000, treatments, 3)
-    draws = posterior_draws(
-        key, jax.tree.map(jax.numpy.asarray, problem), start.astype("float32"), 4000
-    )[0]
+    draws = posterior_draws(key, jax.tree.map(jnp.asarray, problem), start.astype("float32"), 4000)[
+        0
+    ]
     assert np.abs(draws.mean(axis=0).ravel() - mean).max() < 0.1 * spread.max()
     assert np.asarray(draws.std(axis=0)).ravel() == pytest.approx(spread, rel=0.1)
+
+
+def test_the_draws_do_not_depend_on_the_signs_that_lapack_gives_the_axes(key):
+    rng = np.random.default_rng(2)
+    design, measured = rng.normal(size=(1, 6, 1, 4)), rng.normal(size=(1, 6))
+    shapes, hinges = rng.normal(size=(1, 2, 4)), np.triu(np.ones((1, 4, 4)))
+
+    def draws(turn):
+        turned = np.einsum("nm,hmck->hnck", turn, design), measured @ turn.T
+        problem = CurveProblem(*turned, np.zeros(1), shapes, np.ones((4, 2)), hinges)
+        return posterior_draws(key, jax.tree.map(np.float32, problem), jnp.zeros((1, 1, 4)), 20)[0]
+
+    for _ in range(5):
+        turn = np.linalg.qr(rng.normal(size=(6, 6)))[0]
+        np.testing.assert_allclose(draws(turn), draws(np.eye(6)), atol=1e-3)
 
 
 def test_a_panels_tiers_give_a_rising_and_concave_curve(curve):

@@ -79,7 +79,8 @@ def pilot(splines: Splines, design: np.ndarray, measured: np.ndarray) -> Pilot:
     padding = (0, max(len(prior) - len(design), 0))
     left, gains, right = np.linalg.svd(np.pad(design @ prior, (padding, (0, 0))), False)
     root = prior @ right.T / np.hypot(gains, 1)
-    return Pilot(root @ (gains / np.hypot(gains, 1) * (measured @ left[: len(design)])), root)
+    mean = root @ (gains / np.hypot(gains, 1) * (measured @ left[: len(design)]))
+    return Pilot(mean, root @ right)  # turned back, so that it is free of the axes' signs
 
 
 def refuse_together(evidence: Evidence, names: Sequence[Label]) -> None:

@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxuplift.answers.doses.shapes import AMPLITUDE_PRIOR, ROUGHNESS
 from jaxuplift.numerics.linalg import dot, einsum
+from jaxuplift.numerics.solvers import singular_directions
 
 _SWEEPS = 5  # the chains start from a wider posterior, so too few would err on the wide side
 
@@ -37,14 +38,15 @@ class _Axes(NamedTuple):
 
     left: Array  # (h, m, k): from the measurements to those of the axes
     gains: Array  # (h, k): the signal that a unit along each axis gives
+    right: Array  # (h, k, k): from the hinges to the axes
     to_slopes: Array  # (h, k, k)
     shapes: Array  # (h, s, k): the signal of each shape
 
 
 def _axes(design: Array, shapes: Array, hinges: Array) -> _Axes:
-    left, gains, right = jnp.linalg.svd(dot(design, hinges), full_matrices=False)
+    left, gains, right = jax.vmap(singular_directions)(dot(design, hinges))
     of_shapes = einsum("hma,hmk,sk->hsa", left, design, shapes)
-    return _Axes(left, gains, einsum("kj,haj->hka", hinges, right), of_shapes)
+    return _Axes(left, gains, right, einsum("kj,haj->hka", hinges, right), of_shapes)
 
 
 @functools.partial(jax.jit, static_argnames="draws")
@@ -108,7 +110,9 @@ def _draw(
     amplitude = spread * (spread * score[chain, h, r, s] + jax.random.normal(of_amplitude, [draws]))
     misfit = along[chain, h] - amplitude[:, None] * axes.shapes[h, s]
     expected = precision[h, r] * axes.gains[h] * roughness[r, None] * misfit
-    departure = expected + jnp.sqrt(precision[h, r]) * jax.random.normal(of_departure, misfit.shape)
+    # Drawn for each hinge, since the axes' signs are LAPACK's choice and vary with the processor.
+    noise = einsum("dak,dk->da", axes.right[h], jax.random.normal(of_departure, misfit.shape))
+    departure = expected + jnp.sqrt(precision[h, r]) * noise
     rough = einsum("dka,da->dk", axes.to_slopes[h], roughness[r, None] * departure)
     return amplitude[:, None] * shapes[s] + rough, jnp.bincount(h, length=len(axes.gains)) / draws
 

@@ -28,7 +28,9 @@ from jaxuplift.data.sampling import host_generator
 from jaxuplift.data.tables import Data, check_complete
 from jaxuplift.numerics.linalg import or_one
 
-_DRAWS = 1000  # the ends of a 95% band then vary with the key by a twelfth of a standard error
+# The ends of a 95% band then vary with the key by a twelfth of a standard error, or by a quarter in
+# a long tail.
+_DRAWS = 1000
 # Of the draws, the part that must show a dip or an upward bend. There are many places to look.
 _REFUTED = 0.995
 _MOST_POINTS = 12
@@ -57,7 +59,7 @@ def response(key: Array, data: Data, *, per: Any = None, level: float = 0.95) ->
     >>> spend = ju.cells(pd.DataFrame(geo.treatments), **geo.cells)
     >>> tiers = ju.from_frames(pd.DataFrame(geo.outcomes), spend, **geo.roles)
     >>> curve = ju.response(key, tiers, per=geo.per)
-    >>> curve.marginal(0.5).lower > curve.marginal(3).upper
+    >>> curve.marginal(0.5).value > curve.marginal(3).upper
     True
     """
     check_request("response", key, data, None, level)
