@@ -16,6 +16,8 @@ OTHER_SHAPES = {
     "a corner, people": Frequency(30, lambda t: 0.6 * np.minimum(t, 3)),
     "an S, people": Frequency(30, lambda t: 2.5 / (1 + np.exp(4 - t)) - 2.5 / (1 + np.exp(4))),
     "a late S, people": Frequency(30, lambda t: 3 * np.exp(-6 * np.exp(-t / 3)) - 3 * np.exp(-6)),
+    "a slow start, people": Frequency(30, lambda t: 2 * (1 - np.exp(-((t / 5) ** 2.5)))),
+    "a threshold, regions": Tiers(80, {"spend": lambda t: 2 * np.clip(t - 0.7, 0, 2.2)}),
     "wear-out, people": Frequency(30, lambda t: t * np.exp(-t / 6)),
     "a corner, regions": Tiers(80, {"spend": lambda t: 3 * np.minimum(t, 1.5)}),
     "an S, regions": Tiers(80, {"spend": lambda t: 6 * t**3 / (t**3 + 1.5**3)}),

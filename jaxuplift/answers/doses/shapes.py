@@ -17,7 +17,7 @@ ROUGHNESS = np.array([0.02, 0.08, 0.25, 0.8])  # ρ: from a shape that is about 
 # How likely each is. Smooth saturations are much alike, so one of those here is often near the
 # truth. Corners and S-curves come in many more forms than these few.
 _NEAR = np.array([8, 4, 2, 1]) / 15
-_LOOSE = np.array([0, 1, 2, 1]) / 4
+_LOOSE = np.array([0, 1, 1, 2]) / 4
 AMPLITUDE_PRIOR = 3.0  # the spread of a, over the curve's size: it rules out only the absurd
 
 _SCALES = np.geomspace(0.03, 3, 14)  # the doses about which a shape bends
@@ -31,18 +31,22 @@ class Shapes(NamedTuple):
 
 
 def shapes(knots: np.ndarray) -> Shapes:
-    """Half of the prior is on the smooth saturation that marketing models assume."""
+    """Nearly half of the prior is on the smooth saturation that marketing models assume.
+
+    A quarter is on S-curves. Data seldom tell one from a saturation, so with less the band would
+    leave a true one out.
+    """
     t = np.interp(np.linspace(0, len(knots) - 1, _POINTS * len(knots)), range(len(knots)), knots)
     t = np.append(t, 1)[:, None]
     families = [
-        (0.25 * _NEAR, t),
-        (0.25 * _NEAR, t / (t + _SCALES)),  # Michaelis and Menten's, which is Hill's with no S
-        (0.1 * _NEAR, 1 - np.exp(-t / _SCALES)),
-        (0.1 * _NEAR, np.tanh(t / _SCALES)),
-        (0.1 * _NEAR, np.log1p(t / _SCALES)),
+        (0.18 * _NEAR, t),
+        (0.2 * _NEAR, t / (t + _SCALES)),  # Michaelis and Menten's, which is Hill's with no S
+        (0.08 * _NEAR, 1 - np.exp(-t / _SCALES)),
+        (0.08 * _NEAR, np.tanh(t / _SCALES)),
+        (0.08 * _NEAR, np.log1p(t / _SCALES)),
         (0.1 * _LOOSE, np.minimum(t, _INNER)),
-        (0.04 * _LOOSE, t**2 / (t**2 + _INNER**2)),
-        (0.04 * _LOOSE, t**4 / (t**4 + _INNER**4)),
+        (0.13 * _LOOSE, t**2 / (t**2 + _INNER**2)),
+        (0.13 * _LOOSE, t**4 / (t**4 + _INNER**4)),
         (0.02 * _LOOSE, t ** np.array([0.5, 1.5, 2])),
     ]
     values = np.hstack([curves / curves[-1] for _, curves in families])
