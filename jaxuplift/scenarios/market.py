@@ -51,7 +51,7 @@ class Market:
 
         when, region = np.indices((days, self.regions)).reshape(2, -1)
         return {
-            "date": np.datetime64("2026-01-05") + when,
+            "date": np.datetime64("2026-01-05") + when.astype("timedelta64[D]"),
             "geo": names[region],
             "sales": sales[region, when].round(2),
             "cost": cost[region, when].round(2),
