@@ -117,8 +117,8 @@ class Diagnosis:
         if not self.balance or not (columns := self.balance.table()):
             return []
         order = np.argsort(-np.abs(ratio(*(np.array(columns[n]) for n in ("value", "std_error")))))
-        columns["correlation_with_lever"] = columns["value"]
-        shown = ("treatment", "feature", "correlation_with_lever", "std_error")
+        columns["correlation with lever"] = columns["value"]
+        shown = ("treatment", "feature", "correlation with lever", "std_error")
         return [{name: [columns[name][i] for i in order] for name in shown if name in columns}]
 
     def _notes(self) -> list[str]:
