@@ -21,6 +21,10 @@ OTHER_SHAPES = {
     "wear-out, people": Frequency(30, lambda t: t * np.exp(-t / 6)),
     "a corner, regions": Tiers(80, {"spend": lambda t: 3 * np.minimum(t, 1.5)}),
     "an S, regions": Tiers(80, {"spend": lambda t: 6 * t**3 / (t**3 + 1.5**3)}),
+    "two steps, regions": Tiers(
+        80, {"spend": lambda t: 3 * (1 - np.exp(-(t**3))) + 3 * t**8 / (t**8 + 2.5**8)}
+    ),
+    "a threshold and a bow, people": Frequency(30, lambda t: np.sqrt(np.maximum(t - 2.5, 0))),
     "a root, regions": Tiers(80, {"spend": lambda t: 2.5 * t**0.7}),
     "straight, regions": Tiers(80, {"spend": lambda t: 1.5 * t}),
     "no effect, regions": Tiers(80, {"spend": lambda t: 0 * t}),

@@ -274,8 +274,26 @@ def test_the_band_covers_and_the_test_keeps_its_level(key, truth):
     assert bent <= 0.12 if truth(3) == 3 else bent > 0.3
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:The placebo test fails")
+def test_the_band_covers_a_rise_that_lies_between_the_tested_levels(key):
+    covered = []
+    for seed in range(60):
+        start, length = np.random.default_rng(seed).uniform([0.3, 0.6], [1.8, 2])
+
+        def truth(dose, start=start, length=length):
+            return 6 * np.clip((dose - start) / length, 0, 1)
+
+        draw = Tiers(80, {"spend": truth}).draw(seed)
+        curve = ju.response(key, data_of(draw), per=draw.per)
+        covered.append([coverage(curve, one, draw.doses) for one in (truth, lambda t: 1.5 * t)])
+    of_truth, of_chord = np.mean(covered, axis=0)
+    assert of_truth >= 0.9
+    assert of_chord < 0.6
+
+
 def test_the_data_can_refute_a_concave_curve(key):
-    for truth in lambda t: 5 * t**2, lambda t: -2 * t:
+    for truth in lambda t: 5 * t**2, lambda t: -2 * t, lambda t: 20 * np.maximum(t - 3.5, 0):
         draw = Tiers(80, {"spend": truth}).draw(0)
         found = ju.response(key, data_of(draw), per=draw.per)
         assert not found.is_concave

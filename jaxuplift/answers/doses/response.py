@@ -174,7 +174,8 @@ def _may_be_concave(knots: np.ndarray, draws: np.ndarray) -> bool:
     """Unless nearly all draws fall between some two doses, or pass below some chord."""
     values = value_basis(knots, knots) @ draws.T
     falls = values[:, None] > values[None]
-    first, middle, last = np.array([*itertools.combinations(range(0, len(knots), 2), 3)]).T
+    ends = [0, *range(len(knots) - 1, 0, -2)[::-1]]  # every other knot, with the first and the last
+    first, middle, last = np.array([*itertools.combinations(ends, 3)]).T
     part = ((knots[middle] - knots[first]) / (knots[last] - knots[first]))[:, None]
     sags = values[middle] < (1 - part) * values[first] + part * values[last]
     return bool(max(np.triu(falls.mean(axis=2)).max(), sags.mean(axis=1).max()) < _REFUTED)
