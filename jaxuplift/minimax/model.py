@@ -240,6 +240,8 @@ def _combine(shared: tuple[Basis, Array], x: Array) -> Array:
             pairs = basis.bases, alpha[:, None]
             return jax.lax.map(lambda pair: pair[0].combined(pair[1], rows)[:, 0], pairs).T
         features = basis(rows)
+        if features.ndim == 3:  # each treatment has features of its own, as from a network
+            return jnp.sum(features * alpha[None], axis=2)
         return dot(alpha[0], features.T)[:, None] if len(alpha) == 1 else dot(alpha, features.T).T
 
     return map_rows(block, x, max(alpha.shape[1], x.shape[1], _NARROWEST))

@@ -8,6 +8,7 @@ import pytest
 
 import jaxuplift as ju
 from jaxuplift import reference
+from jaxuplift.minimax.networks import Network
 from tests.helpers import assert_like_the_reference, labels, real_file, relative, rmse, study
 
 LINE = ju.concatenate(ju.ConstantBasis(), ju.LinearBasis())
@@ -97,6 +98,14 @@ def test_sweeps_and_networks_take_many_populations(key, regions, arms):
     assert relative(swept.model.alpha, np.asarray(refitted.alpha)) < 1e-3
     with pytest.raises(ValueError, match="needs residualize first"):
         ju.fit_saddle(key, labels(draw), adjust=False)
+
+
+def test_a_network_predicts_each_of_several_treatments(arms):
+    draw, data = arms
+    slopes = np.random.default_rng(0).normal(size=(draw.x_test.shape[1], 2))
+    network = Network(jax.tree_util.Partial(lambda slopes, x: x @ slopes), slopes)
+    model = ju.Model(network, np.array([1.0, 3.0]), 0, data.encoding)
+    assert relative(ju.predict(model, draw.x_test), draw.x_test @ slopes * [1, 3]) < 1e-3
 
 
 @pytest.mark.release
