@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxuplift.data.tables import TABLES, SeparateLabels, Table, check_data
+from jaxuplift.numerics.blocks import unsharded
 from jaxuplift.numerics.compiling import compiled
 from jaxuplift.numerics.linalg import mean, ratio
 from jaxuplift.numerics.tracing import is_traced, without_gradient
@@ -101,7 +102,7 @@ def residualized(data: SeparateLabels) -> tuple[str, ...]:
 def label_shifts(tables: dict[str, Table], layout: Layout) -> dict[str, Array]:
     """The means of a raw outcome and of raw doses, about which their sums lose no digits."""
     return {
-        name: lax.stop_gradient(mean(jnp.asarray(table.label), table.mass))
+        name: lax.stop_gradient(mean(*unsharded((jnp.asarray(table.label), table.mass))))
         for name, table in tables.items()
         if table.levers is None and not table.residualized and (name == "outcomes" or layout.doses)
     }
