@@ -4,6 +4,7 @@ import pytest
 
 import jaxuplift as ju
 from benchmarks.problems.tables import TABLES
+from jaxuplift.minimax.learned import bin_columns
 from jaxuplift.scenarios import ROUGH, SCENARIOS, constant, expit, normal
 from tests.helpers import (
     identical_policies,
@@ -145,12 +146,19 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
     stacked = jax.tree.map(lambda *parts: np.stack(parts), *(draw[:2] for draw in draws))
 
     def study(tables):
-        return ju.predict(ju.fit(key, ju.separate_labels(*tables)), draws[0].x_test)
+        model, x = ju.fit(key, ju.separate_labels(*tables)), draws[0].x_test
+        scaler, (_, rules) = model.basis
+        z = scaler(np.pad(x, ((0, 0), (0, scaler.knots.shape[1] - x.shape[1]))))
+        return ju.predict(model, x), bin_columns(z, rules.warp, rules.tables.shape[-1])
 
-    found = np.asarray(jax.jit(jax.vmap(study))(stacked))
+    found, bins = map(np.asarray, jax.jit(jax.vmap(study))(stacked))
     truth = draws[0].uplift_test
     assert np.sqrt(np.mean((found - truth) ** 2)) < truth.std()  # that of the best constant
-    np.testing.assert_allclose(found[3], study(draws[3][:2]), atol=1e-3)
+    # A rule steps at the edge of a bin, and rounding puts a few rows on its other side.
+    wanted, wanted_bins = study(draws[3][:2])
+    is_alike = np.all(bins[3] == wanted_bins, axis=0)
+    assert is_alike.mean() > 0.995
+    np.testing.assert_allclose(found[3, is_alike], wanted[is_alike], atol=1e-3)
 
 
 @pytest.mark.release
