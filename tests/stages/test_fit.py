@@ -147,8 +147,7 @@ def test_a_study_of_tiny_data_sets_is_one_vmap(key):
 
     def study(tables):
         model, x = ju.fit(key, ju.separate_labels(*tables)), draws[0].x_test
-        scaler, (_, rules) = model.basis
-        z = scaler(np.pad(x, ((0, 0), (0, scaler.knots.shape[1] - x.shape[1]))))
+        z, rules = model.basis._scaled(x), model.basis.terms.rules
         return ju.predict(model, x), bin_columns(z, rules.warp, rules.tables.shape[-1])
 
     found, bins = map(np.asarray, jax.jit(jax.vmap(study))(stacked))
