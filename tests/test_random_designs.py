@@ -38,6 +38,7 @@ def test_the_panels_options_are_crossed():
     drawn = pd.DataFrame([unkind_panels.options(rng) for _ in range(2000)])
     for name in ("regions", "earlier", "market", "shocks", "outcome", "side"):
         assert pd.crosstab(drawn[name], drawn.pattern).to_numpy().min() > 10
+    assert pd.crosstab(drawn.strata, drawn.outcome).to_numpy().min() > 10
 
 
 @pytest.mark.release

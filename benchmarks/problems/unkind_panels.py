@@ -30,6 +30,7 @@ class Options(NamedTuple):
     outcome: str
     records: str
     side: str
+    strata: str  # whether each tested region shares its shocks with some of the controls
 
 
 class Simulated(NamedTuple):
@@ -50,6 +51,7 @@ def options(rng):
     records = one_of("whole", "start late", "have gaps")
     if records == "whole" and outcome in ("counts", "customers who come and go"):
         records = one_of("whole", "omit zeros")
+    may_match = tested != "one" and pattern in (*launches, "going dark", "raised")
     return Options(
         regions=one_of("6-11", "12-39", "40-200"),
         earlier=one_of("8-19", "20-89", "90-400"),
@@ -61,6 +63,8 @@ def options(rng):
         outcome=outcome,
         records=records,
         side=one_of("exact rates", "exact rates", "counts", "rows", "file"),
+        # From a stream of its own, so that a panel without strata does not depend on the lot.
+        strata="matched" if may_match and rng.spawn(1)[0].random() < 0.4 else "none",
     )
 
 
@@ -119,6 +123,14 @@ def _tested_cells(rng, drawn, regions, earlier, periods):
     return first, second
 
 
+def _matched(rng, is_tested, periods):
+    """Each region's stratum, which has one tested region, and the factor of its shared shocks."""
+    count = is_tested.sum()
+    order = np.lexsort([rng.random(len(is_tested)), ~is_tested])
+    stratum = np.argsort(order) % count
+    return stratum, np.exp(0.04 * _shocks(rng, "random walk", count, periods))[stratum]
+
+
 def _recorded(rng, drawn, tested, earlier):
     """Every tested region keeps some untested periods."""
     regions, periods = tested.shape
@@ -152,13 +164,16 @@ def simulate(rng, drawn):
         rate, usual, other = rate * size, usual * size, other * size
 
     places = pd.DataFrame(np.indices(tested.shape).reshape(2, -1).T, columns=["region", "week"])
+    roles = {"population": "region", "period": "week"}
+    if drawn.strata == "matched":
+        stratum, shared = _matched(rng, (tested | second).any(axis=1), periods)
+        places["pair"], roles["strata"], demand = stratum[places.region], "pair", demand * shared
     cells = places.assign(demand=demand.ravel(), rate=rate.ravel(), usual=usual.ravel())
     cells = cells.assign(other=other.ravel())[_recorded(rng, drawn, tested, earlier).ravel()]
     sales, declared = _sales(rng, drawn, cells)
     gains, added = (np.bincount(sales.week, sales[name], periods) for name in ("gain", "added"))
     sales = sales[sales.is_listed].drop(columns=["rate", "other"])
 
-    roles = {"population": "region", "period": "week"}
     if drawn.pattern in _MARKED:
         places["test"], roles["tested"] = tested.ravel(), "test"
     rates = {"rate": rate.ravel()} | ({"other": other.ravel()} if second.any() else {})
